@@ -1,0 +1,38 @@
+"""hpctensor: write NumPy, and run it on any number of MPI ranks.
+
+Importing this starts neither MPI nor Numba. See README.md and the docs folder.
+"""
+
+import typing as _typing
+
+from hpctensor import ops as _ops  # noqa: F401
+from hpctensor.comm import failure as _failure
+from hpctensor.comm.mesh import ProcessMesh, init_mesh
+from hpctensor.core import table as _table
+from hpctensor.core.distribute import from_local, print0, shard_tensor
+from hpctensor.core.op import GatherWarning
+from hpctensor.core.profile import profile
+from hpctensor.core.tensor import DTensor
+from hpctensor.jit import jit
+from hpctensor.layout.dist_attr import DistAttr, dims_mapping_to_placements
+from hpctensor.layout.placements import Partial, Replicate, Shard
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.sharding.cache import cache_info
+from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DTensor", "DTensorSpec", "DistAttr", "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
+    "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
+    "from_local", "init_mesh", "jit", "print0", "profile", "shard_tensor",
+]  # fmt: skip
+__all__ += sorted(_table.FUNCTIONS)
+globals().update(_table.FUNCTIONS)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    raise AttributeError(f"module 'hpctensor' has no attribute {name!r}")
+
+
+_failure.guard_launched_job()

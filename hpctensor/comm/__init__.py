@@ -1,0 +1,1 @@
+"""Meshes, transfers, reductions and start-up checks: the only part that touches MPI."""

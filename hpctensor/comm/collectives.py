@@ -1,0 +1,196 @@
+"""Collectives among the ranks along some axes of a mesh."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hpctensor.comm.counters import LISTENERS, report
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.runtime import mpi
+from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
+from hpctensor.layout.grid import Grid
+from hpctensor.layout.routes import Route, route
+from hpctensor.layout.split import Shape, Split, Tiling
+from hpctensor_kernels import Array
+
+T = TypeVar("T")
+
+#: "mpi" leaves large sums to the MPI library and "own" keeps them; "auto" keeps them within a node.
+ALLREDUCE = os.environ.get("HPCTENSOR_ALLREDUCE", "auto")
+if ALLREDUCE not in ("auto", "mpi", "own"):
+    raise ValueError(f"HPCTENSOR_ALLREDUCE must be auto, mpi or own, not {ALLREDUCE!r}")
+
+_SMALL_BYTES = 1 << 16
+
+# Only these sums are left to MPI. Open MPI saturates 8- and 16-bit sums, lacks float16 and gets
+# the maximum of uint64 wrong; MPICH gives each rank its own answer for a maximum with NaN.
+_MPI_SUMS = "ilqILQfdFD"
+
+
+class Team:
+    """The ranks that differ from this one only along ``axes``. Building one is local.
+
+    Members are numbered in row-major order over the axes as given, like the parts of a split.
+    A rank outside the mesh is a team of one.
+    """
+
+    def __init__(self, mesh: ProcessMesh, axes: Iterable[int] | None = None) -> None:
+        axes = tuple(range(mesh.ndim) if axes is None else axes)
+        inside = mesh.rank is not None
+        self.mesh = mesh
+        self.ids = mesh.group(axes) if inside else (mesh.me,)
+        self.size, self.rank = len(self.ids), mesh.part(axes) if inside else 0
+        ordered = mesh.group(sorted(axes)) if inside else self.ids
+        self._comm: Any = mesh.context.group(ordered).private if self.size > 1 else None
+        seat = {rank: position for position, rank in enumerate(ordered)}
+        self._seats = None if ordered == self.ids else [seat[rank] for rank in self.ids]
+
+    def all_reducer(
+        self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc
+    ) -> Callable[[Array], Array]:
+        """Plan an all-reduce. It gives every member the same bits, and never changes its argument.
+
+        In a team of one, the result is the argument itself.
+        """
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self.size == 1 or not nbytes:
+            return lambda block: block
+        small = nbytes * self.size <= _SMALL_BYTES
+        vendor = (
+            small or ALLREDUCE == "mpi" or (ALLREDUCE == "auto" and not self.mesh.context.one_node)
+        )
+        if vendor and combine is np.add and dtype.char in _MPI_SUMS and nbytes <= MESSAGE_BYTES:
+            return self._mpi_sum(shape, dtype, nbytes)
+        if small or math.prod(shape) == 1:
+            return lambda block: np.asarray(
+                combine.reduce(self.all_gather(block, "all_reduce"), dtype=dtype)
+            )
+        return self._scatter_gather(shape, dtype, combine)
+
+    def all_reduce(self, block: Array, combine: np.ufunc = np.add) -> Array:
+        """Combine blocks of one shape and dtype, on every member."""
+        block = np.asarray(block)
+        return self.all_reducer(block.shape, block.dtype, combine)(block)
+
+    def all_gather(self, block: Array, kind: str = "all_gather") -> Array:
+        """Stack small blocks of one shape and dtype, on every member."""
+        block = np.asarray(block, order="C")
+        if self.size == 1:
+            return block[None]
+        stack, byte = np.empty((self.size, *block.shape), block.dtype), mpi().BYTE
+        self._comm.Allgather((block, byte), (stack, byte))
+        if LISTENERS:
+            report(kind, 1, block.nbytes, stack.nbytes - block.nbytes)
+        return stack if self._seats is None else stack[self._seats]
+
+    def share(self, value: T) -> list[T]:
+        """Return every member's small Python value."""
+        if self.size == 1:
+            return [value]
+        values: list[T] = self._comm.allgather(value)
+        if LISTENERS:
+            report("metadata", 1, 0, 0)
+        return values if self._seats is None else [values[seat] for seat in self._seats]
+
+    @contextmanager
+    def agreement(self) -> Iterator[None]:
+        """Run local work that may fail on its data; if it does anywhere, all raise the first error.
+
+        The body must not communicate.
+        """
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        if self.size > 1 and self.all_gather(np.asarray(failure is not None), "status").any():
+            failure = next(error for error in self.share(_portable(failure)) if error is not None)
+        if failure is not None:
+            raise failure
+
+    def all_to_all(
+        self, rows: Array, counts: Sequence[int], expected: Sequence[int] | None = None
+    ) -> tuple[Array, list[int]]:
+        """Send the next ``counts[i]`` rows to member ``i``. Return the rows received, and how many from each.
+
+        Unless the caller knows those numbers, as ``expected``, they are exchanged first.
+        """
+        if expected is None:
+            table = np.array(counts, np.int64)
+            expected = self.all_to_all(table, [1] * self.size, [1] * self.size)[0].tolist()
+        rest = tuple(slice(0, extent) for extent in rows.shape[1:])
+
+        def pieces(lengths: Sequence[int]) -> list[Any]:
+            ranges = Split.from_lengths((), list(map(int, lengths))).ranges
+            return [
+                (peer, (slice(a, b), *rest))
+                for peer, (a, b) in zip(self.ids, ranges, strict=True)
+                if a < b
+            ]
+
+        received = self.mesh.backend.empty((int(sum(expected)), *rows.shape[1:]), rows.dtype)
+        kind = "all_to_all" if self.size > 1 else None
+        Transfer(self.mesh, Route(pieces(counts), pieces(expected)), kind)(rows, received)
+        return received, list(expected)
+
+    def broadcast(self, block: Array, root: int) -> Array:
+        """Overwrite every member's C-contiguous ``block`` with that of member ``root``."""
+        if self.size > 1 and block.size:
+            raw, byte = block.reshape(-1, copy=False).view(np.uint8), mpi().BYTE
+            for at in range(0, raw.size, MESSAGE_BYTES):
+                self._comm.Bcast(
+                    (raw[at : at + MESSAGE_BYTES], byte), self._seats[root] if self._seats else root
+                )
+            if LISTENERS:
+                mine = self.rank == root
+                report("broadcast", mine, raw.size * mine, raw.size * (not mine))
+        return block
+
+    def _mpi_sum(
+        self, shape: Shape, dtype: "np.dtype[Any]", nbytes: int
+    ) -> Callable[[Array], Array]:
+        allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
+        empty = np.empty if nbytes <= _SMALL_BYTES else self.mesh.backend.empty
+
+        def total(block: Array) -> Array:
+            result = empty(shape, dtype)
+            allreduce((np.asarray(block, order="C"), datatype), (result, datatype))
+            if LISTENERS:
+                report("all_reduce", 1, nbytes, nbytes)
+            return result
+
+        return total
+
+    def _scatter_gather(
+        self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc
+    ) -> Callable[[Array], Array]:
+        """Each member reduces one slice, then all collect the slices. Within a node this beats MPICH."""
+        line, size = Grid([self.size], ids=self.ids, me=self.mesh.me), math.prod(shape)
+        whole, cut = (
+            Tiling(line, (Split.whole(size),)),
+            Tiling(line, (Split.balanced(line, [0], size),)),
+        )
+        scatter = Transfer(self.mesh, route(whole, cut, summed=[0]), "all_reduce", combine)
+        gather = Transfer(self.mesh, route(cut, whole), "")
+        mine, empty = slice(*cut.box[0]), self.mesh.backend.empty
+
+        def reduce(block: Array) -> Array:
+            result = empty((size,), dtype)
+            return gather(scatter(block.reshape(-1), result[mine]), result).reshape(shape)
+
+        return reduce
+
+
+def _portable(error: Exception | None) -> Exception | None:
+    """Return the error, or a RuntimeError with its text if it would not survive the trip."""
+    import pickle
+
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error

@@ -1,0 +1,124 @@
+"""Moving a tensor's blocks from one spec to another, as transfers and reductions."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.transfer import Transfer
+from hpctensor.layout.grid import Grid
+from hpctensor.layout.routes import route
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split, Tiling, box_shape
+from hpctensor.sharding.cost import traffic
+from hpctensor_kernels import Array
+
+Move = Callable[[Array], Array]
+
+
+def kind_of(have: Tiling, want: Tiling) -> str | None:
+    """Name a transfer for profiles, or return None if no element changes rank."""
+    if have.mesh is not want.mesh:
+        return "send"
+    if not traffic(have, want).elements:
+        return None
+    if set(have.axes) - set(want.axes):
+        return "all_gather"
+    same = all(
+        not a.axes or a.axes == b.axes for a, b in zip(have.splits, want.splits, strict=True)
+    )
+    return "halo" if same else "all_to_all"
+
+
+def transfer(have: Tiling, want: Tiling, periods: Mapping[int, int] | None = None) -> Transfer:
+    """Plan the transfer between two tilings of one mesh."""
+    assert isinstance(have.mesh, ProcessMesh)
+    return Transfer(have.mesh, route(have, want, periods=periods), kind_of(have, want))
+
+
+@lru_cache(maxsize=2048)
+def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Move:
+    """Plan the move between two specs of one shape and dtype. Planning is local.
+
+    Unless ``copy`` is set, the result may be a view of the block that was given.
+    """
+    if source.mesh is target.mesh and source.partial == target.partial:
+        return _relocation(source, target, (), copy)
+    source, target = _on_shared_mesh(source, target)
+    staying = set(source.partial) & set(target.partial) if source.mesh is target.mesh else set()
+    settling = [axis for axis in source.partial if axis not in staying]
+    # A sum over an axis that will shard the result is taken on the way: a reduce-scatter.
+    scattered = [a for a in settling if source.mesh is not target.mesh or a in target.tiling.axes]
+    steps = []
+    if everywhere := [axis for axis in settling if axis not in scattered]:
+        team = Team(source.mesh, everywhere)
+        steps.append(team.all_reducer(source.local_shape, source.dtype, np.add))
+        copy = copy and team.size == 1
+    arising = [axis for axis in target.partial if axis not in staying]
+    steps.append(_relocation(source, target, tuple(scattered), copy or bool(arising)))
+    if target.mesh.rank is not None and target.mesh.part(arising):
+        steps.append(_as_zero_addend)
+
+    def move(block: Array) -> Array:
+        for step in steps:
+            block = step(block)
+        return block
+
+    return move
+
+
+def _relocation(
+    source: DTensorSpec, target: DTensorSpec, summed: tuple[int, ...], copy: bool
+) -> Move:
+    have, want, mesh = source.tiling, target.tiling, source.mesh
+    if mesh.context is not target.mesh.context:
+        want = Tiling(_seen_from(mesh, target.mesh), want.splits)
+    kind = "reduce_scatter" if mesh.parts(summed) > 1 else kind_of(have, want)
+    carry = Transfer(mesh, route(have, want, summed=summed), kind, np.add if summed else None)
+    shape, dtype, empty = target.local_shape, target.dtype, target.mesh.backend.empty
+    if not copy and not summed and kind is None and carry.kept:
+        index = carry.kept[0][0]
+        return lambda block: block[index]
+    return lambda block: carry(block, empty(shape, dtype))
+
+
+def _as_zero_addend(block: Array) -> Array:
+    # Only -0.0 leaves every float as it is when added.
+    block[...] = {"f": -0.0, "c": complex(-0.0, -0.0)}.get(block.dtype.kind, 0)
+    return block
+
+
+def _on_shared_mesh(source: DTensorSpec, target: DTensorSpec) -> tuple[DTensorSpec, DTensorSpec]:
+    """Restate specs on sub-meshes as specs on their parents, since ranks differ in their sub-mesh."""
+
+    def lifted(spec: DTensorSpec) -> DTensorSpec:
+        if spec.mesh.parent is None:
+            return spec
+        parent, axes = spec.mesh.parent
+        splits = [Split([axes[a] for a in split.axes], split.ranges) for split in spec.splits]
+        return DTensorSpec.of(parent, splits, spec.dtype, [axes[a] for a in spec.partial])
+
+    return (source, target) if source.mesh is target.mesh else (lifted(source), lifted(target))
+
+
+def _seen_from(mesh: ProcessMesh, other: ProcessMesh) -> Grid:
+    """Return the grid of a mesh on another communicator, in the rank ids of ``mesh``."""
+    ours, theirs = mesh.context.world_ranks, other.context.world_ranks
+    if set(ours) != set(theirs):
+        raise ValueError(
+            f"can't move a tensor from {mesh} to {other}: their communicators have different "
+            "members. Build both with ProcessMesh(rank_ids, comm=...) on one that spans them."
+        )
+    ids = {world_rank: rank for rank, world_rank in enumerate(ours)}
+    return Grid(other.shape, ids=[ids[theirs[rank]] for rank in other.ids], me=mesh.me)
+
+
+def gather_to(spec: DTensorSpec, root: int, block: Array) -> Array | None:
+    """Assemble a tensor on the rank at position ``root`` of its mesh. The others get None."""
+    mesh = spec.mesh
+    want = Tiling(Grid([1], ids=[mesh.ids[root]], me=mesh.me), tuple(map(Split.whole, spec.shape)))
+    carry = Transfer(mesh, route(spec.tiling, want), "gather" if mesh.size > 1 else None)
+    whole = carry(block, np.empty(box_shape(want.box), spec.dtype))
+    return whole if mesh.rank == root else None

@@ -1,0 +1,53 @@
+"""Loading MPI on first use, and what the launcher says about the job."""
+
+import os
+from functools import cache
+from typing import Any
+
+#: Where launchers put the job's size, most trustworthy first. SLURM_NTASKS is not among them:
+#: it is also set for a plain `python` inside a batch script.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def enabled(variable: str) -> bool:
+    """Tell whether a switch that is on by default has been left on."""
+    return os.environ.get(variable, "1").strip().lower() not in ("0", "false", "no", "off")
+
+
+def launched_size() -> tuple[str, int]:
+    """Return the launcher's variable for the size of the job, and its value."""
+    for variable in _SIZE_VARIABLES:
+        if os.environ.get(variable, "").isdigit():
+            return variable, int(os.environ[variable])
+    return "", 1
+
+
+@cache
+def mpi() -> Any:
+    """Return ``mpi4py.MPI``. Importing it initialises MPI, unless the host code chose otherwise."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError, OSError) as error:
+        raise ImportError(
+            "hpctensor found no MPI library. Either load your site's MPI (such as `module load "
+            "openmpi`, or set MPI4PY_LIBMPI to the path of libmpi), or install the extra that "
+            'brings one: `pip install ".[mpich]"` in the hpctensor source folder.'
+        ) from error
+    return MPI
+
+
+def running_mpi() -> Any:
+    """Return ``mpi4py.MPI`` after checking that it is running, in the job that was launched."""
+    module = mpi()
+    if not module.Is_initialized() or module.Is_finalized():
+        raise RuntimeError("hpctensor can only be used between MPI_Init and MPI_Finalize")
+    variable, size = launched_size()
+    if size > 1 and module.COMM_WORLD.size == 1 and enabled("HPCTENSOR_CHECK_LAUNCHER"):
+        raise RuntimeError(
+            f"The launcher started {size} processes ({variable}={size}), but each is alone in its "
+            f"MPI world: the launcher does not match the MPI library, {module.get_vendor()[0]}. "
+            "Launch with that library's own mpirun, or with `srun --mpi=pmi2` for MPICH or `srun "
+            "--mpi=pmix` for Open MPI. MPI4PY_LIBMPI selects another library. If the processes "
+            "are meant to be independent, set HPCTENSOR_CHECK_LAUNCHER=0."
+        )
+    return module

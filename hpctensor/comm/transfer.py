@@ -1,0 +1,134 @@
+"""Transfer: a reusable plan that carries pieces of blocks between ranks.
+
+It alone knows about packing and message sizes. Everything travels as plain bytes in point-to-point
+messages: Open MPI has no float16 and no empty subarray types, and MPICH's Alltoallw is far slower
+than packing when runs are short.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.counters import LISTENERS, report
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.runtime import mpi
+from hpctensor.layout.routes import Piece, Route
+from hpctensor_kernels import Array
+
+#: Longer pieces are cut up, because Open MPI's counts are 32-bit.
+MESSAGE_BYTES = max(1, int(os.environ.get("HPCTENSOR_MESSAGE_BYTES", 1 << 30)))
+
+Index = tuple[Any, ...]
+#: The requests under way, the buffers that they fill in place of the target, and the target.
+Pending = tuple[list[Any], list[Any], Array]
+
+
+class Transfer:
+    """Carries out a route. Ranks must start their transfers in the same order.
+
+    ``kind`` names it in profiles, where None hides one that moves nothing between ranks. With
+    ``combine``, a binary ufunc, pieces for the same place are combined in the route's order.
+    """
+
+    def __init__(
+        self, mesh: ProcessMesh, route: Route, kind: str | None, combine: np.ufunc | None = None
+    ) -> None:
+        module, comm, me = mpi(), mesh.context.comm, mesh.me
+        self._kind, self._combine, self._empty = kind, combine, mesh.backend.empty
+        self._send, self._receive = comm.Isend, comm.Irecv
+        self._byte, self._wait_all = module.BYTE, module.Request.Waitall
+        self._sends = [(peer, index or (...,)) for peer, index in route.sends if peer != me]
+        self._receives = [(peer, index or (...,)) for peer, index in route.receives if peer != me]
+        given = [index or (...,) for peer, index in route.sends if peer == me]
+        taken = [index or (...,) for peer, index in route.receives if peer == me]
+        #: The pieces that stay on this rank, as an index into the source and one into the target.
+        self.kept = list(zip(given, taken, strict=True))
+        #: Whether this rank exchanges nothing.
+        self.local = not (self._sends or self._receives)
+        self._sums = _sums(route, me) if combine else []
+
+    def __call__(self, source: Array, target: Array) -> Array:
+        """Fill the wanted parts of ``target``, which must not overlap what is sent, and return it."""
+        self.wait(self.start(source, target))
+        return target
+
+    def start(self, source: Array, target: Array) -> Pending:
+        """Post the messages, and copy this rank's own part. Leave both arrays alone until ``wait``."""
+        requests: list[Any] = []
+        staged: list[Any] = []
+        byte, limit, direct = self._byte, MESSAGE_BYTES, self._combine is None
+        for peer, index in self._receives:
+            piece = target[index]
+            if not (direct and piece.flags.c_contiguous):
+                piece = self._empty(piece.shape, piece.dtype)
+                staged.append((index, piece))
+            if piece.nbytes <= limit:
+                requests.append(self._receive((piece, byte), peer, 0))
+            else:
+                requests += self._in_parts(self._receive, piece, peer)
+        for peer, index in self._sends:
+            piece = source[index]
+            if not piece.flags.c_contiguous:
+                packed = self._empty(piece.shape, piece.dtype)
+                packed[...] = piece
+                piece = packed  # The request keeps it alive.
+            if piece.nbytes <= limit:
+                requests.append(self._send((piece, byte), peer, 0))
+            else:
+                requests += self._in_parts(self._send, piece, peer)
+        if direct:
+            for given, taken in self.kept:
+                target[taken] = source[given]
+        else:
+            staged.append(source)
+        if LISTENERS and self._kind is not None:
+            self._report(self._kind, source.itemsize)
+        return requests, staged, target
+
+    def wait(self, pending: Pending) -> None:
+        """Finish a started transfer."""
+        requests, staged, target = pending
+        if requests:
+            self._wait_all(requests)
+        if self._combine is None:
+            for index, piece in staged:
+                target[index] = piece
+            return
+        source = staged.pop()
+        pieces = [piece for _, piece in staged] + [source[given] for given, _ in self.kept]
+        for index, (first, *rest) in self._sums:
+            total, place = pieces[first], target[index]
+            if not rest:
+                place[...] = total
+            for term in rest:
+                total = self._combine(total, pieces[term], out=place)
+
+    def _in_parts(self, post: Callable[..., Any], piece: Array, peer: int) -> list[Any]:
+        raw, step = piece.reshape(-1).view(np.uint8), MESSAGE_BYTES
+        return [post((raw[at : at + step], self._byte), peer, 0) for at in range(0, raw.size, step)]
+
+    def _report(self, kind: str, itemsize: int) -> None:
+        def sizes(pieces: list[Piece]) -> list[int]:
+            spans = (
+                [len(range(s.start, s.stop, s.step or 1)) for s in index if isinstance(s, slice)]
+                for _, index in pieces
+            )
+            return [math.prod(span) * itemsize for span in spans]
+
+        sent = sizes(self._sends)
+        messages = sum(-(-nbytes // MESSAGE_BYTES) for nbytes in sent)
+        report(kind, messages, sum(sent), sum(sizes(self._receives)))
+
+
+def _sums(route: Route, me: int) -> list[tuple[Index, list[int]]]:
+    """List each place's terms, numbering the pieces that arrive first and this rank's own after."""
+    arrived, own = count(), count(sum(peer != me for peer, _ in route.receives))
+    sums: dict[object, tuple[Index, list[int]]] = {}
+    for peer, index in route.receives:
+        place = sums.setdefault(tuple(s.start for s in index), (index or (...,), []))
+        place[1].append(next(own if peer == me else arrived))
+    return list(sums.values())

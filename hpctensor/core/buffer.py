@@ -1,0 +1,95 @@
+"""Buffers: what the views of one array share, and the ties between an array and a reshaped copy.
+
+Where NumPy gives a view but elements must change rank, the result is a copy tied to its base.
+After a write to either, the other is brought up to date when it is next used. Only version numbers
+decide that, and they are equal on all ranks; whether the other is still alive is never asked.
+"""
+
+from collections.abc import Callable
+
+
+class Contents:
+    """The state of a buffer's values. It never refers to a parent, so that ties form no cycles."""
+
+    __slots__ = ("ahead", "pull", "push", "seen", "version")
+
+    def __init__(self) -> None:
+        self.version = 0
+        #: The tied copy, if any, whose writes have not come back here yet.
+        self.ahead: Contents | None = None
+        #: For a tied copy: the parent's version that it reflects, and how to copy each way.
+        self.seen = 0
+        self.pull: Callable[[], None]
+        self.push: Callable[[], None]
+
+    def collect(self) -> None:
+        """Bring back the writes that were made to tied copies."""
+        if (copy := self.ahead) is not None:
+            copy.collect()
+            copy.push()
+            self.version += 1
+            copy.seen, self.ahead = self.version, None
+
+
+class Buffer:
+    """The identity of an array's memory, equal in meaning on all ranks."""
+
+    __slots__ = ("contents", "dense", "foreign", "parent", "plain", "tied")
+
+    def __init__(self, *, foreign: bool = False, dense: bool = True) -> None:
+        self.contents = Contents()
+        #: The memory belongs to the host code, which may read it or alias it unseen.
+        self.foreign = foreign
+        #: Every block is laid out as the global array would be, so it reshapes as that does.
+        self.dense = dense
+        self.parent: Buffer | None = None
+        self.tied = False
+        #: Nothing about this buffer needs more than dispatch's fast path.
+        self.plain = dense
+
+    @property
+    def family(self) -> "Buffer":
+        """The buffer that this one is a tied copy of, directly or not, or else itself."""
+        return self if self.parent is None else self.parent.family
+
+    def tie(self, parent: "Buffer", pull: Callable[[], None], push: Callable[[], None]) -> None:
+        """Make this buffer a copy, now up to date, of part of another."""
+        self.parent, self.contents.seen = parent, parent.contents.version
+        self.contents.pull, self.contents.push = pull, push
+        self.tied = parent.tied = True
+        self.plain = parent.plain = False
+
+    @property
+    def stale(self) -> bool:
+        """Whether a write elsewhere in the family has yet to arrive."""
+        return self.contents.ahead is not None or self._behind
+
+    @property
+    def _behind(self) -> bool:
+        parent = self.parent
+        if parent is None or parent.contents.ahead is self.contents:
+            return False
+        return parent.stale or self.contents.seen != parent.contents.version
+
+    def refresh(self) -> None:
+        """Bring the values up to date. Collective, if they are stale."""
+        if self.parent is not None and self._behind:
+            self.parent.refresh()
+            self.contents.pull()
+            self.contents.version += 1
+            self.contents.seen = self.parent.contents.version
+        self.contents.collect()
+
+    def written(self) -> None:
+        """Note a write, which must have followed a ``refresh``."""
+        self.contents.version += 1
+        buffer = self
+        while buffer.parent is not None:
+            buffer.parent.contents.ahead = buffer.contents
+            buffer = buffer.parent
+        if buffer.foreign:  # The host code reads its array without asking us.
+            buffer.contents.collect()
+
+
+#: Stands for the buffer of a new tensor until that is first viewed or written.
+UNSHARED = Buffer()

@@ -1,0 +1,202 @@
+"""Getting values into tensors, between layouts, and out again."""
+
+import operator as builtin_operator
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
+from hpctensor.comm.moves import gather_to, mover
+from hpctensor.comm.runtime import running_mpi
+from hpctensor.core.buffer import Buffer
+from hpctensor.core.dispatch import apply, refresh, settle
+from hpctensor.core.op import Plan, operator
+from hpctensor.core.operands import replicated
+from hpctensor.core.profile import attributed
+from hpctensor.core.state import STATE
+from hpctensor.core.table import SPECIALS
+from hpctensor.core.tensor import DTensor, View, wrap
+from hpctensor.layout.dist_attr import DistAttr, Placements, assign_axes
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.spec import DTensorSpec, as_dtype
+from hpctensor.layout.split import Shape, Split
+from hpctensor_kernels import Array
+
+__all__ = ["from_local", "print0", "shard_tensor"]
+
+
+def layout_for(
+    mesh: Any, placements: Any, shape: Any, dtype: Any, fallback: ProcessMesh | None = None
+) -> DTensorSpec:
+    """Return the spec that the arguments ``mesh=`` and ``placements=`` ask for."""
+    if placements is None and isinstance(mesh, DistAttr | DTensorSpec):
+        mesh, placements = None, mesh
+    if isinstance(placements, DTensorSpec):
+        if placements.shape != tuple(shape) or mesh not in (None, placements.mesh):
+            raise ValueError(
+                f"{placements} does not describe a tensor of shape {shape} on the mesh {mesh}"
+            )
+        return placements.replace(dtype=dtype)
+    return DTensorSpec(_mesh_for(mesh, placements, fallback), placements, shape, dtype)
+
+
+def _mesh_for(mesh: Any, placements: Any, fallback: ProcessMesh | None = None) -> ProcessMesh:
+    if mesh is None:
+        mesh = placements.mesh if isinstance(placements, DistAttr) else fallback or default_mesh()
+    if not isinstance(mesh, ProcessMesh):
+        raise TypeError(f"mesh must be a ProcessMesh, not {mesh!r}")
+    return mesh
+
+
+@operator("reshard", takes_partial=True)
+def RESHARD(source: DTensorSpec, *, spec: DTensorSpec) -> Plan:
+    """Copy a tensor into another spec."""
+    return Plan(mover(source, spec, copy=True), spec, scalar=False, trusted=True, everywhere=True)
+
+
+def reshard(tensor: DTensor, placements: Any, mesh: ProcessMesh | None) -> DTensor:
+    """See :meth:`DTensor.reshard`."""
+    spec = layout_for(mesh, placements, tensor.shape, tensor.dtype, tensor.mesh)
+    result: DTensor = apply(RESHARD, tensor, spec=spec)
+    return result
+
+
+def shard_tensor(
+    array: Any, mesh: ProcessMesh | None = None, placements: Placements | None = None
+) -> DTensor:
+    """Make a tensor from a global value that every rank passes. Each keeps a copy of its part.
+
+    Nothing communicates, unless ``array`` is already a tensor, which is resharded.
+
+    Parameters
+    ----------
+    array : array_like
+        The same on every rank.
+    mesh : ProcessMesh, optional
+    placements : sequence of placements or DistAttr, optional
+        By default the leading dims are sharded.
+    """
+    if not isinstance(array, DTensor):
+        layout = mesh if isinstance(mesh, DistAttr | DTensorSpec) else placements
+        known = layout.mesh if isinstance(layout, DistAttr | DTensorSpec) else mesh
+        array = replicated(array, _mesh_for(known, None))
+    return reshard(array, placements, mesh)
+
+
+def from_local(
+    block: Array,
+    mesh: ProcessMesh | None = None,
+    placements: Placements | None = None,
+    *,
+    spec: DTensorSpec | None = None,
+) -> DTensor:
+    """Wrap each rank's block as one tensor, without a copy. Collective, unless ``spec`` is given.
+
+    Parameters
+    ----------
+    block : numpy.ndarray
+        Blocks may have any lengths along sharded dims, and follow each other in mesh order.
+        Along a Replicate axis they must be equal, and along a Partial axis they are addends.
+    mesh : ProcessMesh, optional
+    placements : sequence of placements or DistAttr, optional
+        By default the leading dims are sharded.
+    spec : DTensorSpec, optional
+        The exact layout, in place of ``mesh`` and ``placements``.
+    """
+    if STATE.tracer is not None:
+        raise STATE.tracer.refuse("from_local")
+    if spec is not None:
+        if mesh is not None or placements is not None or not isinstance(spec, DTensorSpec):
+            raise TypeError(
+                "from_local takes either a mesh and placements, or a DTensorSpec as spec="
+            )
+        _check_block(block)
+        if (block.shape, block.dtype) != (spec.local_shape, spec.dtype):
+            raise ValueError(
+                f"from_local: the spec gives rank {spec.mesh.me} a block of shape {spec.local_shape} "
+                f"and dtype {spec.dtype}, not {block.shape} and {block.dtype}"
+            )
+        return wrap(np.asarray(block), spec, DTensor, Buffer(foreign=True, dense=False))
+
+    if isinstance(mesh, DistAttr) and placements is None:
+        mesh, placements = None, mesh
+    mesh = _mesh_for(mesh, placements)
+    mesh.require_member("from_local without spec=")
+    team = Team(mesh)
+    with team.agreement():
+        _check_block(block)
+    flags = block.flags
+    facts = (block.shape, block.dtype, flags.c_contiguous, flags.f_contiguous, flags.writeable)
+    shapes, dtypes, c_order, f_order, writeable = zip(*team.share(facts), strict=True)
+    if len(set(dtypes)) > 1 or len(set(map(len, shapes))) > 1:
+        found = ", ".join(f"{shape} {dtype}" for shape, dtype in zip(shapes, dtypes, strict=True))
+        raise ValueError(
+            f"from_local: blocks must agree in dtype and number of dims, but they are {found}"
+        )
+    axes, partial = assign_axes(mesh, placements, block.ndim)
+    splits = [_split_of(mesh, on, dim, shapes) for dim, on in enumerate(axes)]
+    spec = DTensorSpec.of(mesh, splits, block.dtype, partial)
+    fortran = all(f_order) and not all(c_order)
+    geometry = Geometry.dense(spec.shape, block.itemsize, range(spec.ndim)[:: -1 if fortran else 1])
+    buffer = Buffer(foreign=True, dense=fortran or all(c_order))
+    buffer.plain = all(c_order)
+    return wrap(np.asarray(block), spec, DTensor, buffer, View(geometry, writeable=all(writeable)))
+
+
+def _check_block(block: object) -> None:
+    if not isinstance(block, np.ndarray) or isinstance(block, np.ma.MaskedArray):
+        raise TypeError(f"from_local wraps a NumPy array, not a {type(block).__name__}")
+    if as_dtype(block.dtype) != block.dtype:
+        raise TypeError(
+            f"from_local needs native byte order, not dtype {block.dtype}: use .astype first"
+        )
+
+
+def _split_of(mesh: ProcessMesh, axes: list[int], dim: int, shapes: tuple[Shape, ...]) -> Split:
+    lengths: dict[int, int] = {}
+    for position, shape in enumerate(shapes):
+        if (
+            lengths.setdefault(mesh.part(axes, mesh.coordinate_of(position)), shape[dim])
+            != shape[dim]
+        ):
+            raise ValueError(
+                f"from_local: blocks of shapes {list(shapes)} do not fit together on {mesh}: ranks "
+                f"that hold the same part of dim {dim} must agree on its length"
+            )
+    return Split.from_lengths(axes, [lengths[part] for part in range(len(lengths))])
+
+
+def to_numpy(tensor: DTensor, root: int | None) -> Any:
+    """See :meth:`DTensor.numpy`."""
+    tensor._require_values("reading a tensor's values")
+    mesh = tensor.mesh
+    if root is not None and not 0 <= builtin_operator.index(root) < mesh.size:
+        raise ValueError(
+            f"numpy: root must be a rank of the mesh, from 0 to {mesh.size - 1}, not {root}"
+        )
+    if root is not None and mesh.rank is None:
+        return None
+    mesh.require_member("reading a tensor's values")
+    refresh(tensor)
+    settle(tensor)
+    if root is not None:
+        return attributed("numpy", gather_to, tensor._spec, root, tensor._local)
+    if tensor._spec.is_replicated:
+        return tensor._local.copy()
+    whole = DTensorSpec.replicated(mesh, tensor.shape, tensor.dtype)
+    return attributed("numpy", mover(tensor._spec, whole, copy=True), tensor._local)
+
+
+def print0(*values: object, **options: Any) -> None:
+    """Print on the first rank of the default mesh's communicator only. Nothing communicates.
+
+    Every rank evaluates the arguments, so they may be the results of collective calls. It takes
+    the options of ``print``, and flushes by default.
+    """
+    mesh = known_default()
+    if (running_mpi().COMM_WORLD.rank if mesh is None else mesh.me) == 0:
+        print(*values, **{"flush": True, **options})
+
+
+SPECIALS.update(reshard=reshard, numpy=to_numpy)

@@ -1,0 +1,139 @@
+"""NumPy's operators and methods on a tensor. Each only forwards to the table of functions."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from hpctensor.core.table import FUNCTIONS, SPECIALS
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+Axes = int | Sequence[int] | None
+
+
+def _binary(name: str) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        return SPECIALS[name](self, other)
+
+    method.__name__ = f"__{name}__"
+    return method
+
+
+def _arithmetic(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+    """Return the plain, the reflected and the in-place form of an operator."""
+
+    def reflected(self: Any, other: Any) -> Any:
+        return SPECIALS[name](other, self)
+
+    return _binary(name), reflected, _binary(f"i{name}")
+
+
+def _method(name: str) -> Callable[..., Any]:
+    """Return a method that takes the arguments of the function ``name``."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[name](self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"See :func:`hpctensor.{name}`."
+    return method
+
+
+class ArrayMethods:
+    """The part of DTensor that has NumPy's names."""
+
+    __slots__ = ()
+
+    __add__, __radd__, __iadd__ = _arithmetic("add")
+    __sub__, __rsub__, __isub__ = _arithmetic("sub")
+    __mul__, __rmul__, __imul__ = _arithmetic("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floordiv")
+    __mod__, __rmod__, __imod__ = _arithmetic("mod")
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("matmul")
+    __and__, __rand__, __iand__ = _arithmetic("and")
+    __or__, __ror__, __ior__ = _arithmetic("or")
+    __xor__, __rxor__, __ixor__ = _arithmetic("xor")
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("lshift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("rshift")
+    __divmod__, __rdivmod__ = _arithmetic("divmod")[:2]
+    __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
+    __neg__, __pos__ = _method("negative"), _method("positive")
+    __abs__, __invert__ = _method("absolute"), _method("invert")
+    __getitem__ = _binary("getitem")
+
+    all, any = _method("all"), _method("any")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    max, min, prod = _method("max"), _method("min"), _method("prod")
+    mean, std, var = _method("mean"), _method("std"), _method("var")
+    clip, round = _method("clip"), _method("round")
+    conj, conjugate = _method("conj"), _method("conjugate")
+    dot, ravel = _method("dot"), _method("ravel")
+    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        SPECIALS["setitem"](self, index, value)
+
+    def sum(self, *args: Any, **kwargs: Any) -> Any:
+        """See :func:`hpctensor.sum`."""
+        return (
+            FUNCTIONS["sum"](self, *args, **kwargs) if args or kwargs else SPECIALS["total"](self)
+        )
+
+    def astype(
+        self, dtype: "DTypeLike", order: str = "K", casting: str = "unsafe", *, copy: bool = True
+    ) -> Self:
+        """Return the values as another dtype. Nothing communicates."""
+        result: Self = SPECIALS["astype"](self, dtype, order, casting, copy)
+        return result
+
+    def copy(self, order: str = "C") -> Self:
+        """Return a copy with the same spec. Nothing communicates."""
+        return self.astype(self.dtype, order)  # type: ignore[attr-defined]
+
+    def fill(self, value: Any) -> None:
+        """Set every element to a scalar."""
+        if getattr(value, "ndim", 0) or isinstance(value, Sequence):
+            raise ValueError("setting an array element with a sequence: fill takes a scalar")
+        self[...] = value
+
+    def flatten(self, order: str = "C") -> Any:
+        """Return a 1-D copy."""
+        return SPECIALS["flatten"](self, order)
+
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
+        """See :func:`hpctensor.reshape`."""
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+    def transpose(self, *axes: Any) -> Any:
+        """See :func:`hpctensor.transpose`."""
+        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> Any:
+        """The view with all dims reversed."""
+        return FUNCTIONS["transpose"](self)
+
+    @property
+    def mT(self) -> Any:
+        """The view with the last two dims exchanged."""
+        return FUNCTIONS["matrix_transpose"](self)
+
+    @property
+    def real(self) -> Any:
+        """The real parts, as a view."""
+        return FUNCTIONS["real"](self)
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Any:
+        """The imaginary parts, as a view."""
+        return FUNCTIONS["imag"](self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value

@@ -1,0 +1,236 @@
+"""Op, the declaration of an operator, and Plan, what it does for one schema."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.comm.moves import mover
+from hpctensor.core.state import user_frame
+from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.sharding import cost
+from hpctensor.sharding.planner import Layouts, choose
+from hpctensor.sharding.rule import Rule
+from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
+from hpctensor_kernels import Array
+from hpctensor_kernels.expr import Expr
+
+
+class GatherWarning(UserWarning):
+    """An operator has to assemble a large sharded operand on every rank."""
+
+
+class Pointwise(NamedTuple):
+    """For jit: each element of the result is ``build`` of the operands' elements, as ``dtypes``."""
+
+    dtypes: tuple["np.dtype[Any]", ...]
+    build: Callable[..., Expr]
+    #: If given, the one operand is read this far back along each dim, wrapping around.
+    shifts: tuple[int, ...] = ()
+
+
+class Reduction(NamedTuple):
+    """For jit: the operator folds ``dims`` with the ufunc named ``combine``.
+
+    ``finish`` turns this rank's total, in any dtype, into its block of the result.
+    """
+
+    dims: tuple[int, ...]
+    combine: str
+    identity: Any
+    dtype: "np.dtype[Any]"
+    finish: Callable[[Array], Array]
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    """The work of an operator for one schema.
+
+    Dispatch moves the tensor operands to the specs in ``operands`` (by default, nowhere), and
+    calls ``kernel`` with their blocks, and the other operands as they are. The kernel may
+    communicate. It returns a block for each spec in ``result``; a mutation has none.
+    """
+
+    kernel: Callable[..., Any]
+    result: DTensorSpec | tuple[DTensorSpec, ...] | None
+    operands: Sequence[DTensorSpec] | None = None
+    #: Whether a 0-d result is a scalar, rather than an array that can be written.
+    scalar: bool = True
+    #: The kernel is known to return new arrays of the right shape and dtype, so they aren't checked.
+    trusted: bool = False
+    #: The kernel also runs on ranks outside the mesh.
+    everywhere: bool = False
+    #: The memory order of NumPy's result, given the tensor operands' geometries. By default, C.
+    order: Callable[[tuple[Geometry, ...]], Sequence[int]] | None = None
+    pointwise: Pointwise | None = None
+    reduction: Reduction | None = None
+
+    #: The kernel with its moves, or None if a Partial operand has to be summed first.
+    run: Any = field(init=False)
+    kind: type[DTensor] = field(init=False)
+
+    def kind_of(self, spec: DTensorSpec) -> type[DTensor]:
+        """Return the class of a result."""
+        return Scalar if self.scalar and not spec.ndim else DTensor
+
+
+class Op:
+    """An operator: a name, and a planner that maps a schema to a Plan.
+
+    The planner's positional parameters are the operands. It gets a spec for a tensor, None for
+    None, and only the type of anything else. Its keyword-only parameters are the static arguments.
+    So it sees nothing that the cache key lacks. It must not communicate.
+
+    Partial operands are summed first, unless ``takes_partial``: then, only if the plan asks for them so.
+    """
+
+    def __init__(
+        self, name: str, planner: Callable[..., Plan], *, takes_partial: bool = False
+    ) -> None:
+        self.name, self.planner, self.takes_partial = name, planner, takes_partial
+        code, first = planner.__code__, planner.__code__.co_argcount
+        static = code.co_varnames[first : first + code.co_kwonlyargcount]
+        self.info = RuntimeSchemaInfo(1 << 62, static)
+
+    def plan(self, schema: OpSchema) -> Plan:
+        """Make the plan for a schema, ready to run."""
+        kinds = schema.args_schema
+        places = [i for i, kind in enumerate(kinds) if isinstance(kind, DTensorSpec)]
+        specs = [kinds[i] for i in places]
+        if meshes := [spec.mesh for spec in specs if spec.mesh is not specs[0].mesh]:
+            raise ValueError(
+                f"{self.name}: the operands are on different meshes, {specs[0].mesh} and "
+                f"{meshes[0]}: move one with .reshard(placements, mesh=...)"
+            )
+        try:
+            plan = self.planner(*kinds, **schema.kwargs_schema)
+        except (ValueError, TypeError) as error:
+            if type(error) in (ValueError, TypeError) and not str(error).startswith(self.name):
+                error.args = (f"{self.name}: {error}",)
+            raise
+        wanted = specs if plan.operands is None else plan.operands
+        moves = [(i, a, b) for i, a, b in zip(places, specs, wanted, strict=True) if a is not b]
+        results = (
+            plan.result if isinstance(plan.result, tuple) else [plan.result] if plan.result else []
+        )
+        plan.kind = plan.kind_of(results[0]) if results else DTensor
+        if any(gathers(have, want) for _, have, want in moves):
+            plan.pointwise = None  # A fused kernel would gather without the warning.
+        if any(have.partial != want.partial for _, have, want in moves):
+            plan.run = None
+        elif (specs or results)[0].mesh.rank is None and not plan.everywhere:
+            plan.run = _nothing(plan.result)
+        else:
+            checked = plan.trusted or not results
+            plan.run = _with_moves(
+                self.name, plan.kernel if checked else _checked(self.name, plan), moves
+            )
+        return plan
+
+    def __repr__(self) -> str:
+        return f"Op({self.name})"
+
+
+def operator(name: str, *, takes_partial: bool = False) -> Callable[[Callable[..., Plan]], Op]:
+    """Declare an operator by decorating its planner."""
+    return lambda planner: Op(name, planner, takes_partial=takes_partial)
+
+
+def ruled(
+    rule: Rule,
+    specs: Sequence[DTensorSpec],
+    dtype: Any,
+    kernel: Callable[..., Array],
+    *,
+    extents: Mapping[Hashable, int] | None = None,
+) -> Plan:
+    """Plan an operator that is a local kernel under a rule, whose reduced factors are summed."""
+    return planned(choose(rule, specs, np.dtype(dtype), extents=extents), kernel)
+
+
+def planned(layouts: Layouts, kernel: Callable[..., Array]) -> Plan:
+    """Plan a local kernel in chosen layouts. The result may be Partial, unless it is a scalar."""
+    operands, result = layouts
+    if result.ndim or not result.partial:
+        return Plan(kernel, result, operands)
+    total = Team(result.mesh, result.partial).all_reducer((), result.dtype, np.add)
+    return Plan(
+        lambda *blocks: total(np.asarray(kernel(*blocks))), result.replace(partial=()), operands
+    )
+
+
+def gathers(have: DTensorSpec, want: DTensorSpec) -> bool:
+    """Tell whether a move assembles a large sharded tensor on every rank."""
+    parts = have.mesh.parts
+    return have.nbytes > cost.GATHER_BYTES and parts(have.tiling.axes) > 1 == parts(
+        want.tiling.axes
+    )
+
+
+def warn_of_gather(name: str, spec: DTensorSpec) -> None:
+    """Emit the GatherWarning for an operand."""
+    message = (
+        f"{name} assembles an operand of shape {spec.shape} and {spec.nbytes} bytes on every rank. "
+        f"It has placements {list(spec.placements)}; reshard it yourself if this is what you want."
+    )
+    warnings.warn(message, GatherWarning, stacklevel=user_frame()[1])
+
+
+def _with_moves(
+    name: str, kernel: Callable[..., Any], moves: list[tuple[int, DTensorSpec, DTensorSpec]]
+) -> Callable[..., Any]:
+    if not moves:
+        return kernel
+    steps = [(place, mover(have, want)) for place, have, want in moves]
+    gathered = [have for _, have, want in moves if gathers(have, want)]
+
+    def run(*operands: Any) -> Any:
+        for spec in gathered:
+            warn_of_gather(name, spec)
+        blocks = list(operands)
+        for place, move in steps:
+            blocks[place] = move(blocks[place])
+        return kernel(*blocks)
+
+    return run
+
+
+def _nothing(result: DTensorSpec | tuple[DTensorSpec, ...] | None) -> Callable[..., Any]:
+    def empty(spec: DTensorSpec) -> Array:
+        return spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+
+    return lambda *_: (
+        tuple(map(empty, result)) if isinstance(result, tuple) else result and empty(result)
+    )
+
+
+def _checked(name: str, plan: Plan) -> Callable[..., Any]:
+    """Wrap a kernel so that its blocks surely match their specs, and are C-ordered and its own."""
+    kernel, result = plan.kernel, plan.result
+
+    def own(block: Array, spec: DTensorSpec, others: Sequence[Any]) -> Array:
+        block = np.asarray(block)
+        if block.shape != spec.local_shape or block.dtype != spec.dtype:
+            raise RuntimeError(
+                f"{name} made a block of shape {block.shape} and dtype {block.dtype}, where its "
+                f"plan has shape {spec.local_shape} and dtype {spec.dtype}"
+            )
+        shared = any(isinstance(x, np.ndarray) and np.may_share_memory(x, block) for x in others)
+        flags = block.flags
+        return block if flags.c_contiguous and flags.writeable and not shared else block.copy()
+
+    def run(*operands: Any) -> Any:
+        made = kernel(*operands)
+        if isinstance(result, DTensorSpec):
+            return own(made, result, operands)
+        blocks: list[Array] = []
+        for block, spec in zip(made, result or (), strict=True):
+            blocks.append(own(block, spec, [*operands, *blocks]))
+        return blocks
+
+    return run

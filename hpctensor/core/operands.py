@@ -1,0 +1,91 @@
+"""Reading what users pass as operands: arrays and lists beside a tensor count as replicated."""
+
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.mesh import ProcessMesh, default_mesh
+from hpctensor.core.buffer import Buffer
+from hpctensor.core.state import STATE, Symbol
+from hpctensor.core.table import FUNCTIONS
+from hpctensor.core.tensor import DTensor, View, wrap
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.spec import DTensorSpec, as_dtype
+
+SCALARS = (int, float, complex, np.number, np.bool_, Symbol)
+_PYTHON = (bool, int, float, complex)
+
+
+def is_operand(value: object) -> bool:
+    """Tell whether a value is of a type that operators take."""
+    return isinstance(value, (DTensor, np.ndarray, list, tuple, range, *SCALARS))
+
+
+def first_symbolic(value: Any) -> Any:
+    """Return the first tensor in a value or in nested lists, else a traced float, else None."""
+    if isinstance(value, DTensor | Symbol):
+        return value
+    found = None
+    if isinstance(value, list | tuple) and not set(map(type, value)).issubset(_PYTHON):
+        for item in value:
+            if isinstance(inner := first_symbolic(item), DTensor):
+                return inner
+            found = inner if found is None else found
+    return found
+
+
+def mesh_of(*values: Any) -> ProcessMesh:
+    """Return the mesh of the first tensor among some values, or else the default mesh."""
+    tensor = first_symbolic(values)
+    return tensor.mesh if isinstance(tensor, DTensor) else default_mesh()
+
+
+def replicated(value: Any, mesh: ProcessMesh, dtype: Any = None) -> DTensor:
+    """View a value that every rank has as a replicated tensor, without a copy where possible."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            "masked arrays are not supported: pass its .filled(value), or the mask apart"
+        )
+    array = np.asarray(value, dtype)
+    # A trace keeps what it sees, so later changes to the array must not reach it.
+    array = array.astype(as_dtype(array.dtype), copy=STATE.tracer is not None)
+    spec = DTensorSpec.replicated(mesh, array.shape, array.dtype)
+    view = (
+        None
+        if array.flags.writeable
+        else View(Geometry.dense(spec.shape, array.itemsize), writeable=False)
+    )
+    block = array if mesh.rank is not None else np.empty(spec.local_shape, spec.dtype)
+    # The array's layout may differ between ranks, so it must decide nothing.
+    return wrap(block, spec, DTensor, Buffer(foreign=True, dense=False), view)
+
+
+def as_tensor(value: Any, mesh: ProcessMesh | None = None) -> DTensor:
+    """Return a tensor as it is, and anything else as replicated on a mesh, by default the default."""
+    if isinstance(value, DTensor):
+        return value
+    if first_symbolic(value) is not None:
+        tensor: DTensor = FUNCTIONS["asarray"](value, mesh=mesh)
+        return tensor
+    return replicated(value, mesh or default_mesh())
+
+
+def as_tensors(*values: Any) -> list[DTensor]:
+    """Return values as tensors, on the mesh of the first that is one."""
+    mesh = mesh_of(*values)
+    return [as_tensor(value, mesh) for value in values]
+
+
+def as_operands(*values: Any) -> list[Any]:
+    """Like ``as_tensors``, but scalars and None stay as they are, so that they promote as in NumPy."""
+    operands, mesh = list(values), None
+    for i, value in enumerate(values):
+        if isinstance(value, DTensor) or value is None or type(value) in _PYTHON:
+            continue
+        if isinstance(value, SCALARS):
+            if not isinstance(value, np.generic | Symbol):  # A subclass, such as an IntEnum.
+                operands[i] = np.asarray(value)[()]
+        else:
+            mesh = mesh or mesh_of(*values)
+            operands[i] = as_tensor(value, mesh)
+    return operands

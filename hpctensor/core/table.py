@@ -1,0 +1,38 @@
+"""The table of public functions, through which methods and NumPy's protocols find the operators.
+
+Operator modules fill it, so that ``core`` imports none of them.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+#: By NumPy's name, such as "sum" or "linalg.solve".
+FUNCTIONS: dict[str, Any] = {}
+
+#: What stands behind Python's operators, by the special method's name.
+SPECIALS: dict[str, Callable[..., Any]] = {}
+
+#: NumPy's submodules that have a counterpart, which loads on first use.
+SUBMODULES: list[str] = []
+
+
+def register(namespace: Mapping[str, Any], prefix: str = "") -> None:
+    """Enter the names in a module's ``__all__``, given its ``globals()``."""
+    FUNCTIONS.update({prefix + name: namespace[name] for name in namespace["__all__"]})
+
+
+def counterpart(function: Any) -> Any:
+    """Return our version of a NumPy function or ufunc, or raise a TypeError that says there is none."""
+    module = getattr(function, "__module__", None) or "a ufunc named "
+    top, _, submodule = module.partition(".")
+    if top == "numpy":
+        if submodule in SUBMODULES:
+            importlib.import_module(f"hpctensor.{submodule}")
+        found = FUNCTIONS.get(f"{submodule}.{function.__name__}".lstrip("."))
+        if found is not None:
+            return found
+    raise TypeError(
+        f"{module}{'.' * (not module.endswith(' '))}{function.__name__} is not supported on distributed "
+        "tensors. Apply it to t.numpy(), which gathers the tensor, or to each rank's t.local."
+    )

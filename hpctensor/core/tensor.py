@@ -1,0 +1,351 @@
+"""DTensor: a global array of which this rank holds one block."""
+
+import operator
+import textwrap
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.core.buffer import UNSHARED, Buffer
+from hpctensor.core.methods import ArrayMethods
+from hpctensor.core.state import STATE, WATCHERS
+from hpctensor.core.table import SPECIALS, counterpart
+from hpctensor.layout.dist_attr import Placements
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.placements import Placement
+from hpctensor.layout.selection import Selection
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Shape
+from hpctensor_kernels import Array
+
+
+class View(NamedTuple):
+    """How a tensor lies in its buffer, unless it is a whole C-ordered array of its own."""
+
+    geometry: Geometry
+    #: The tensor that this one is a view of. With a ``selection``, that is no selection itself.
+    base: "DTensor | None" = None
+    selection: Selection | None = None
+    writeable: bool = True
+
+
+class DTensor(ArrayMethods):
+    """An array that is spread over the ranks of a mesh, with NumPy's attributes and methods.
+
+    Make one with a creation function, ``shard_tensor`` or ``from_local``. Every rank of the mesh
+    must make the same calls on it; attributes, ``repr`` and ``str`` never communicate.
+    """
+
+    __slots__ = ("__weakref__", "_buffer", "_local", "_spec", "_view")
+
+    _local: Array  # None in a stand-in that a trace made.
+    _spec: DTensorSpec
+    _buffer: Buffer
+    _view: View | None
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("make a DTensor with shard_tensor, from_local or a function such as zeros")
+
+    @property
+    def spec(self) -> DTensorSpec:
+        """The mesh, shape and dtype, and the exact ranges that each rank holds."""
+        return self._spec
+
+    @property
+    def mesh(self) -> ProcessMesh:
+        """The mesh that the tensor lives on."""
+        mesh: ProcessMesh = self._spec.mesh
+        return mesh
+
+    device = mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One placement for each mesh axis."""
+        return self._spec.placements
+
+    @property
+    def local_slices(self) -> tuple[slice, ...]:
+        """Where this rank's block lies in the global tensor."""
+        return self._spec.local_slices
+
+    @property
+    def shape(self) -> Shape:
+        """The global shape."""
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> "np.dtype[Any]":
+        """The type of the elements."""
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of dims."""
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        """The global number of elements."""
+        return self._spec.size
+
+    @property
+    def itemsize(self) -> int:
+        """The size of one element in bytes."""
+        return self._spec.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The global size in bytes."""
+        return self._spec.nbytes
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The strides that NumPy's global array would have."""
+        return self._geometry.strides
+
+    @property
+    def base(self) -> "DTensor | None":
+        """The tensor whose memory this one views, if any."""
+        base = self._view and self._view.base
+        return base if base is None or base.base is None else base.base
+
+    @property
+    def _geometry(self) -> Geometry:
+        return self._view.geometry if self._view else Geometry.dense(self.shape, self.itemsize)
+
+    @property
+    def _writeable(self) -> bool:
+        return self._view is None or self._view.writeable
+
+    def _shared(self) -> Buffer:
+        """Return the buffer, which a new tensor gets only once it needs an identity."""
+        if self._buffer is UNSHARED:
+            self._buffer = Buffer()
+        return self._buffer
+
+    def _require_values(self, action: str) -> None:
+        if WATCHERS and STATE.tracer is not None:
+            raise STATE.tracer.refuse(action)
+        if self._local is None:
+            raise RuntimeError(
+                f"{action}: this tensor was made while an ht.jit function was traced, and has no "
+                "values. Return it from that function instead of storing it."
+            )
+
+    @property
+    def local(self) -> Array:
+        """This rank's block, without a copy. Nothing communicates."""
+        self._require_values("reading .local")
+        if self._spec.partial:
+            raise ValueError(
+                f"a tensor with placements {list(self.placements)} is a pending sum, so its blocks "
+                "are addends and not values: call .reshard with placements other than Partial first"
+            )
+        if self._buffer.stale:
+            raise RuntimeError(
+                "this tensor is tied to a reshaped copy, and a write to one has not reached the "
+                "other, which takes communication: use .copy() on every rank first"
+            )
+        return self._local
+
+    def reshard(
+        self, placements: Placements | None = None, mesh: ProcessMesh | None = None
+    ) -> "DTensor":
+        """Return a copy with other placements, and their default ranges. Collective over both meshes.
+
+        Parameters
+        ----------
+        placements : sequence of placements, DistAttr or DTensorSpec, optional
+            A spec gives its exact ranges. By default the leading dims are sharded.
+        mesh : ProcessMesh, optional
+            By default the tensor's own.
+        """
+        result: DTensor = SPECIALS["reshard"](self, placements, mesh)
+        return result
+
+    def numpy(self, root: int | None = None) -> Any:
+        """Assemble the global value as a new NumPy array. Collective.
+
+        Parameters
+        ----------
+        root : int, optional
+            Assemble it only on the rank with this ``mesh.rank``; the others get None.
+        """
+        return SPECIALS["numpy"](self, root)
+
+    def tolist(self) -> Any:
+        """Return the global value as nested lists. Collective."""
+        return self.numpy().tolist()
+
+    def item(self, *index: Any) -> Any:
+        """Return one element as a Python scalar. Collective, unless the tensor is replicated."""
+        if index:
+            index = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
+            flat = len(index) == 1 and self.ndim != 1
+            if flat and not -self.size <= index[0] < self.size:
+                raise IndexError(f"index {index[0]} is out of bounds for size {self.size}")
+            return self[
+                np.unravel_index(index[0] % self.size, self.shape) if flat else index
+            ].item()
+        spec = self._spec
+        if spec.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        if (
+            self._buffer.plain
+            and not WATCHERS
+            and not spec.ndim
+            and not spec.partial
+            and spec.local_shape == ()
+        ):
+            return self._local.item()
+        return self.numpy().item()
+
+    def _number(self) -> Any:
+        if self._spec.ndim:
+            raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+        return self.item()
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self.item())
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"the truth value of an array with {self.size} elements is ambiguous: use .any() or .all()"
+            )
+        return bool(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["DTensor"]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d array")
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())
+
+    def __copy__(self) -> "DTensor":
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> "DTensor":
+        return self.copy("K")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a DTensor can't be pickled: pickle t.numpy() or t.local instead")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "np.ndarray[Any, Any]":
+        if not self._spec.is_replicated:
+            raise TypeError(
+                f"a tensor with placements {list(self.placements)} is not whole on any one rank, so "
+                "it does not convert to a NumPy array by itself: call .numpy() on every rank"
+            )
+        self.mesh.require_member("converting to a NumPy array")
+        return np.array(self.local, dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        ours = getattr(counterpart(ufunc), method, None)
+        if ours is None:
+            raise TypeError(
+                f"numpy.{ufunc.__name__}.{method} is not supported on distributed tensors"
+            )
+        return ours(*inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return counterpart(function)(*args, **kwargs)
+
+    @property
+    def _shown(self) -> Array | str:
+        """The block, or why it can't be shown without communicating."""
+        if self._local is None:
+            return "<traced>"
+        if self.mesh.rank is None:
+            return "<outside the mesh>"
+        if self._spec.partial:
+            return "<a pending sum>"
+        return "<behind a tied copy>" if self._buffer.stale else self._local
+
+    def __repr__(self) -> str:
+        block = self._shown
+        text = block if isinstance(block, str) else np.array2string(block, separator=", ")
+        where = ", ".join(f"{start}:{stop}" for start, stop in self._spec.box)
+        return (
+            f"DTensor(shape={self.shape}, dtype={self.dtype}, placements={list(self.placements)}, "
+            f"mesh={self.mesh},\n  local block [{where}] on rank {self.mesh.me}:\n"
+            f"{textwrap.indent(text, '  ')})"
+        )
+
+    def __str__(self) -> str:
+        block = self._shown
+        return str(block) if self._spec.is_replicated and not isinstance(block, str) else repr(self)
+
+    def __format__(self, specification: str) -> str:
+        if not specification:
+            return str(self)
+        if self.ndim:
+            raise TypeError(f"unsupported format string for a tensor of shape {self.shape}")
+        return format(self.numpy()[()], specification)
+
+
+class Scalar(DTensor):
+    """A replicated 0-d tensor that stands where NumPy has a scalar. It never changes."""
+
+    __slots__ = ()
+
+    def _rebinds(self, other: object) -> Any:
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _rebinds
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __imatmul__ = _rebinds
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a scalar does not support item assignment")
+
+    @property
+    def _writeable(self) -> bool:
+        return False
+
+    def __hash__(self) -> int:
+        return hash(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+
+_new = object.__new__
+
+
+def wrap(
+    block: Array,
+    spec: DTensorSpec,
+    kind: type[DTensor] = DTensor,
+    buffer: Buffer = UNSHARED,
+    view: View | None = None,
+) -> DTensor:
+    """Make a tensor of a block. By default that must be new and C-ordered."""
+    tensor = _new(kind)
+    tensor._local = block
+    tensor._spec = spec
+    tensor._buffer = buffer
+    tensor._view = view
+    return tensor

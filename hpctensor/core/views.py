@@ -1,0 +1,136 @@
+"""Views: tensors that share a buffer. Making one never moves an element, but for a tied copy."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.core.buffer import Buffer
+from hpctensor.core.dispatch import refresh, settle
+from hpctensor.core.state import STATE, WATCHERS
+from hpctensor.core.tensor import DTensor, Scalar, View, wrap
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.selection import Selection
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.sharding.cache import CACHE
+from hpctensor_kernels import Array
+
+
+class _ViewPlan(NamedTuple):
+    spec: DTensorSpec
+    geometry: Geometry
+    selection: Selection
+    permuted: bool
+    block: Callable[[Array], Array]
+
+
+def viewable(tensor: DTensor) -> DTensor:
+    """Return the tensor that a view would really be taken of: traced if need be, and not Partial."""
+    if WATCHERS and STATE.tracer is not None:
+        tensor = STATE.tracer.adopt(tensor)
+    if tensor._spec.partial:
+        settle(tensor)
+    return tensor
+
+
+def select(tensor: DTensor, selection: Selection) -> DTensor:
+    """Return a view by a selection, which must have a dim unless the tensor is replicated."""
+    return select_by(tensor, selection, lambda: selection)
+
+
+def select_by(tensor: DTensor, key: Hashable, make: Callable[[], Selection]) -> DTensor:
+    """Like ``select``, making the selection only if the cache has none for the tensor and ``key``."""
+    tensor = viewable(tensor)
+    if type(tensor) is Scalar:
+        tensor = as_array(tensor)
+    view = tensor._view
+    base, outer = (
+        (view.base, view.selection)
+        if view and view.base is not None and view.selection
+        else (tensor, None)
+    )
+    assert base is not None
+    full_key = ("view", base._spec, base._view and base._view.geometry, outer, key)
+    plan = CACHE.find(full_key)
+    if plan is None:
+        plan = CACHE.make(full_key, lambda: _plan(base, outer.then(make()) if outer else make()))
+    buffer = base._shared()
+    if plan.permuted:
+        buffer.plain = False
+    block = None if base._local is None else plan.block(base._local)
+    described = View(plan.geometry, base, plan.selection, view is None or view.writeable)
+    return wrap(block, plan.spec, DTensor, buffer, described)
+
+
+def as_array(scalar: DTensor) -> DTensor:
+    """Return a scalar's value as a new 0-d array."""
+    copy = scalar.copy()
+    copy.__class__ = DTensor
+    return copy
+
+
+def read_only(view: DTensor) -> DTensor:
+    """Forbid writes through a tensor that nobody else has seen yet."""
+    view._view = (view._view or View(view._geometry))._replace(writeable=False)
+    if view._local is not None:
+        view._local = view._local.view()
+        view._local.flags.writeable = False
+    return view
+
+
+def _plan(base: DTensor, selection: Selection) -> _ViewPlan:
+    spec, geometry = selection.spec(base._spec), base._geometry.select(selection)
+    shape, dtype, empty = spec.local_shape, spec.dtype, spec.mesh.backend.empty
+    index, order = selection.local_index(base._spec, spec)
+
+    def block(whole: Array) -> Array:
+        return whole[index]
+
+    def arranged(whole: Array) -> Array:
+        turned = whole[index].transpose(order)
+        return turned if turned.shape == shape else np.broadcast_to(turned, shape)
+
+    simple = order == sorted(order) and all(shape[dim] == 1 for dim in selection.repeated)
+    chosen = (lambda _: empty(shape, dtype)) if 0 in shape else block if simple else arranged
+    return _ViewPlan(spec, geometry, selection, geometry.permuted, chosen)
+
+
+class Alias(NamedTuple):
+    """A view that is no selection: its spec and geometry, and its block given the source's.
+
+    With ``restore``, which computes the source's block from the view's, it is a tied copy.
+    """
+
+    spec: DTensorSpec
+    geometry: Geometry
+    block: Callable[[Array], Array]
+    restore: Callable[[Array], Array] | None = None
+
+
+def alias(source: DTensor, how: Alias) -> DTensor:
+    """Return a view of a tensor that ``viewable`` gave."""
+    origin = source._shared()
+    # A tied copy keeps the geometry of NumPy's view, which its own blocks need not follow.
+    contiguous = how.restore is None or how.geometry.phantom().flags.c_contiguous
+    buffer = origin if how.restore is None else Buffer(dense=contiguous)
+    if how.geometry.permuted:
+        buffer.plain = False
+    view = View(how.geometry, source, None, source._writeable)
+    if source._local is None:
+        if STATE.tracer is None:
+            source._require_values("taking a view")
+        if how.restore is not None:
+            buffer.parent, buffer.plain = origin, False
+        result = wrap(None, how.spec, DTensor, buffer, view)
+        assert STATE.tracer is not None
+        STATE.tracer.record_alias(alias, source, (how,), result)
+        return result
+    whole, make, restore = source._local, how.block, how.restore
+    if restore is None:
+        return wrap(make(whole), how.spec, DTensor, buffer, view)
+    refresh(source)
+    block: Any = make(whole)
+    buffer.tie(
+        origin, lambda: np.copyto(block, make(whole)), lambda: np.copyto(whole, restore(block))
+    )
+    return wrap(block, how.spec, DTensor, buffer, view)

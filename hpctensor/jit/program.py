@@ -1,0 +1,89 @@
+"""A trace made ready to replay: its actions in order, with each value freed after its last use."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+
+from hpctensor.core.buffer import Buffer
+from hpctensor.core.profile import attributed
+from hpctensor.core.state import WATCHERS
+from hpctensor.jit.fusion import fuse
+from hpctensor.jit.lowering import FusedRun, like_stand_in
+from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher
+from hpctensor.jit.tracer import Tracer
+
+
+class Program:
+    """Replays a trace on the slots of one call. ``outputs`` are needed afterwards."""
+
+    def __init__(self, tracer: Tracer, outputs: Sequence[Access]) -> None:
+        self.name = f"jit {tracer.name}"
+        units = fuse(tracer.steps)
+        touched = [unit.reads + unit.writes + unit.results for unit in units]
+        users = Counter(
+            buffer for accesses in (*touched, outputs) for buffer in {a.buffer for a in accesses}
+        )
+        escaping = {buffer for buffer, count in users.items() if count > 1}
+        last_use = {access.slot: at for at, accesses in enumerate(touched) for access in accesses}
+        kept = {access.slot for access in outputs}
+        self._actions: list[tuple[Action, bool, list[int]]] = [
+            (action, False, []) for action in tracer.prelude
+        ]
+        if pairs := _unseen_aliases(tracer):
+            self._actions.append((partial(_check_apart, tracer.name, pairs), False, []))
+        made = {result.slot for unit in units for result in unit.results} - kept
+        for at, unit in enumerate(units):
+            dead = list({a.slot for a in touched[at] if a.slot in made and last_use[a.slot] == at})
+            if isinstance(unit, Step):
+                self._actions.append((_eager(unit), False, dead))
+            elif not (fused := FusedRun(unit, escaping)).idle:
+                self._actions.append((fused, True, dead))
+
+    def __call__(self, slots: Slots) -> None:
+        """Do the work."""
+        for action, fused, dead in self._actions:
+            if fused and WATCHERS:
+                attributed(self.name, action, slots)
+            else:
+                action(slots)
+            for slot in dead:
+                slots[slot] = None
+
+
+def _eager(step: Step) -> Action:
+    function, static, fetchers = step.function, step.static, [fetcher(arg) for arg in step.args]
+    results = [(result.slot, result.base) for result in step.results]
+
+    def action(slots: Slots) -> None:
+        made = function(*[fetch(slots) for fetch in fetchers], **static)
+        if results:
+            for (slot, model), tensor in zip(
+                results, made if type(made) is tuple else (made,), strict=True
+            ):
+                slots[slot] = like_stand_in(tensor, model)
+
+    return action
+
+
+def _unseen_aliases(tracer: Tracer) -> list[tuple[int, int]]:
+    """Return the inputs that may share memory without sharing a buffer, where it would matter."""
+    written: set[Buffer] = {write.buffer for step in tracer.steps for write in step.writes}
+    return [
+        (a.slot, b.slot)
+        for a, b in combinations(tracer.inputs, 2)
+        if a.buffer is not b.buffer
+        and (a.buffer.foreign or b.buffer.foreign)
+        and {a.buffer, b.buffer} & written
+    ]
+
+
+def _check_apart(name: str, pairs: list[tuple[int, int]], slots: Slots) -> None:
+    for a, b in pairs:
+        if np.shares_memory(slots[a]._local, slots[b]._local):
+            raise ValueError(
+                f"{name} writes to a tensor whose memory another of its inputs wraps separately, "
+                "which ht.jit can't follow: call from_local once and take views of that tensor"
+            )

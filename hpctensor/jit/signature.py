@@ -1,0 +1,75 @@
+"""A call's signature: everything about its arguments that a trace may depend on."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from hpctensor.core.operands import mesh_of, replicated
+from hpctensor.core.tensor import DTensor
+from hpctensor.jit.trees import unpack
+from hpctensor.sharding.schema import static_key
+
+FLOATS = (float, complex, np.inexact)
+
+
+class Static:
+    """Marks an argument that selects a trace by its value."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def describe(
+    values: Iterable[Any], key: list[Any], inputs: list[Any], seen: dict[int, int], top: Any
+) -> None:
+    """Add values to a signature's ``key``, and one entry for each to ``inputs``, containers first.
+
+    ``seen`` numbers the tensors and buffers met so far, which records aliasing. Arrays go to the
+    mesh of the first tensor in ``top``.
+    """
+    for value in values:
+        kind = type(value)
+        inputs.append(value)
+        if kind is DTensor and value._view is None and value._buffer.plain:
+            key.append(value._spec)
+            key.append(seen.setdefault(id(value), len(seen)))
+        elif kind is float or isinstance(value, FLOATS):
+            key.append(kind)
+        elif isinstance(value, DTensor):
+            key.append(_tensor_key(value, seen))
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            inputs[-1] = replicated(value, mesh_of(*top))
+            key.append((kind, _tensor_key(inputs[-1], seen)))
+        elif (contents := unpack(value)) is not None:
+            key.append(
+                (
+                    kind,
+                    contents[0],
+                    seen.setdefault(id(value), len(seen)) if kind is not tuple else None,
+                )
+            )
+            describe(contents[1], key, inputs, seen, top)
+        else:
+            key.append(_value_key(value.value if kind is Static else value))
+
+
+def _value_key(value: Any) -> Hashable:
+    try:
+        hash(key := static_key(frozenset(value) if isinstance(value, set) else value))
+    except TypeError:
+        return "identity", id(value)  # The trace keeps the object alive.
+    return key
+
+
+def _tensor_key(tensor: DTensor, seen: dict[int, int]) -> Hashable:
+    if tensor._local is None:
+        tensor._require_values("passing a tensor")
+    view, buffer = tensor._view, tensor._shared()
+    base = view.base if view and view.selection else tensor
+    assert base is not None
+    owner = tensor.base
+    related = (tensor, base, tensor if owner is None else owner, buffer)
+    aliasing = tuple([seen.setdefault(id(item), len(seen)) for item in related])
+    layout = view and (view.selection, view.writeable, base._view and base._view.geometry)
+    return type(tensor), base._spec, layout, aliasing, buffer.dense, buffer.foreign, buffer.tied

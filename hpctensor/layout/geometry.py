@@ -1,0 +1,98 @@
+"""The offset and strides that NumPy's global array would have.
+
+They decide view or copy, and overlap, in the same way on every rank, which local blocks can't.
+NumPy itself answers those questions, about arrays that have this geometry and no memory.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.layout.selection import Selection
+from hpctensor.layout.split import Shape
+
+_ORIGIN = 1 << 12  # Any address but 0 will do: a phantom is never read.
+_OVERLAP_EFFORT = 10_000
+
+
+class Geometry(NamedTuple):
+    """Where a tensor's elements lie in its buffer, in bytes."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    itemsize: int
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> "Geometry":
+        """Return the geometry of a new array whose dims lie in ``order``, slowest first."""
+        strides, stride = [0] * len(shape), itemsize
+        for dim in reversed(range(len(shape)) if order is None else order):
+            strides[dim] = stride
+            stride *= max(shape[dim], 1)
+        return Geometry(shape, tuple(strides), itemsize)
+
+    def select(self, selection: Selection) -> "Geometry":
+        """Return the geometry of a view."""
+        strides, offset = [0] * len(selection.shape), self.offset
+        for (start, step, dim), stride in zip(selection.walks, self.strides, strict=True):
+            offset += start * stride
+            if dim is not None:
+                strides[dim] = step * stride
+        return Geometry(selection.shape, tuple(strides), self.itemsize, offset)
+
+    def reshape(self, shape: Shape) -> "Geometry | None":
+        """Return the geometry of NumPy's reshaped view, or None where NumPy would copy."""
+        try:
+            return self._replace(
+                shape=shape, strides=self.phantom().reshape(shape, copy=False).strides
+            )
+        except ValueError:
+            return None
+
+    def overlaps(self, other: "Geometry") -> bool:
+        """Tell whether two views of one buffer may share an element."""
+        try:
+            return bool(np.shares_memory(self.phantom(), other.phantom(), _OVERLAP_EFFORT))  # type: ignore[arg-type, unused-ignore]
+        except np.exceptions.TooHardError:
+            return True
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dims, slowest first, of a copy that keeps this layout."""
+        flags = self.phantom().flags
+        dims = range(len(self.shape))
+        if flags.c_contiguous or flags.f_contiguous:
+            return tuple(dims if flags.c_contiguous else reversed(dims))
+        return tuple(sorted(dims, key=lambda dim: -abs(self.strides[dim])))
+
+    @property
+    def permuted(self) -> bool:
+        """Whether some dim is slower than one before it."""
+        steps = [abs(s) for s, n in zip(self.strides, self.shape, strict=True) if s and n > 1]
+        return steps != sorted(steps, reverse=True)
+
+    def phantom(self) -> "np.ndarray[Any, Any]":
+        """Return an array with this geometry, whose elements must never be touched."""
+        interface = {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.itemsize}",
+            "data": (_ORIGIN + self.offset, True),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+@lru_cache(maxsize=1024)
+def result_order(operands: tuple[Geometry, ...]) -> tuple[int, ...]:
+    """Return the dims, slowest first, of the array that a NumPy ufunc makes from these operands."""
+    small = [g._replace(shape=tuple(min(n, 2) for n in g.shape)).phantom() for g in operands]
+    walker = np.nditer(
+        [*small, None], ["zerosize_ok"], op_dtypes=[*(a.dtype for a in small), np.dtype("u1")]
+    )
+    strides = walker.operands[-1].strides
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))

@@ -1,0 +1,120 @@
+"""Copies, casts, and the real and imaginary parts."""
+
+from typing import Any
+
+import numpy as np
+
+from hpctensor.core.assign import assign, castable, converts_exactly
+from hpctensor.core.dispatch import apply, lay_out
+from hpctensor.core.op import Plan, Pointwise, operator
+from hpctensor.core.operands import SCALARS, as_operands, as_tensor
+from hpctensor.core.table import FUNCTIONS, SPECIALS
+from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.core.views import Alias, alias, read_only, viewable
+from hpctensor.layout.spec import DTensorSpec, as_dtype
+from hpctensor.ops.ufunc import compiles, output
+from hpctensor_kernels import Array
+
+__all__ = ["astype", "copy", "copyto", "imag", "real"]
+
+
+def memory_order(tensor: DTensor, order: str | None) -> tuple[int, ...]:
+    """Return the dims, slowest first, that an ``order=`` argument asks for in a copy."""
+    letter = "K" if order is None else str(order).upper()
+    if letter not in ("C", "F", "A", "K"):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    dims = tuple(range(tensor.ndim))
+    if letter in "AK" and tensor._view is not None:
+        if letter == "K":
+            return tensor._geometry.order
+        flags = tensor._geometry.phantom().flags
+        letter = "F" if flags.f_contiguous and not flags.c_contiguous else "C"
+    return dims[::-1] if letter == "F" else dims
+
+
+@operator("astype")
+def CAST(x: DTensorSpec, *, dtype: "np.dtype[Any]", order: tuple[int, ...], scalar: bool) -> Plan:
+    """Copy a tensor into a dtype and a memory order."""
+    result, empty = x.replace(dtype=dtype), x.mesh.backend.empty
+    shape, back = tuple(result.local_shape[dim] for dim in order), tuple(np.argsort(order))
+
+    def kernel(block: Array) -> Array:
+        made = empty(shape, dtype).transpose(back)
+        made[...] = block
+        return made
+
+    fuses = compiles(x.dtype) and compiles(dtype) and converts_exactly(x.dtype, dtype)
+    pointwise = Pointwise((dtype,), lambda value: value) if fuses else None
+    return Plan(kernel, result, scalar=scalar, trusted=True, pointwise=pointwise)
+
+
+def _astype(x: DTensor, dtype: Any, order: str | None, casting: Any, copy: bool) -> DTensor:
+    dtype, dims = as_dtype(dtype), memory_order(x, order)
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(
+            f"astype: cannot cast from {x.dtype} to {dtype} according to the rule {casting!r}"
+        )
+    if not copy and dtype == x.dtype:
+        dense = x._geometry.phantom().transpose(dims).flags.c_contiguous
+        if dense or order in (None, "K", "A"):
+            return x
+    scalar = isinstance(x, Scalar)
+    result: DTensor = apply(CAST, castable(x, dtype), dtype=dtype, order=dims, scalar=scalar)
+    return result if dims == tuple(range(x.ndim)) else lay_out(result, dims)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> DTensor:
+    """Return the values as another dtype. Communicates only to move to another ``device``."""
+    tensor = as_tensor(x).astype(dtype, copy=copy)
+    return tensor if device in (None, tensor.mesh) else tensor.reshard(mesh=device)
+
+
+def copy(a: Any, order: str = "K") -> DTensor:
+    """Return a copy with the same spec. Nothing communicates."""
+    result: DTensor = FUNCTIONS["array"](a, order=order)
+    return result
+
+
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    """Copy values into a tensor, where a mask holds. The values move to the destination's layout."""
+    dst, src = as_operands(output(dst, "copyto"), src)
+    probe = (
+        np.empty(0, src.dtype) if isinstance(src, DTensor) else getattr(src, "kind", type(src))(1)
+    )
+    np.copyto(np.empty(0, dst.dtype), probe, casting)
+    if where is not True:
+        src = FUNCTIONS["where"](
+            where, src.astype(dst.dtype) if isinstance(src, DTensor) else src, dst
+        )
+    assign(dst, src)
+
+
+def _part(x: DTensor, index: int) -> DTensor:
+    x = viewable(x)
+    dtype = np.empty(0, x.dtype).real.dtype
+    geometry = x._geometry._replace(
+        itemsize=dtype.itemsize, offset=x._geometry.offset + index * dtype.itemsize
+    )
+    part = alias(
+        x, Alias(x.spec.replace(dtype=dtype), geometry, lambda z: z.imag if index else z.real)
+    )
+    return part[()] if isinstance(x, Scalar) else part  # type: ignore[no-any-return]
+
+
+def real(val: Any) -> Any:
+    """Return the real parts, as a view. Nothing communicates."""
+    if isinstance(val, SCALARS):
+        return val.real
+    x = as_tensor(val)
+    return _part(x, 0) if x.dtype.kind == "c" else x
+
+
+def imag(val: Any) -> Any:
+    """Return the imaginary parts, as a view. Nothing communicates."""
+    if isinstance(val, SCALARS):
+        return val.imag
+    x = as_tensor(val)
+    return _part(x, 1) if x.dtype.kind == "c" else read_only(FUNCTIONS["zeros_like"](x))
+
+
+SPECIALS["astype"] = _astype

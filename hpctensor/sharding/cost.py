@@ -1,0 +1,57 @@
+"""What a move costs the busiest rank, as integers that all ranks compute from the range tables."""
+
+import os
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.layout.grid import Grid
+from hpctensor.layout.split import Split, Tiling
+
+#: A message costs about as much as this many bytes.
+LATENCY = 4096
+
+#: Assembling a sharded operand above this size on every rank counts as a gather.
+GATHER_BYTES = int(os.environ.get("HPCTENSOR_GATHER_BYTES", 4 << 20))
+
+
+class Traffic(NamedTuple):
+    """The most messages, and the most elements, that any rank receives."""
+
+    messages: int
+    elements: int
+
+    def cost(self, itemsize: int) -> int:
+        """Return the cost in bytes."""
+        return self.messages * LATENCY + self.elements * itemsize
+
+
+@lru_cache(maxsize=1024)
+def traffic(have: Tiling, want: Tiling) -> Traffic:
+    """Return the traffic of a move within one mesh, in time linear in the number of ranks."""
+    if all(
+        held is asked or not held.axes for held, asked in zip(have.splits, want.splits, strict=True)
+    ):
+        return Traffic(0, 0)
+    wanted = kept = sources = np.ones((), np.int64)
+    for held, asked in zip(have.splits, want.splits, strict=True):
+        (start, stop), (first, last) = _bounds(have.mesh, held), _bounds(have.mesh, asked)
+        wanted = wanted * (last - first)
+        kept = kept * np.maximum(np.minimum(stop, last) - np.maximum(start, first), 0)
+        starts = [held.ranges[part][0] for part in held.ascending]
+        met = np.searchsorted(starts, last) - np.searchsorted(starts, first, "right") + 1
+        sources = sources * np.where(last > first, met, 0)
+    return Traffic(int((sources - (kept > 0)).max()), int((wanted - kept).max()))
+
+
+def reduction_cost(ranks: int, nbytes: int) -> int:
+    """Return the cost of summing blocks of ``nbytes`` over a group of ranks, on all of them."""
+    return (ranks - 1).bit_length() * LATENCY + 2 * nbytes * (ranks - 1) // ranks
+
+
+def _bounds(grid: Grid, split: Split) -> Any:
+    """Return a split's starts and stops as arrays that broadcast over the mesh."""
+    table = np.array(split.ranges, np.int64).T.reshape(2, *(grid.shape[a] for a in split.axes))
+    table = table.transpose(0, *(1 + np.argsort(split.axes)))
+    return table.reshape(2, *(n if a in split.axes else 1 for a, n in enumerate(grid.shape)))

@@ -1,0 +1,81 @@
+"""Binds a kernel to loop nests: picks the loops to compile, builds their table, and uses threads."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numba import from_dtype, types
+
+from hpctensor_kernels.cpu import compiler, printer, threads
+from hpctensor_kernels.expr import Kernel
+from hpctensor_kernels.loops import Nest, Sweep, sweep
+
+#: Waking a thread pays from about this many points.
+THREAD_POINTS = 1 << 17
+
+
+def bind(
+    kernel: Kernel, nests: Sequence[Nest], strides: Sequence[tuple[int, ...]]
+) -> Callable[..., None]:
+    """Return a function of the kernel's arrays and params that runs it over all the nests.
+
+    The arrays must have these strides. An array that is reduced into is dense and is not read
+    otherwise, and holds the reduction's identity, or a partial result, beforehand.
+    """
+    lead = next((item.access for item in kernel.stores if item.combine is None), 0)
+    sweeps = [sweep(nest, strides, lead) for nest in nests]
+    # Always two loops or more, so that whether rows happen to join compiles nothing new.
+    loops = max(2, *(len(nest.shape) for nest in nests))
+    motions = tuple(_motion(sweeps, k, dtype.itemsize) for k, dtype in enumerate(kernel.accesses))
+    arrays = [
+        types.Array(from_dtype(d), len(s), "A", readonly=True)
+        for d, s in zip(kernel.arrays, strides, strict=True)
+    ]
+    signature = (types.Array(types.int64, 2, "C"), *arrays, *map(from_dtype, kernel.params))
+    run = compiler.build(printer.source(kernel, motions, loops), signature)
+
+    workers = min(threads.count, sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS)
+    if workers <= 1:
+        return partial(run, _table(sweeps, loops))
+    tables = [_table([_share(s, k, workers) for s in sweeps], loops) for k in range(workers)]
+    totals = {sweeps[0].arrays[item.access]: item.combine for item in kernel.stores if item.combine}
+
+    def run_on_threads(*args: Any) -> None:
+        calls = [[table, *args] for table in tables]
+        for array, how in totals.items():
+            for call in calls[1:]:
+                start = {"add": -0.0, "multiply": 1}.get(how, args[array])
+                call[1 + array] = np.full_like(args[array], start)
+        threads.run_all(run, calls)
+        for array, how in totals.items():
+            for call in calls[1:]:
+                getattr(np, how)(args[array], call[1 + array], out=args[array])
+
+    return run_on_threads
+
+
+def _motion(sweeps: list[Sweep], access: int, itemsize: int) -> str:
+    steps = {s.strides[access][-1] for s in sweeps if s.shape[-1] > 1}
+    return (
+        printer.UNIT if steps <= {itemsize} else printer.FIXED if steps == {0} else printer.STRIDED
+    )
+
+
+def _share(whole: Sweep, worker: int, workers: int) -> Sweep:
+    """Return one thread's part of the outermost loop that is long enough to divide evenly."""
+    loop = max(range(len(whole.shape)), key=lambda k: min(whole.shape[k], 8 * workers))
+    n = whole.shape[loop]
+    return whole.part(loop, n * worker // workers, n * (worker + 1) // workers)
+
+
+def _table(sweeps: list[Sweep], loops: int) -> "np.ndarray[Any, Any]":
+    rows = []
+    for shape, arrays, offsets, strides in sweeps:
+        unused = loops - len(shape)
+        row = [1] * unused + list(shape)
+        for array, offset, steps in zip(arrays, offsets, strides, strict=True):
+            row += [array, offset, *[0] * unused, *steps]
+        rows.append(row)
+    return np.array(rows, np.int64)

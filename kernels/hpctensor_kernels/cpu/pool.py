@@ -1,0 +1,96 @@
+"""A bounded pool of large buffers. Faulting in fresh pages costs more than most kernels do."""
+
+import math
+import os
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+#: The allocator serves smaller arrays from memory that it keeps.
+POOLED_BYTES = 1 << 17
+
+_ALIGNMENT = 64
+
+
+class Pool:
+    """Lends out buffers, and takes each back when the last array that views it is gone.
+
+    Idle buffers are dropped, oldest first, when they exceed ``limit``, or when a new buffer would
+    take the total well past the most that was ever in use at once.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._idle: list[np.ndarray[Any, Any]] = []
+        self._returned: deque[np.ndarray[Any, Any]] = deque()
+        self._loans: dict[int, tuple[Any, np.ndarray[Any, Any]]] = {}
+        self._lent = self._peak = 0
+        self._lock = threading.Lock()
+
+    @property
+    def idle_bytes(self) -> int:
+        """The memory that is kept and not in use."""
+        return sum(buffer.size for buffer in (*self._idle, *self._returned))
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> "np.ndarray[Any, Any]":
+        """Return an uninitialised C-ordered array."""
+        dtype = np.dtype(dtype)
+        count = math.prod(shape)
+        nbytes = count * dtype.itemsize
+        if nbytes < POOLED_BYTES:
+            return np.empty(shape, dtype)
+        with self._lock:
+            buffer = self._take(nbytes)
+        # Through a memoryview, views have `loan` as their base, not `buffer`, and keep it alive.
+        loan = np.frombuffer(buffer.data, dtype, count)
+        watch = weakref.ref(loan, self._give_back)
+        self._loans[id(watch)] = watch, buffer
+        return loan.reshape(shape)
+
+    def clear(self) -> None:
+        """Drop every idle buffer, and forget past demand."""
+        with self._lock:
+            self._trim(0)
+            self._peak = self._lent
+
+    def _take(self, nbytes: int) -> "np.ndarray[Any, Any]":
+        self._trim(self.limit)
+        for position in reversed(range(len(self._idle))):
+            if nbytes <= self._idle[position].size <= nbytes + nbytes // 8:
+                buffer = self._idle.pop(position)
+                break
+        else:
+            peak = max(self._peak, self._lent + nbytes)
+            self._trim(peak + peak // 4 - self._lent - nbytes)
+            raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            buffer = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes]
+        self._lent += buffer.size
+        self._peak = max(self._peak, self._lent)
+        return buffer
+
+    def _give_back(self, watch: Any) -> None:
+        # The collector may call this anywhere, even inside `_take`, so it never waits for the lock.
+        self._returned.append(self._loans.pop(id(watch))[1])
+        if self._lock.acquire(blocking=False):
+            self._trim(self.limit)
+            self._lock.release()
+
+    def _trim(self, allowed: int) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+            self._lent -= self._idle[-1].size
+        excess = sum(buffer.size for buffer in self._idle) - allowed
+        while excess > 0 and self._idle:
+            excess -= self._idle.pop(0).size
+
+
+def default_limit(ranks_on_node: int) -> int:
+    """Return HPCTENSOR_POOL_BYTES, or else a rank's share of a sixteenth of the node's memory."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(os.environ.get("HPCTENSOR_POOL_BYTES", memory // 16 // ranks_on_node))
+
+
+POOL = Pool(default_limit(1))

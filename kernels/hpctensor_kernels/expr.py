@@ -1,0 +1,144 @@
+"""Scalar expressions: what a generated kernel computes at one point, for any target to print."""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+BOOL = np.dtype(bool)
+
+
+class Expr:
+    """A typed node. Operands of a primitive have one dtype, and its result wraps or rounds to it.
+
+    The leaves are ``load`` (of an access), ``param`` (a run-time scalar) and ``const``. Nodes are
+    compared by identity; ``eq`` and ``ne`` build comparisons.
+    """
+
+    __slots__ = ("args", "dtype", "op", "value")
+
+    def __init__(
+        self, op: str, dtype: Any, args: tuple["Expr", ...] = (), value: Any = None
+    ) -> None:
+        self.op, self.dtype, self.args, self.value = op, np.dtype(dtype), args, value
+
+    def like(self, value: "Expr | float") -> "Expr":
+        """Return a number as a constant of this node's dtype."""
+        return value if isinstance(value, Expr) else const(value, self.dtype)
+
+    def call(self, op: str, *others: "Expr | float", dtype: Any = None) -> "Expr":
+        """Apply a primitive to this node and others."""
+        return Expr(op, self.dtype if dtype is None else dtype, (self, *map(self.like, others)))
+
+    def cast(self, dtype: Any) -> "Expr":
+        """Convert the value, as ``astype`` does."""
+        if self.dtype == dtype:
+            return self
+        return self.ne(0) if dtype == BOOL else self.call("cast", dtype=dtype)
+
+    def eq(self, other: "Expr | float") -> "Expr":
+        """Compare for equality."""
+        return self.call("eq", other, dtype=BOOL)
+
+    def ne(self, other: "Expr | float") -> "Expr":
+        """Compare for inequality."""
+        return self.call("ne", other, dtype=BOOL)
+
+    def __lt__(self, other: "Expr | float") -> "Expr":
+        return self.call("lt", other, dtype=BOOL)
+
+    def __le__(self, other: "Expr | float") -> "Expr":
+        return self.call("le", other, dtype=BOOL)
+
+    def __gt__(self, other: "Expr | float") -> "Expr":
+        return self.like(other) < self
+
+    def __ge__(self, other: "Expr | float") -> "Expr":
+        return self.like(other) <= self
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return self.call("or" if self.dtype == BOOL else "add", other)
+
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return self.call("sub", other)
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return self.call("and" if self.dtype == BOOL else "mul", other)
+
+    def __truediv__(self, other: "Expr | float") -> "Expr":
+        return self.call("div", other)
+
+    def __and__(self, other: "Expr | float") -> "Expr":
+        return self.call("and", other)
+
+    def __or__(self, other: "Expr | float") -> "Expr":
+        return self.call("or", other)
+
+    def __xor__(self, other: "Expr | float") -> "Expr":
+        return self.call("xor", other)
+
+    def __neg__(self) -> "Expr":
+        return self.call("neg")
+
+    def __invert__(self) -> "Expr":
+        return self.call("not" if self.dtype == BOOL else "invert")
+
+    def __abs__(self) -> "Expr":
+        if self.dtype.kind == "i":
+            return where(self < 0, -self, self)
+        return self.call("fabs") if self.dtype.kind == "f" else self
+
+
+def const(value: Any, dtype: Any) -> Expr:
+    """Return a constant that is compiled into the kernel."""
+    return Expr("const", dtype, value=np.dtype(dtype).type(value))
+
+
+def where(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
+    """Choose between two values without a branch. At least one of them is a node."""
+    typed = yes if isinstance(yes, Expr) else no
+    assert isinstance(typed, Expr)
+    return Expr("where", typed.dtype, (condition, typed.like(yes), typed.like(no)))
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    """Return the larger value, or the first NaN."""
+    return where((a > b) | a.ne(a), a, b)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    """Return the smaller value, or the first NaN."""
+    return where((a < b) | a.ne(a), a, b)
+
+
+def operands_first(roots: Sequence[Expr], done: Container[Expr]) -> Iterator[Expr]:
+    """Yield the nodes under some roots, each after its operands. The caller adds each to ``done``."""
+    stack = list(reversed(roots))
+    while stack:
+        if waiting := [arg for arg in stack[-1].args if arg not in done]:
+            stack += reversed(waiting)
+        elif (node := stack.pop()) not in done:
+            yield node
+
+
+class Store(NamedTuple):
+    """Write a value to an access, or with ``combine``, a ufunc's name, reduce it into the access."""
+
+    access: int
+    value: Expr
+    combine: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """The work at each point of a loop nest: all loads, then all stores.
+
+    ``arrays`` and ``params`` give the dtypes of its arguments, in that order, and ``accesses``
+    those of the places that it reads and writes. Loop nests say where in the arrays they lie.
+    """
+
+    arrays: tuple["np.dtype[Any]", ...]
+    params: tuple["np.dtype[Any]", ...]
+    accesses: tuple["np.dtype[Any]", ...]
+    stores: tuple[Store, ...]

@@ -1,0 +1,33 @@
+"""Packaging. The kernels install as ``hpctensor_kernels``: the name ``kernels`` is taken."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="hpctensor",
+    version="0.1.0",
+    description="Write NumPy, and run it on any number of MPI ranks",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["hpctensor", "hpctensor.*"]), *find_packages("kernels")],
+    package_dir={"hpctensor_kernels": "kernels/hpctensor_kernels"},
+    package_data={"hpctensor": ["py.typed"], "hpctensor_kernels": ["py.typed"]},
+    install_requires=[
+        "numpy>=2.3,<3",
+        "mpi4py>=4.1",
+        "numba>=0.62",
+        "scipy>=1.16",
+        "threadpoolctl>=3",
+        "tqdm>=4.60",
+    ],
+    extras_require={
+        # Only an extra, because an installed MPI wheel shadows a cluster's own MPI.
+        "mpich": ["mpich>=4.3"],
+        "plot": ["matplotlib>=3.8"],
+        "test": ["pytest>=8", "pytest-mpi>=0.6", "matplotlib>=3.8", "array-api-strict>=2.4"],
+        "lint": ["ruff", "mypy", "import-linter", "build"],
+    },
+)

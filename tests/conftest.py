@@ -1,0 +1,95 @@
+"""Meshes for the MPI tests, and the hook that keeps one rank's failure from hanging the others.
+
+Tests marked ``mpi`` run under mpirun. The others run in a process that never starts MPI, since
+one that has can't launch Open MPI's mpirun.
+"""
+
+import faulthandler
+import io
+import os
+import time
+
+import pytest
+
+import hpctensor as ht
+from hpctensor.comm.runtime import launched_size
+
+SIZE = launched_size()[1]
+#: How long a rank whose test failed waits for the others, and how long any test may take.
+PATIENCE = float(os.environ.get("HPCTENSOR_TEST_PATIENCE", 20))
+TEST_SECONDS = 400
+
+_meeting = None
+_stderr = None
+
+
+@pytest.fixture(params=[(SIZE,), (2, 2)] if SIZE == 4 else [(SIZE,)], ids=str)
+def mesh(request):
+    """The default mesh: a line of all ranks, and on 4 ranks also 2x2."""
+    return ht.init_mesh(request.param, ["x", "y"][: len(request.param)])
+
+
+@pytest.fixture
+def line():
+    """The default mesh: a line of all ranks."""
+    return ht.init_mesh()
+
+
+def pytest_configure(config):
+    global _stderr
+    _stderr = os.fdopen(os.dup(2), "w", closefd=False)  # Not captured.
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart(session):
+    global _meeting
+    config = session.config
+    if config.getoption("--only-mpi") or config.getoption("--with-mpi"):
+        from mpi4py import MPI
+
+        _meeting = MPI.COMM_WORLD.Dup()
+        if _meeting.rank:
+            config.get_terminal_writer()._file = io.StringIO()  # Rank 0 reports for all.
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out what this run can't do, so that nothing is reported as skipped."""
+
+    def runs(item):
+        marks = list(item.iter_markers("mpi"))
+        if not marks:
+            return not config.getoption("--only-mpi")
+        return _meeting is not None and all(m.kwargs.get("min_size", 1) <= SIZE for m in marks)
+
+    items[:] = filter(runs, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=_stderr)
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Meet after each phase, so that a failure anywhere is a failure everywhere."""
+    report = yield
+    if _meeting is None or _meeting.size == 1:
+        return report
+    arrival, deadline = _meeting.Ibarrier(), time.monotonic() + PATIENCE
+    while not arrival.Test():
+        if report.failed and time.monotonic() > deadline:
+            text = f"\nFAILED {item.nodeid} on rank {_meeting.rank}, while others still wait:\n"
+            print(text + report.longreprtext, file=_stderr, flush=True)
+            time.sleep(0.3)
+            _meeting.Abort(1)
+        os.sched_yield()
+    texts = _meeting.allgather(report.longreprtext if report.failed else None)
+    failed = [rank for rank, text in enumerate(texts) if text is not None]
+    if failed:
+        report.outcome = "failed"
+        report.longrepr = f"failed on ranks {failed}; on rank {failed[0]}:\n{texts[failed[0]]}"
+    return report
