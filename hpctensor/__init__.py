@@ -3,6 +3,7 @@
 Importing this starts neither MPI nor Numba. See README.md and the docs folder.
 """
 
+import importlib as _importlib
 import typing as _typing
 
 from hpctensor import ops as _ops  # noqa: F401
@@ -31,7 +32,13 @@ __all__ += sorted(_table.FUNCTIONS)
 globals().update(_table.FUNCTIONS)
 
 
+#: Subpackages that load on first use.
+_LAZY = ("fft", "linalg", "random", "testing")
+
+
 def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY:
+        return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module 'hpctensor' has no attribute {name!r}")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from hpctensor.comm.counters import LISTENERS, report
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import mpi
-from hpctensor.layout.routes import Piece, Route
+from hpctensor.layout.routes import Route
 from hpctensor_kernels import Array
 
 #: Longer pieces are cut up, because Open MPI's counts are 32-bit.
@@ -112,7 +112,7 @@ class Transfer:
         return [post((raw[at : at + step], self._byte), peer, 0) for at in range(0, raw.size, step)]
 
     def _report(self, kind: str, itemsize: int) -> None:
-        def sizes(pieces: list[Piece]) -> list[int]:
+        def sizes(pieces: list[Any]) -> list[int]:
             spans = (
                 [len(range(s.start, s.stop, s.step or 1)) for s in index if isinstance(s, slice)]
                 for _, index in pieces

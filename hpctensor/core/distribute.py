@@ -23,8 +23,6 @@ from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.layout.split import Shape, Split
 from hpctensor_kernels import Array
 
-__all__ = ["from_local", "print0", "shard_tensor"]
-
 
 def layout_for(
     mesh: Any, placements: Any, shape: Any, dtype: Any, fallback: ProcessMesh | None = None

@@ -12,7 +12,7 @@ from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 
-SCALARS = (int, float, complex, np.number, np.bool_, Symbol)
+SCALARS: tuple[Any, ...] = (int, float, complex, np.number, np.bool_, Symbol)
 _PYTHON = (bool, int, float, complex)
 
 

@@ -14,12 +14,12 @@ FUNCTIONS: dict[str, Any] = {}
 SPECIALS: dict[str, Callable[..., Any]] = {}
 
 #: NumPy's submodules that have a counterpart, which loads on first use.
-SUBMODULES: list[str] = []
+SUBMODULES = ("fft", "linalg")
 
 
 def register(namespace: Mapping[str, Any], prefix: str = "") -> None:
     """Enter the names in a module's ``__all__``, given its ``globals()``."""
-    FUNCTIONS.update({prefix + name: namespace[name] for name in namespace["__all__"]})
+    FUNCTIONS.update({prefix + name: namespace[name] for name in namespace.get("__all__", ())})
 
 
 def counterpart(function: Any) -> Any:

@@ -59,7 +59,7 @@ def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
 
     Containers that hold tensors are listed too, before them, since they can be rebound as a whole.
     """
-    found, seen, names = [], set(), set[str]()
+    found, seen, names = list[tuple[Path, Any]](), set[int](), set[str]()
     queue = deque((Path(root), root) for root in roots)
     while queue and len(seen) < _MOST_OBJECTS:
         path, value = queue.popleft()

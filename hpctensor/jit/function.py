@@ -116,7 +116,8 @@ class Trace:
                 return None
             if slot is not None:
                 slots[slot] = tensor
-        describe(tensors, key := [], [], dict(seen), ())
+        key: list[Any] = []
+        describe(tensors, key, [], dict(seen), ())
         return key
 
     def slots_for(self, inputs: list[Any], seen: dict[int, int]) -> Slots | None:

@@ -61,7 +61,7 @@ class FusedRun:
             else run.statements[0].space
         )
         self._tiling = run.pinned or last.tiling
-        self._mesh: Any = self._tiling.mesh
+        self._mesh = last.mesh
         self.idle = not stores and not reductions
 
         loads, params, values = _numbered([value for _, value in stores + reductions])

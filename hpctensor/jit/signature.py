@@ -62,7 +62,7 @@ def _value_key(value: Any) -> Hashable:
     return key
 
 
-def _tensor_key(tensor: DTensor, seen: dict[int, int]) -> Hashable:
+def _tensor_key(tensor: DTensor, seen: dict[int, int]) -> tuple[Any, ...]:
     if tensor._local is None:
         tensor._require_values("passing a tensor")
     view, buffer = tensor._view, tensor._shared()

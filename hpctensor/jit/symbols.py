@@ -22,7 +22,7 @@ class Recorder(Protocol):
         """Return the error for something that needs the value."""
 
 
-def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+def _arithmetic(function: Any, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "TracedScalar", *others: Any) -> Any:
         if others and isinstance(others[0], np.ndarray):
             return NotImplemented  # NumPy then hands the operation to __array_ufunc__.

@@ -97,7 +97,7 @@ def detour(spec: DTensorSpec, shape: Shape) -> Detour:
 
 def _groups(old: Shape, new: Shape) -> list[Group]:
     """Pair off the shortest runs of dims with equal sizes. No run starts with an extent of 1."""
-    groups = []
+    groups: list[Group] = []
     i = j = 0
     while True:
         while i < len(old) and old[i] == 1:

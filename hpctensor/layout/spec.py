@@ -158,7 +158,7 @@ class DTensorSpec:
 
 def as_ints(values: Any) -> tuple[int, ...]:
     """Read an integer, or a sequence of them, as NumPy reads a shape."""
-    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0):
+    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) > 0:
         return tuple(map(operator.index, values))
     return (operator.index(values),)
 

@@ -1,16 +1,9 @@
 """NumPy's functions on tensors, one module for each family. Importing this fills the table."""
 
-from hpctensor.core.table import register
-from hpctensor.ops import (
-    axes,
-    casts,
-    creation,
-    elementwise,
-    indexing,
-    products,
-    reductions,
-    reshaping,
-)
+import importlib
+import pkgutil
 
-for _family in (axes, casts, creation, elementwise, indexing, products, reductions, reshaping):
-    register(vars(_family))
+from hpctensor.core.table import register
+
+for _family in pkgutil.iter_modules(__path__):
+    register(vars(importlib.import_module(f"{__name__}.{_family.name}")))

@@ -98,7 +98,7 @@ def _part(x: DTensor, index: int) -> DTensor:
     part = alias(
         x, Alias(x.spec.replace(dtype=dtype), geometry, lambda z: z.imag if index else z.real)
     )
-    return part[()] if isinstance(x, Scalar) else part  # type: ignore[no-any-return]
+    return part[()] if isinstance(x, Scalar) else part
 
 
 def real(val: Any) -> Any:

@@ -14,8 +14,6 @@ from hpctensor.core.views import select_by
 from hpctensor.layout.selection import Selection, expand_ellipsis
 from hpctensor.layout.spec import DTensorSpec
 
-__all__: list[str] = []
-
 _PLAIN = (int, type(None))
 
 
@@ -81,7 +79,7 @@ def getitem(x: DTensor, index: Any) -> Any:
     """Do ``x[index]``. One element is a scalar, which its owner sends to all."""
     key = basic_key(index)
     if key is None:
-        return SPECIALS["take"](x, index)
+        return SPECIALS["advanced getitem"](x, index)
     if not _is_point(x, key):
         return _view(x, key)
     cell = _view(x, (*key, None))
@@ -92,10 +90,12 @@ def setitem(x: DTensor, index: Any, value: Any) -> None:
     """Do ``x[index] = value``."""
     key = basic_key(index)
     if key is None:
-        SPECIALS["put"](x, index, value)
+        SPECIALS["advanced setitem"](x, index, value)
         return
     if _is_point(x, key):
-        if Ellipsis not in key and (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+        if Ellipsis not in key and (
+            isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        ):
             raise ValueError("setting an array element with a sequence")
         key = (*key, None)
     assign(_view(x, key), value)

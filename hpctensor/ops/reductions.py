@@ -102,7 +102,7 @@ class Reducer:
     def _plan(
         self, x: DTensorSpec, dims: tuple[int, ...], asked: Any, keepdims: bool, seeded: bool
     ) -> Plan:
-        combine = self.combine
+        combine: Any = self.combine
         probe = np.zeros([1 if seeded else builtins.min(n, 1) for n in x.shape], x.dtype)
         dtype = combine.reduce(probe, dims, asked).dtype
         # NumPy accumulates half precision in single, so a rank's total must not be rounded yet.

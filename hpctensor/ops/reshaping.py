@@ -36,7 +36,7 @@ def _recut(
     single, dim = tiling.replace(2 * group, Split.whole(1)), 2 * group + 1
     shape = box_shape(tiling.replace(dim - 1, Split.whole(new.count)).replace(dim, new.split).box)
     before, width, new_width = (slice(None),) * (dim - 1), old.split.extent, new.split.extent
-    legs = []
+    legs: list[tuple[Transfer, Any, Any]] = []
     for i in range(old.count):
         for j in range(i * width // new_width, -(-(i + 1) * width // new_width)):
             have, want = (

@@ -216,8 +216,15 @@ class Ufunc:
 
         pointwise = None if options or result.partial else self._pointwise(kinds, dtype)
         kernel = self._agreeing(kernel, result, kinds)
+        scalar = function is not np.where  # Alone among these, it returns 0-d arrays.
         return Plan(
-            kernel, result, operands, trusted=self._native, order=result_order, pointwise=pointwise
+            kernel,
+            result,
+            operands,
+            scalar,
+            trusted=self._native,
+            order=result_order,
+            pointwise=pointwise,
         )
 
     def _plan_into(

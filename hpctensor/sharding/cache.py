@@ -21,7 +21,7 @@ class PlanCache:
     __slots__ = ("_lock", "capacity", "hits", "misses", "plans")
 
     def __init__(self, capacity: int = CAPACITY) -> None:
-        self.plans: dict[Hashable, Any] = {}
+        self.plans: dict[Any, Any] = {}
         self.hits = self.misses = 0
         self.capacity = capacity
         self._lock = threading.RLock()

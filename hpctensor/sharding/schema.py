@@ -99,7 +99,7 @@ def schema_key(
 
 def static_key(value: Any) -> Hashable:
     """Return a key that two values share only if they have the same types and contents."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _ATOMS:
         return kind, value
     if kind is DTensorSpec:

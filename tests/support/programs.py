@@ -104,7 +104,8 @@ class Drawer:
             return self.pick([
                 f"{x} {sign} {other}", f"{other} {sign} {x}", f"{x} // 2",
                 f"{x} {sign} {other} - {self.window(shape)}",
-                f"-{x}", f"abs({x}.real)", f"{x} > {other}", f"xp.maximum({x}, {other})",
+                f"-{x}", f"abs({x}.real)", f"{x} > {other}",
+                f"xp.maximum({x}, {other})",
             ])  # fmt: skip
         if family == "select":
             return self.pick(

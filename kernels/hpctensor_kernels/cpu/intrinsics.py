@@ -34,7 +34,7 @@ def load(typing: Any, kind: Any, start: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.unpack_value(
-            builder, element, _element(context, builder, *args[1:], element), align=1
+            builder, element, _element(context, builder, args[1], args[2], element), align=1
         )
 
     return element(kind, types.int64, types.int64), emit
@@ -46,7 +46,7 @@ def store(typing: Any, start: Any, index: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         context.pack_value(
-            builder, value, args[2], _element(context, builder, *args[:2], value), align=1
+            builder, value, args[2], _element(context, builder, args[0], args[1], value), align=1
         )
 
     return types.void(types.int64, types.int64, value), emit

@@ -1,0 +1,79 @@
+# Everything runs in a virtual environment that the first target to need it sets up.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+MPIRUN ?= $(BIN)/mpirun
+# A deadline for every launch, which both MPICH's and Open MPI's launchers enforce.
+export MPIEXEC_TIMEOUT ?= 900
+PYTEST := $(BIN)/python -m pytest
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 NUMBA_NUM_THREADS=1
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test test-serial test-openmpi test-wheel lint format bench clean
+
+run: $(VENV)/.run
+	$(MPIRUN) -n 2 $(BIN)/python -m hpctensor.examples.heat
+
+$(VENV)/.run: setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) --editable ".[mpich]"
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
+	$(PIP) --editable ".[mpich,$*]"
+	touch $@
+
+export HPCTENSOR_CACHE_DIR ?= $(CURDIR)/.kernel-cache
+
+# The two runs on one process go side by side. They also compile most kernels for the others.
+test: $(VENV)/.test
+	$(MAKE) --no-print-directory -j2 -O test-serial test-1
+	$(MAKE) --no-print-directory test-2 test-3 test-4
+
+test-serial: $(VENV)/.test
+	$(PYTEST) $(ARGS)
+
+test-1 test-2 test-3 test-4 test-7: test-%: $(VENV)/.test
+	$(MPIRUN) -n $* $(PYTEST) --only-mpi $(ARGS)
+
+# Needs Debian's openmpi-bin. Without yield_when_idle, oversubscribed runs crawl.
+test-openmpi: export MPI4PY_LIBMPI := libmpi.so.40
+test-openmpi: export OMPI_ALLOW_RUN_AS_ROOT := 1
+test-openmpi: export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
+test-openmpi: export OMPI_MCA_rmaps_base_oversubscribe := 1
+test-openmpi: export OMPI_MCA_mpi_yield_when_idle := 1
+test-openmpi: export OMPI_MCA_pml := ob1
+test-openmpi: export OMPI_MCA_btl := self,vader
+test-openmpi: $(VENV)/.test
+	$(BIN)/python -c "from mpi4py import MPI; assert MPI.get_vendor()[0] == 'Open MPI'"
+	MPIRUN=mpirun.openmpi $(PYTEST) tests/comm
+	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/test_hard_cases.py
+	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_programs.py
+
+# Installs a built wheel in a new environment, and runs the example away from the checkout.
+test-wheel: $(VENV)/.lint
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(BIN)/python -m build --outdir "$$scratch" . >/dev/null; \
+	$(PYTHON) -m venv "$$scratch/env"; cd "$$scratch"; \
+	env/bin/python -m pip install --quiet --disable-pip-version-check "$$(echo *.whl)[mpich]"; \
+	env/bin/mpirun -n 2 env/bin/python -m hpctensor.examples.heat
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=kernels $(BIN)/lint-imports
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+# A pinned OpenBLAS core type would slow NumPy, so it is unset here, and only here.
+bench: $(VENV)/.test
+	$(BIN)/python -m compileall -q hpctensor kernels
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(ONE_THREAD) \
+		$(MPIRUN) -n 2 -bind-to core $(BIN)/python -m tests.benchmarks $(ROWS)
+	$(if $(ROWS),,$(BIN)/python -m tests.benchmarks.start_up)
+
+clean:
+	rm -rf $(VENV) .kernel-cache build *.egg-info .mypy_cache .ruff_cache .import_linter_cache

@@ -1,0 +1,1 @@
+"""The benchmark: ``make bench``, or ``make bench ROWS=heat`` for rows with that in their name."""

@@ -1,0 +1,40 @@
+import numpy as np
+
+from tests.support.cases import case, floats, ints
+
+A, CUBE, LINE = floats(6, 4), floats(2, 3, 4), ints(12)
+CASES = [
+    case("a[1], a[:, -1], a[1:5:2, ::-1], a[None, ..., None], a[2, 3], a[2, 3, ...], a[7:], a[np.int64(1)]", A),
+    case("a[1][2], a[::-1][1:][:, 2], a[1, :, 2], a[..., 0].T, a[()], a[a.argmax() * 0]", CUBE),
+    case("put(a, np.s_[1:, 0], 7), put(a, (0, 1), -1), put(a, 2, b), put(a, np.s_[3:], [1, 2, 3, 4])", A, ints(4)),
+    case("put(a, np.s_[1:], a[:-1]), put(a, np.s_[::-1], a), put(a, np.s_[::2], a[:6].copy())", LINE),
+    case("put(a, np.s_[:4], a[2:].T), put(a, 0, a[None, None, 1]), put(a[2, 3, ...], ..., 9)", A),
+    case("a.T, xp.transpose(a, (1, 0, 2)), xp.permute_dims(a, (2, 0, 1)), a.mT, xp.matrix_transpose(a)", CUBE),
+    case("xp.swapaxes(a, 0, -1), xp.moveaxis(a, 0, 2), xp.flip(a), xp.flip(a, 1), xp.expand_dims(a, (0, 2))", CUBE),
+    case("xp.squeeze(a), a.squeeze(0), xp.squeeze(a[:, :1])", floats(1, 5, 1)),
+    case("xp.broadcast_to(a, (2, 3, 4)), xp.broadcast_arrays(a, b)", floats(3, 1), floats(4)),
+    case("xp.shape(a), xp.ndim(a), xp.size(a), xp.size(a, 1), len(a), a.nbytes, a.tolist(), a.item(5), list(a)", A),
+    case("a.reshape(-1), a.reshape(4, 6), xp.reshape(a, (2, 3, 2, 2)), a.reshape(3, 1, 8), a.reshape(8, 3, order='F')", A),
+    case("xp.ravel(a), a.ravel('F'), a.T.ravel('K'), a.flatten(), a.reshape(4, 6), a[:, 1:].reshape(4, -1)", CUBE),
+    case("a.reshape(3, 0, 2), a.ravel()", floats(0, 4)),
+    case("a.reshape(()), a.reshape(1, 1, 1)", floats(1, 1)),
+    case("put(a.reshape(-1), np.s_[3:9], 0), put(a.reshape(4, 6)[1:].reshape(9, 2), 4, 1)", A),
+    case("put(a.T.reshape(-1), 0, 99), put(a.flatten(), 1, 99), put(a[:, :2].ravel(), 2, 99)", A),
+    case("(lambda b: (put(b.reshape(-1), 1, 99), b))(a.T * 2)", A),
+    case("(lambda b, c: (put(b, 1, 5), c + 0, put(c, 0, 6), b + 0, put(a, 7, 1), b, c))(a.reshape(3, 4), a.reshape(2, 6))", LINE),
+    case("a[6]", A, raises=IndexError),
+    case("a[0, 0, 0]", A, raises=IndexError),
+    case("a[1.0]", A, raises=IndexError),
+    case("a[..., ...]", A, raises=IndexError),
+    case("a[::0]", A, raises=ValueError),
+    case("a[1.5:]", A, raises=TypeError),
+    case("put(a, 0, a)", A, raises=ValueError),
+    case("put(a, 0, 300)", ints(3, dtype="i1"), raises=OverflowError),
+    case("put(a, 0, np.nan)", LINE, raises=ValueError),
+    case("put(xp.broadcast_to(a, (2, 12)), 0, 1)", LINE, raises=ValueError),
+    case("a.reshape(5, -1)", A, raises=ValueError),
+    case("a.T.reshape(-1, copy=False)", A, raises=ValueError),
+    case("a.transpose(0, 0)", A, raises=ValueError),
+    case("a.swapaxes(0, 2)", A, raises=np.exceptions.AxisError),
+    case("bool(a)", A, raises=ValueError),
+]  # fmt: skip

@@ -1,0 +1,66 @@
+"""Every row of the operator table matches NumPy over layouts, and every function has a row."""
+
+import importlib.util
+import re
+import warnings
+
+import numpy as np
+import pytest
+
+import hpctensor as ht
+from hpctensor.core.table import FUNCTIONS, SUBMODULES
+from tests.support.cases import all_cases
+from tests.support.layouts import place, specs_for
+from tests.support.oracle import assert_matches
+
+TABLE = all_cases()
+
+
+def layouts(mesh, arrays, seed):
+    """Yield a spec for each array: all of each one's, first in step and then in random company."""
+    choices = [specs_for(mesh, array, seed + i) for i, array in enumerate(arrays)]
+    most, rng = max(map(len, choices), default=1), np.random.default_rng(seed)
+    for turn in range(most):
+        yield [specs[turn % len(specs)] for specs in choices]
+    for _ in range(min(most, 4) * (len(arrays) > 1)):
+        yield [specs[rng.integers(len(specs))] for specs in choices]
+
+
+def check(mesh, row, seed):
+    function, arrays = row.function, [array.copy() for array in row.arrays]
+    if row.raises:
+        with pytest.raises(row.raises):
+            function(np, *arrays)
+        arrays = row.arrays  # A refused call must leave its operands as they were.
+    else:
+        expected = function(np, *arrays)
+    for specs in layouts(mesh, arrays, seed):
+        tensors, note = list(map(place, row.arrays, specs)), f"{row.text} on {specs}"
+        try:
+            if row.raises:
+                with pytest.raises(row.raises):
+                    function(ht, *tensors)
+            else:
+                assert_matches(function(ht, *tensors), expected, row.exact, note)
+        except BaseException as error:
+            error.add_note(note)
+            raise
+        assert_matches(tensors, arrays, row.exact, f"the operands after {note}")
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("family", TABLE)
+def test_family_matches_numpy(mesh, family):
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        for seed, row in enumerate(TABLE[family]):
+            check(mesh, row, seed)
+
+
+def test_every_public_function_has_a_row():
+    for name in SUBMODULES:
+        if importlib.util.find_spec(f"hpctensor.{name}"):
+            importlib.import_module(f"hpctensor.{name}")
+    text = " ".join(row.text for rows in TABLE.values() for row in rows if not row.raises)
+    used = set(re.findall(r"\bxp\.((?:(?:{})\.)?\w+)".format("|".join([*SUBMODULES, "_"])), text))
+    public = {name for name, value in FUNCTIONS.items() if callable(value) or name.islower()}
+    assert public - used == set()
