@@ -1,5 +1,6 @@
 """NumPy's operators and methods on a tensor. Each only forwards to the table of functions."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -71,6 +72,12 @@ class ArrayMethods:
     conj, conjugate = _method("conj"), _method("conjugate")
     dot, ravel = _method("dot"), _method("ravel")
     squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+    take, put, choose = _method("take"), _method("put"), _method("choose")
+    nonzero, repeat = _method("nonzero"), _method("repeat")
+    argsort, argpartition = _method("argsort"), _method("argpartition")
+    cumsum, cumprod = _method("cumsum"), _method("cumprod")
+    searchsorted = _method("searchsorted")
+    diagonal, trace = _method("diagonal"), _method("trace")
 
     def __setitem__(self, index: Any, value: Any) -> None:
         SPECIALS["setitem"](self, index, value)
@@ -87,6 +94,18 @@ class ArrayMethods:
         """Return the values as another dtype. Nothing communicates."""
         result: Self = SPECIALS["astype"](self, dtype, order, casting, copy)
         return result
+
+    def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> Any:
+        """See :func:`hpctensor.compress`."""
+        return FUNCTIONS["compress"](condition, self, axis, out)
+
+    def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        """Sort in place. See :func:`hpctensor.sort`."""
+        SPECIALS["sort in place"](self, axis, *args, **kwargs)
+
+    def partition(self, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        """Partition in place. See :func:`hpctensor.partition`."""
+        self[...] = FUNCTIONS["partition"](self, kth, operator.index(axis), *args, **kwargs)
 
     def copy(self, order: str = "C") -> Self:
         """Return a copy with the same spec. Nothing communicates."""
@@ -109,6 +128,15 @@ class ArrayMethods:
     def transpose(self, *axes: Any) -> Any:
         """See :func:`hpctensor.transpose`."""
         return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def flat(self) -> Any:
+        """The elements in row-major order, to index, assign to or iterate over."""
+        return SPECIALS["flat"](self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
 
     @property
     def T(self) -> Any:

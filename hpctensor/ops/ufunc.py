@@ -130,6 +130,22 @@ class Ufunc:
             )
         return self._call(*args, **options)
 
+    def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
+        """Apply the operator in place at some indices, once for each time that one occurs."""
+        SPECIALS["ufunc.at"](self, a, indices, b)
+
+    def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
+        """Return the running results along a dim."""
+        return SPECIALS["ufunc.accumulate"](self, array, axis, dtype, out)
+
+    def reduce(self, array: Any, *args: Any, **options: Any) -> Any:
+        """Fold dims with the operator, by default the first. It takes NumPy's arguments."""
+        return SPECIALS["ufunc.reduce"](self, array, *args, **options)
+
+    def outer(self, a: Any, b: Any, /, **options: Any) -> Any:
+        """Apply the operator to every pair of an element of ``a`` and one of ``b``."""
+        return SPECIALS["ufunc.outer"](self, a, b, **options)
+
     def __repr__(self) -> str:
         return f"<hpctensor ufunc {self.__name__!r}>"
 
