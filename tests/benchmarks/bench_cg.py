@@ -1,0 +1,77 @@
+"""One iteration of conjugate gradients, against three fused loops written by hand."""
+
+import numba
+import numpy as np
+from mpi4py import MPI
+
+import hpctensor as ht
+from hpctensor.examples.poisson import iterate, problem
+from tests.benchmarks.harness import COMM, row
+
+compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+@compiled
+def apply_and_dot(p, q, first, stop):
+    total = 0.0
+    for i in range(first, stop):
+        above, here, below, out = p[i - 1], p[i], p[i + 1], q[i]
+        for j in range(p.shape[1] - 2):
+            value = 4 * here[j + 1] - above[j + 1] - below[j + 1] - here[j] - here[j + 2]
+            out[j + 1] = value
+            total += here[j + 1] * value
+    return total
+
+
+@compiled
+def update_residual(r, q, alpha):
+    total = 0.0
+    for i in range(len(r)):
+        r[i] -= alpha * q[i]
+        total += r[i] * r[i]
+    return total
+
+
+@compiled
+def update_solution_and_direction(u, p, r, alpha, beta):
+    for i in range(len(u)):
+        u[i] += alpha * p[i]
+        p[i] = r[i] + beta * p[i]
+
+
+@row("jit CG iteration, 1024² float64", "mpi4py + Numba", 1.25)
+def conjugate_gradients(n=1024):
+    """The baseline has ghost rows, and updates the solution in the loop that reads ``p`` anyway."""
+    rhs = problem(n)[1]
+    ours = [ht.zeros_like(rhs), rhs.copy(), rhs.copy(), ht.zeros_like(rhs), (rhs * rhs).sum()]
+    u, r, p, q = (np.pad(t.local, ((1, 1), (0, 0))) for t in ours[:4])
+    top, peer = COMM.rank == 0, 1 - COMM.rank
+    edge, ghost = (-2, -1) if top else (1, 0)
+    first, stop = (2, n // 2 + 1) if top else (1, n // 2)
+    flat_u, flat_r, flat_p, flat_q = (a[first:stop].reshape(-1) for a in (u, r, p, q))
+    rr, buffer = float(ours[4]), np.empty(1)
+
+    def total(value):
+        buffer[0] = value
+        COMM.Allreduce(MPI.IN_PLACE, buffer)
+        return buffer[0]
+
+    def fused():
+        ours[4] = iterate(*ours)
+        return float(ours[4])
+
+    def by_hand():
+        nonlocal rr
+        COMM.Sendrecv(p[edge], peer, 0, p[ghost], peer)
+        alpha = rr / total(apply_and_dot(p, q, first, stop))
+        new = total(update_residual(flat_r, flat_q, alpha))
+        update_solution_and_direction(flat_u, flat_p, flat_r, alpha, new / rr)
+        rr = new
+        return rr
+
+    for _ in range(5):
+        with ht.profile() as profile:
+            np.testing.assert_allclose(fused(), by_hand(), rtol=1e-9)
+    np.testing.assert_allclose(ours[0].local, u[1:-1], rtol=1e-9)
+    assert profile.collectives == {"halo": 1, "all_reduce": 2}
+    return fused, by_hand
