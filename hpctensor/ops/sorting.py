@@ -1,0 +1,245 @@
+"""Sorting. Along a sharded dim, ranks sort their blocks, cut them exactly, exchange and merge.
+
+Equal keys are told apart by their position, so every rank ends with its even share of any data.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from hpctensor.comm.collectives import Team
+from hpctensor.comm.moves import mover
+from hpctensor.core.assign import assign
+from hpctensor.core.dispatch import apply
+from hpctensor.core.op import Plan, operator
+from hpctensor.core.operands import as_tensor, as_tensors
+from hpctensor.core.table import FUNCTIONS, SPECIALS
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split
+from hpctensor.ops.axes import flip
+from hpctensor_kernels import Array
+from hpctensor_kernels.cpu.merge import merged
+
+__all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
+
+
+def _shares(team: Team, run: Array, lengths: Array) -> list[int]:
+    """Return how many of this rank's sorted keys go to each member, which holds ``lengths`` of them.
+
+    All cuts are sought at once, each within a window of every run. A round tries the weighted
+    median of the windows' middles, which rules out at least a quarter of what is left.
+    """
+    targets = np.cumsum(lengths)[:-1]
+    cuts = np.arange(targets.size)
+    low, high = np.zeros_like(targets), np.full_like(targets, run.size)
+    offer = np.zeros(targets.size, [("key", run.dtype), ("width", np.int64)])
+    while True:
+        middle, offer["width"] = (low + high) // 2, high - low
+        if run.size:
+            offer["key"] = run.take(middle, mode="clip")
+        offers = team.all_gather(offer.view(np.uint8)).view(offer.dtype)
+        ranked = offers["key"].argsort(axis=0, kind="stable")
+        weight = offers["width"][ranked, cuts].cumsum(axis=0)
+        if not weight[-1].any():
+            shares: list[int] = np.diff(low, prepend=0, append=run.size).tolist()
+            return shares
+        owner = ranked[(2 * weight >= weight[-1]).argmax(axis=0), cuts]
+        pivot, mine = offers["key"][owner, cuts], owner == team.rank
+        ahead = np.where(
+            team.rank < owner, run.searchsorted(pivot, "right"), run.searchsorted(pivot)
+        )
+        ahead = np.where(mine, middle, ahead).clip(low, high)
+        total = team.all_reduce(ahead)
+        low = np.where(total <= targets, np.minimum(ahead + (mine & (total < targets)), high), low)
+        high = np.where(total >= targets, ahead, high)
+
+
+def _sorted_block(x: DTensorSpec, block: Array, axis: int, stable: bool) -> Array:
+    result = x.mesh.backend.empty(block.shape, block.dtype)
+    result[...] = block
+    result.sort(axis, kind="stable" if stable else None)
+    return result
+
+
+def _line_sorter(
+    x: DTensorSpec, axis: int, indices: bool, stable: bool
+) -> Callable[[Array], Array]:
+    """Plan the sort of one line along a dim with balanced ranges."""
+    team, start = Team(x.mesh, x.splits[axis].axes), x.box[axis][0]
+    lengths = np.array([b - a for a, b in x.splits[axis].ranges])
+
+    def values(line: Array) -> Array:
+        run = _sorted_block(x, line, 0, stable)
+        run, counts = team.all_to_all(run, _shares(team, run, lengths))
+        return merged(run, counts)
+
+    def positions(line: Array) -> Array:
+        order = line.argsort(kind="stable")
+        run = line[order]
+        shares = _shares(team, run, lengths)
+        run, counts = team.all_to_all(run, shares)
+        order += start
+        order = team.all_to_all(order, shares, counts)[0]
+        return order[run.argsort(kind="stable")]
+
+    return positions if indices else values
+
+
+def _plan_sort(x: DTensorSpec, axis: int, indices: bool, stable: bool) -> Plan:
+    mesh, axes, extent = x.mesh, x.splits[axis].axes, x.shape[axis]
+    even = x.replace(splits=x.tiling.replace(axis, Split.balanced(mesh, axes, extent)).splits)
+    result = even.replace(dtype=np.intp) if indices else even
+
+    def local(block: Array) -> Array:
+        return block.argsort(axis, "stable") if indices else _sorted_block(x, block, axis, stable)
+
+    if mesh.parts(axes) == 1 or not x.size:
+        return Plan(local, result, [even])
+    others = [dim for dim in range(x.ndim) if dim != axis]
+    if roomy := [dim for dim in others if x.splits[dim].longest >= 2 * mesh.parts(axes)]:
+        # There are enough lines for each rank to sort whole ones.
+        dim = max(roomy, key=lambda dim: x.splits[dim].longest)
+        dealt = Split.balanced(mesh, x.splits[dim].axes + axes, x.shape[dim])
+        turned = x.replace(
+            splits=x.tiling.replace(axis, Split.whole(extent)).replace(dim, dealt).splits
+        )
+        back = mover(turned.replace(dtype=result.dtype), result)
+        return Plan(lambda block: back(local(block)), result, [turned])
+    sort_line = _line_sorter(even, axis, indices, stable)
+
+    def kernel(block: Array) -> Array:
+        made = mesh.backend.empty(result.local_shape, result.dtype)
+        lines, targets = np.moveaxis(block, axis, -1), np.moveaxis(made, axis, -1)
+        for at in np.ndindex(lines.shape[:-1]):
+            targets[at] = sort_line(lines[at])
+        return made
+
+    return Plan(kernel if others else sort_line, result, [even])
+
+
+@operator("sort")
+def SORT(x: DTensorSpec, *, axis: int, stable: bool) -> Plan:
+    """Sort along a dim, which gets balanced ranges."""
+    return _plan_sort(x, axis, False, stable)
+
+
+@operator("argsort")
+def ARGSORT(x: DTensorSpec, *, axis: int) -> Plan:
+    """Find the indices that stably sort along a dim, which gets balanced ranges."""
+    return _plan_sort(x, axis, True, True)
+
+
+def flat(a: Any) -> DTensor:
+    """Return a tensor's elements in one dim, for reading."""
+    x = as_tensor(a)
+    return x if x.ndim == 1 else x.flatten()
+
+
+def _along(a: Any, axis: int | None) -> tuple[DTensor, int]:
+    x = flat(a) if axis is None else as_tensor(a)
+    return x, normalize_axis_index(0 if axis is None else axis, x.ndim)
+
+
+def _is_stable(kind: Any, order: Any, stable: bool | None) -> bool:
+    np.sort(np.zeros(0), kind=kind, order=order, stable=stable)
+    return bool(stable) or str(kind)[0] in "smSM"
+
+
+def sort(
+    a: Any,
+    axis: int | None = -1,
+    kind: Any = None,
+    order: Any = None,
+    *,
+    stable: bool | None = None,
+    descending: bool = False,
+) -> DTensor:
+    """Return a sorted copy, with balanced ranges and NaN as the largest value.
+
+    Along a sharded dim it takes one all-to-all, after O(log n) small collectives that find the cuts.
+    If another dim has enough lines for all ranks, it takes an all-to-all there and one back.
+    """
+    (x, axis), stable = _along(a, axis), _is_stable(kind, order, stable)
+    if descending:
+        return flip(sort(flip(x, axis) if stable else x, axis, stable=stable), axis).copy()
+    result: DTensor = apply(SORT, x, axis=axis, stable=stable)
+    return result
+
+
+def argsort(
+    a: Any,
+    axis: int | None = -1,
+    kind: Any = None,
+    order: Any = None,
+    *,
+    stable: bool | None = None,
+    descending: bool = False,
+) -> DTensor:
+    """Return the indices that sort, always stably. It communicates as :func:`sort` does."""
+    _is_stable(kind, order, stable)
+    x = as_tensor(a)
+    x, axis = _along(x if x.ndim else flat(x), axis)
+    result: DTensor = apply(ARGSORT, flip(x, axis) if descending else x, axis=axis)
+    return x.shape[axis] - 1 - flip(result, axis) if descending else result
+
+
+def _sort_in_place(
+    x: DTensor, axis: int = -1, kind: Any = None, order: Any = None, **options: Any
+) -> None:
+    assign(x, sort(x, normalize_axis_index(axis, x.ndim), kind, order, **options))
+
+
+def _for_partition(
+    a: Any, kth: Any, axis: int | None, kind: str, order: Any
+) -> tuple[DTensor, int]:
+    x, axis = _along(a, axis)
+    np.partition(np.zeros(1), 0, kind=kind, order=order)  # type: ignore[call-overload]
+    places = kth.numpy() if isinstance(kth, DTensor) else np.asarray(kth)
+    if places.dtype.kind == "b" or places.ndim > 1:
+        raise ValueError("kth must be an integer or a sequence of integers")
+    if places.dtype.kind not in "iu":
+        raise TypeError("Partition index must be integer")
+    if x.size and ((places < -x.shape[axis]) | (places >= x.shape[axis])).any():
+        raise ValueError(f"kth(={kth}) out of bounds ({x.shape[axis]})")
+    return x, axis
+
+
+def partition(
+    a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None
+) -> DTensor:
+    """Return a copy with the ``kth`` elements in their sorted places. It is a whole :func:`sort`."""
+    return sort(*_for_partition(a, kth, axis, kind, order))
+
+
+def argpartition(
+    a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None
+) -> DTensor:
+    """Return indices that partition about the ``kth`` elements. It is a whole :func:`argsort`."""
+    return argsort(*_for_partition(a, kth, axis, kind, order))
+
+
+def lexsort(keys: Any, axis: int = -1) -> DTensor:
+    """Return the indices that sort by several keys, the last first. One :func:`argsort` for each."""
+    columns = as_tensors(*keys)
+    if not columns:
+        raise TypeError("lexsort: need a sequence of keys with len > 0")
+    if len({key.shape for key in columns}) > 1:
+        raise ValueError("lexsort: all keys need to be the same shape")
+    if not columns[0].ndim:
+        return argsort(columns[0])[0]  # type: ignore[no-any-return]
+    order, take = argsort(columns[0], axis), FUNCTIONS["take_along_axis"]
+    for key in columns[1:]:
+        order = take(order, argsort(take(key, order, axis), axis), axis)
+    return order
+
+
+def sort_complex(a: Any) -> DTensor:
+    """Sort along the last dim, into a complex dtype. It communicates as :func:`sort` does."""
+    x = as_tensor(a)
+    return sort(x).astype(np.sort_complex(np.zeros(0, x.dtype)).dtype, copy=False)
+
+
+SPECIALS["sort in place"] = _sort_in_place
