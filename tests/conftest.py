@@ -59,6 +59,8 @@ def pytest_collection_modifyitems(config, items):
         marks = list(item.iter_markers("mpi"))
         if not marks:
             return not config.getoption("--only-mpi")
+        if item.get_closest_marker("one_rank") and SIZE > 1:
+            return False
         return _meeting is not None and all(m.kwargs.get("min_size", 1) <= SIZE for m in marks)
 
     items[:] = filter(runs, items)

@@ -127,7 +127,8 @@ class Drawer:
                 self.pick(["sum", "sum", "sum", "max", "min", "any", "all", "prod"]),
                 self.rng.random() < 0.3,
             )
-            return f"{self.pick([x, f'({x} * {other})'])}.{name}(axis={self.axes(len(shape))}, keepdims={keep})"
+            source = self.pick([x, f"({x} * {other})"])
+            return f"{source}.{name}(axis={self.axes(len(shape))}, keepdims={keep})"
         if family == "statistics":
             return f"{x}.{self.pick(['mean', 'var', 'std'])}(axis={self.axes(len(shape))})"
         if family == "arg":

@@ -1,0 +1,87 @@
+"""Generated kernels give NumPy's bits."""
+
+import numpy as np
+import pytest
+
+import hpctensor as ht
+from hpctensor.ops import elementwise
+from hpctensor.ops.ufunc import Ufunc
+from hpctensor_kernels.cpu import launch, threads
+from tests.support.oracle import assert_matches
+
+pytestmark = [pytest.mark.mpi, pytest.mark.one_rank]
+
+APPROXIMATE = ("exp", "log", "tanh")
+FUSING = {
+    row.__name__: row
+    for row in vars(elementwise).values()
+    if isinstance(row, Ufunc) and row._scalar and row._native and row.__name__ not in APPROXIMATE
+}
+
+
+def awkward(dtype):
+    if dtype.kind in "biu":
+        ends = [0, 1] if dtype.kind == "b" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+        return np.array([*ends, 0, 1, 3, 100], dtype)
+    values = np.array([0.0, 0.1, -2.5, 3.5, 1e30, 1e-40, np.inf, -np.inf, np.nan], dtype)
+    return values * (1 - 2j) if dtype.kind == "c" else values
+
+
+@pytest.mark.parametrize(
+    "dtype", list(map(np.dtype, ["?", "i1", "u8", "f2", "f4", "f8", "c16"])), ids=str
+)
+def test_every_fusing_operator_equals_numpy(line, dtype):
+    def everything(xp, a, b, k):
+        results = [
+            xp.where(a, b, 1),
+            a * 0.1,
+            a.real.astype("f4") / k,
+            (a + a).sum(),
+            (a + b).max(0),
+        ]
+        for name, row in FUSING.items():
+            try:
+                results.append(getattr(xp, name)(*(a, b)[: row.nin]))
+            except TypeError:
+                results.append(None)
+        return results
+
+    with np.errstate(all="ignore"):
+        a, b = np.meshgrid(awkward(dtype), awkward(dtype))
+        found = ht.jit(everything)(ht, ht.asarray(a), ht.asarray(b), 0.3)
+        expected = everything(np, a, b, 0.3)
+    for name, ours, theirs in zip([*range(5), *FUSING], found, expected, strict=True):
+        assert_matches(ours, theirs, exact=name != 3, note=str(name))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("name", APPROXIMATE)
+def test_transcendentals_are_within_four_ulps(line, name, dtype):
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    magnitudes = np.exp(rng.uniform(np.log(info.smallest_subnormal), np.log(info.max), 20_000))
+    special = [0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, info.max, info.tiny, np.log(info.max)]
+    spread = [rng.uniform(-r, r, 20_000) for r in (0.01, 2, 25, 110, 750)]
+    with np.errstate(all="ignore"):
+        x = np.concatenate([special, magnitudes, -magnitudes, *spread]).astype(dtype)
+        expected = getattr(np, name)(x.astype(np.longdouble)).astype(dtype)
+    with ht.profile() as p:
+        found = ht.jit(lambda x: +getattr(ht, name)(x))(ht.asarray(x)).numpy()
+    assert name not in p.operators
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(found[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(found[finite], expected[finite], 4)
+
+
+def test_large_kernels_share_their_work_among_threads(line, monkeypatch):
+    monkeypatch.setattr(threads, "count", 3)
+    monkeypatch.setattr(launch, "THREAD_POINTS", 10)
+    calls, run = [], threads.run_all
+    monkeypatch.setattr(threads, "run_all", lambda f, c: (calls.append(len(c)), run(f, c)))
+
+    def work(x):
+        y = x[1:] * 2 - x[:-1]
+        return y, y.sum(), y.max(0), y.prod(1)
+
+    array = np.random.default_rng(1).random((50, 7))
+    assert_matches(ht.jit(work)(ht.asarray(array)), work(array))
+    assert calls == [3]
