@@ -131,6 +131,10 @@ class ProcessMesh(Grid):
 
     __iter__ = None
 
+    def alone(self) -> "ProcessMesh":
+        """Return the mesh of just this rank, on the same device. No other rank takes part."""
+        return self._build(self.context, (1,), (self.me,), ("alone",), self.device, None)
+
     def require_member(self, action: str) -> None:
         """Raise on a rank outside the mesh, which holds nothing to read."""
         if self.rank is None:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 
@@ -10,6 +10,26 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 Axes = int | Sequence[int] | None
+
+
+class Flags(NamedTuple):
+    """The flags that NumPy's global array would have. They are equal on all ranks, and can't be set."""
+
+    c_contiguous: bool
+    f_contiguous: bool
+    owndata: bool
+    writeable: bool
+
+    @property
+    def contiguous(self) -> bool:
+        """The same as ``c_contiguous``."""
+        return self.c_contiguous
+
+    def __getitem__(self, name: Any) -> Any:
+        short = {"C": "c_contiguous", "F": "f_contiguous", "O": "owndata", "W": "writeable"}
+        if (field := short.get(name, str(name).lower())) not in (*self._fields, "contiguous"):
+            raise KeyError(f"unknown flag {name!r}")
+        return getattr(self, field)
 
 
 def _binary(name: str) -> Callable[[Any, Any], Any]:
@@ -128,6 +148,47 @@ class ArrayMethods:
     def transpose(self, *axes: Any) -> Any:
         """See :func:`hpctensor.transpose`."""
         return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def view(self, dtype: Any = None) -> Any:
+        """Return a view of the same bytes, as a dtype of the same size. Nothing communicates."""
+        return SPECIALS["view"](self, dtype)
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Any:
+        """Return the tensor on a mesh. If that is another, this is collective over both."""
+        if stream is not None:
+            raise ValueError("to_device: stream must be None")
+        return FUNCTIONS["asarray"](self, device=device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return SPECIALS["namespace"](self, api_version)
+
+    def __dlpack__(
+        self: Any,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if not self.spec.is_replicated:
+            raise BufferError(
+                f"a tensor with placements {list(self.placements)} is not whole on any one rank, so "
+                "DLPack can't describe it: export its .local, or call .numpy() on every rank"
+            )
+        self.mesh.require_member("exporting through DLPack")
+        return self.local.__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self: Any, /) -> Any:
+        return self.mesh.backend.empty((0,), self.dtype).__dlpack_device__()
+
+    @property
+    def flags(self: Any) -> Flags:
+        """Whether the global array is contiguous, owns its memory, and can be written."""
+        layout = self._geometry.phantom().flags
+        return Flags(layout.c_contiguous, layout.f_contiguous, self.base is None, self._writeable)
 
     @property
     def flat(self) -> Any:

@@ -256,6 +256,8 @@ class DTensor(ArrayMethods):
             raise TypeError(
                 f"a tensor with placements {list(self.placements)} is not whole on any one rank, so "
                 "it does not convert to a NumPy array by itself: call .numpy() on every rank"
+                + " (to cast it, use .astype)"
+                * (dtype is not None)
             )
         self.mesh.require_member("converting to a NumPy array")
         return np.array(self.local, dtype, copy=copy)

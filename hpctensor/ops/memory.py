@@ -1,0 +1,89 @@
+"""How tensors lie in memory: shared elements, views as another dtype, and DLPack."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.core.operands import as_tensors, mesh_of, replicated
+from hpctensor.core.table import SPECIALS
+from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.core.views import Alias, alias, viewable
+from hpctensor.layout.spec import as_dtype
+from hpctensor.ops.creation import asarray
+
+__all__ = [
+    "ascontiguousarray",
+    "asfortranarray",
+    "from_dlpack",
+    "may_share_memory",
+    "shares_memory",
+]
+
+
+def _share(test: Callable[..., bool], a: Any, b: Any, max_work: int | None) -> bool:
+    options = {} if max_work is None else {"max_work": max_work}
+    if not (isinstance(a, DTensor) or isinstance(b, DTensor)):
+        return test(a, b, **options)
+    x, y = as_tensors(a, b)
+    first, second = x._shared().family, y._shared().family
+    if first is second:
+        return test(x._geometry.phantom(), y._geometry.phantom(), **options)
+    if not (first.foreign or second.foreign):
+        return False
+    x._require_values(test.__name__)
+    # Only the blocks know whether the host code's arrays alias each other.
+    team = Team(x.mesh)
+    with team.agreement():
+        here = test(x._local, y._local, **options)
+    return bool(team.all_reduce(here, np.logical_or))
+
+
+def shares_memory(a: Any, b: Any, /, max_work: int | None = None) -> bool:
+    """Tell whether two tensors share an element. Collective only if one is the host code's memory."""
+    return _share(np.shares_memory, a, b, max_work)
+
+
+def may_share_memory(a: Any, b: Any, /, max_work: int | None = None) -> bool:
+    """Tell whether two tensors' bounds overlap. Collective only if one is the host code's memory."""
+    return _share(np.may_share_memory, a, b, max_work)
+
+
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    """Return a C-ordered tensor with at least one dim, copying if need be. Nothing communicates."""
+    x = asarray(a, dtype, "C")
+    return x if x.ndim else x[None]
+
+
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    """Return an F-ordered tensor with at least one dim, copying if need be. Nothing communicates."""
+    x = asarray(a, dtype, "F")
+    return x if x.ndim else x[None]
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> DTensor:
+    """View an array that every rank has as a replicated tensor. Nothing communicates.
+
+    A tensor keeps its layout, and moves only if ``device`` is another mesh.
+    """
+    if isinstance(x, DTensor):
+        return asarray(x, device=device, copy=copy)
+    mesh = mesh_of() if device is None or isinstance(device, str) else device
+    return asarray(replicated(np.from_dlpack(x), mesh), device=device, copy=copy)
+
+
+def _view(x: DTensor, asked: Any) -> Any:
+    asked = x.dtype if asked is None or asked is DTensor else np.dtype(asked)
+    dtype = as_dtype(asked)
+    if dtype.itemsize != x.itemsize or not asked.isnative:
+        raise ValueError(
+            f"view: a tensor of {x.dtype} can be viewed only as a native dtype of {x.itemsize} "
+            f"bytes, not as {asked}: use astype, or .real and .imag"
+        )
+    source = viewable(x)
+    how = Alias(source.spec.replace(dtype=dtype), source._geometry, lambda block: block.view(dtype))
+    return alias(source, how)[()] if isinstance(x, Scalar) else alias(source, how)
+
+
+SPECIALS["view"] = _view
