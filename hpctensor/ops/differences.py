@@ -1,0 +1,152 @@
+"""Finite differences and quadrature, as arithmetic on shifted slices: only halos are sent."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from hpctensor.core.assign import assign
+from hpctensor.core.operands import as_operands, as_tensor, as_tensors, mesh_of
+from hpctensor.core.tensor import DTensor
+from hpctensor.ops.axes import broadcast_to
+from hpctensor.ops.creation import empty_like
+from hpctensor.ops.elementwise import where
+from hpctensor.ops.joining import along, concatenate
+
+__all__ = ["diff", "ediff1d", "gradient", "trapezoid"]
+
+
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> DTensor:
+    """Return the ``n``-th differences. Along a sharded dim, each order sends a halo of one slice."""
+    if n < 0:
+        raise ValueError(f"diff: order must be non-negative but got {n!r}")
+    x = as_tensor(a, mesh_of(a, prepend, append))
+    if not n:
+        return x
+    if not x.ndim:
+        raise ValueError("diff requires input that is at least one dimensional")
+    dim = normalize_axis_index(axis, x.ndim)
+    if prepend is not None or append is not None:
+        edge = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+        parts = as_tensors(*(part for part in (prepend, x, append) if part is not None))
+        x = concatenate([part if part.ndim else broadcast_to(part, edge) for part in parts], dim)
+    for _ in range(n):
+        after, before = along(x, dim, 1), along(x, dim, None, -1)
+        x = after != before if x.dtype.kind == "b" else after - before
+    return x
+
+
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> DTensor:
+    """Return the differences of the flattened elements. It sends what ravel and :func:`diff` do."""
+    x = as_tensor(ary).reshape(-1)
+    steps: DTensor = x[1:] - x[:-1]
+    if to_begin is None and to_end is None:
+        return steps
+    parts = as_tensors(*(part for part in (to_begin, steps, to_end) if part is not None))
+    return concatenate(parts, None, dtype=x.dtype)
+
+
+def _on_dim(line: DTensor, dim: int, ndim: int) -> DTensor:
+    """Return a vector as a view that broadcasts along one of ``ndim`` dims."""
+    view: DTensor = line[(..., *[None] * (ndim - 1 - dim))]
+    return view
+
+
+def _spacing(given: Any, f: DTensor, dim: int) -> Any:
+    """Return a scalar step as it is, and coordinates as the vector of their steps."""
+    step = as_operands(f, given)[1]
+    if not getattr(step, "ndim", 0):
+        return step
+    if step.shape != (f.shape[dim],):
+        raise ValueError(
+            f"gradient: distances must be scalars, or 1d with the length {f.shape[dim]} of dim "
+            f"{dim}, not of shape {step.shape}"
+        )
+    return diff(step.astype(float) if step.dtype.kind in "iu" else step)
+
+
+Slices = Callable[..., Any]
+
+
+def _even_slopes(f: Slices, h: Any, edge_order: int) -> tuple[Any, Any, Any]:
+    """Return the first, the inner and the last derivatives for one step size."""
+    inner = (f(2) - f(None, -2)) / (2.0 * h)
+    if edge_order == 1:
+        return (f(1, 2) - f(0, 1)) / h, inner, (f(-1) - f(-2, -1)) / h
+    first = -1.5 / h * f(0, 1) + 2.0 / h * f(1, 2) + -0.5 / h * f(2, 3)
+    return first, inner, 0.5 / h * f(-3, -2) + -2.0 / h * f(-2, -1) + 1.5 / h * f(-1)
+
+
+def _uneven_slopes(f: Slices, h: Slices, edge_order: int) -> tuple[Any, Any, Any]:
+    """Return the same from the parabola through three points, whose steps are ``p`` and ``q``."""
+    p, q = h(None, -1), h(1)
+    # With equal steps throughout NumPy never reads the centre, so a NaN there must not spread.
+    centre = where((p == q).all(), 0, f(1, -1))
+    inner = -q / (p * (p + q)) * f(None, -2) + (q - p) / (p * q) * centre + p / (q * (p + q)) * f(2)
+    if edge_order == 1:
+        return (f(1, 2) - f(0, 1)) / h(0, 1), inner, (f(-1) - f(-2, -1)) / h(-1)
+
+    def one_sided(p: Any, q: Any, end: Any, near: Any, far: Any) -> Any:
+        return (
+            (2.0 * p + q) / (p * (p + q)) * end - (p + q) / (p * q) * near + p / (q * (p + q)) * far
+        )
+
+    first = -one_sided(h(0, 1), h(1, 2), f(0, 1), f(1, 2), f(2, 3))
+    return first, inner, one_sided(h(-1), h(-2, -1), f(-1), f(-2, -1), f(-3, -2))
+
+
+def _derivative(x: DTensor, dim: int, step: Any, edge_order: int) -> DTensor:
+    def values(start: int | None, stop: int | None = None) -> DTensor:
+        return along(x, dim, start, stop)
+
+    def steps(start: int | None, stop: int | None = None) -> DTensor:
+        return _on_dim(step[start:stop], dim, x.ndim)
+
+    result = empty_like(x)
+    first, inner, last = (
+        _uneven_slopes(values, steps, edge_order)
+        if getattr(step, "ndim", 0)
+        else _even_slopes(values, step, edge_order)
+    )
+    assign(along(result, dim, 1, -1), inner)
+    assign(along(result, dim, 0, 1), first)
+    assign(along(result, dim, -1), last)
+    return result
+
+
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    """Return central differences, one-sided at the ends, in the operand's layout. Only halos are sent.
+
+    ``varargs`` is one step for all dims, or a step or a vector of coordinates for each.
+    """
+    x = as_tensor(f, mesh_of(f, *varargs))
+    dims = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if not varargs or (len(varargs) == 1 and not getattr(as_operands(x, *varargs)[1], "ndim", 0)):
+        varargs = (varargs or (1.0,)) * len(dims)
+    if len(varargs) != len(dims):
+        raise TypeError(
+            f"gradient: invalid number of spacings, {len(varargs)}, for {len(dims)} dims"
+        )
+    steps = [_spacing(given, x, dim) for given, dim in zip(varargs, dims, strict=True)]
+    if edge_order > 2:
+        raise ValueError("gradient: 'edge_order' greater than 2 not supported")
+    if any(x.shape[dim] <= edge_order for dim in dims):
+        raise ValueError(
+            f"gradient: shape {x.shape} is too small: each dim needs edge_order + 1 elements"
+        )
+    x = x.astype(np.float64) if x.dtype.kind in "iu" else x
+    slopes = [_derivative(x, dim, step, edge_order) for dim, step in zip(dims, steps, strict=True)]
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    """Integrate by the trapezoidal rule. Along a sharded dim it sends a halo, and sums as sum does."""
+    values = as_tensor(y, mesh_of(y, x, dx))
+    dim = normalize_axis_index(axis, values.ndim)
+    if x is not None:
+        points = as_tensor(x, values.mesh)
+        dx = (
+            _on_dim(diff(points), dim, values.ndim) if points.ndim == 1 else diff(points, axis=axis)
+        )
+    return ((along(values, dim, 1) + along(values, dim, None, -1)) * dx / 2.0).sum(axis)

@@ -1,0 +1,41 @@
+import numpy as np
+
+from tests.support.cases import bools, case, floats, ints
+
+A, B, CUBE, LINE = floats(5, 3), ints(2, 3, dtype="i2"), floats(2, 3, 4), ints(7)
+CASES = [
+    case("xp.concatenate([a, b, a[:0], [[1, 2, 3]]]), xp.concat((a.T, b.T), axis=-1), xp.concatenate([a, 2, b], None), xp.append(a, b), xp.append(a, b, 0)", A, B, exact=True),
+    case("xp.concatenate([a[::-1], a[:2]], dtype='f4'), xp.concatenate([a[2:], a[:2]], out=a), xp.concatenate(a), xp.concatenate([a.astype('f4'), 0.5], None)", A, exact=True),
+    case("xp.stack([a, a[::-1]]), xp.stack((a, a * 2), -1, dtype='c16'), xp.stack([a[0], a[4]], 1), xp.stack([a[0, 0], 2]), xp.unstack(a, axis=1)", A, exact=True),
+    case("xp.hstack([a, 1, b]), xp.vstack([a, b]), xp.dstack([a, b]), xp.column_stack([a, b]), xp.hstack([a[:, None], b[:, None]])", LINE, bools(7)),
+    case("xp.atleast_1d(a[0], a), xp.atleast_2d(a), xp.atleast_3d(a, a[None], 1.5), put(xp.atleast_2d(a), (0, 1), 99), xp.unstack(a[:2])", LINE),
+    case("xp.block([[a, a[:, :1]], [b[0], 7]]), xp.block([b[0], 1]), xp.block([[[b]], [[b]]]), xp.block(a)", A, B),
+    case("xp.split(a, 2, 2), xp.array_split(a, 4, 1), xp.hsplit(a, [1, 9]), xp.vsplit(a, 2), xp.dsplit(a, [-1]), put(xp.split(a, 2)[1], ..., 0)", CUBE),
+    case("xp.split(a, [5, 2]), xp.hsplit(a, np.array([3])), xp.split(a, b)", LINE, [1, 4]),
+    case("xp.fliplr(a), xp.flipud(a), [xp.rot90(a, k, (2, 0)) for k in range(-1, 3)], xp.rollaxis(a, 2), xp.rollaxis(a, 0, 3), xp.rollaxis(a, 0, -1)", CUBE),
+    case("xp.ascontiguousarray(a.T).strides, xp.asfortranarray(a).strides, xp.asfortranarray(a, 'f4'), xp.ascontiguousarray(a) is a, xp.asanyarray(a) is a, xp.ascontiguousarray(a[0, 0])", A),
+    case("xp.roll(a, 3) + xp.roll(a, -3), xp.roll(a, 0), xp.roll(a, (1, 11)), xp.roll(a[::-2], np.int8(1)), xp.roll(a[:0], 2), xp.roll(a[1], 1)", np.arange(5) ** 2),
+    case("xp.roll(a, 4), xp.roll(a, (1, -1), (0, 1)), xp.roll(a.T, 7, (0, 1, -1)), xp.roll(a.T, 1, 0).strides, put(xp.roll(a, 0, 0), 0, 1)", A, exact=True),
+    case("xp.tile(a, 3), xp.tile(a, (2, 5, 1)), xp.tile(a, (0, 2)), xp.tile(a[0, 0], 3), xp.tile(a[0, 0], ()), xp.resize(a, (4, 5)), xp.resize(a, 4), xp.resize(a[:0], (2, 2)), xp.resize(a, ())", B),
+    case("xp.concatenate([a, a.T])", A, raises=ValueError),
+    case("xp.concatenate([a, a[0]])", LINE, raises=ValueError),
+    case("xp.concatenate([a[0], a[0]])", LINE, raises=ValueError),
+    case("xp.concatenate([])", raises=ValueError),
+    case("xp.concatenate([a, a], 1)", LINE, raises=np.exceptions.AxisError),
+    case("xp.concatenate([a, a * 0.5], dtype=int)", LINE, raises=TypeError),
+    case("xp.concatenate([a, a], out=a)", LINE, raises=ValueError),
+    case("xp.concatenate([a], out=a, dtype=int)", LINE, raises=TypeError),
+    case("xp.stack([a, a[1:]])", LINE, raises=ValueError),
+    case("xp.vstack(x for x in (a, a))", LINE, raises=TypeError),
+    case("xp.block([[a], a])", LINE, raises=ValueError),
+    case("xp.block((a, a))", LINE, raises=TypeError),
+    case("xp.split(a, 2)", LINE, raises=ValueError),
+    case("xp.array_split(a, 0)", LINE, raises=ValueError),
+    case("xp.vsplit(a, 7)", LINE, raises=ValueError),
+    case("xp.fliplr(a)", LINE, raises=ValueError),
+    case("xp.rot90(a, 1, (0, -2))", B, raises=ValueError),
+    case("xp.rollaxis(a, 0, 2)", LINE, raises=np.exceptions.AxisError),
+    case("xp.roll(a, 1, 1)", LINE, raises=np.exceptions.AxisError),
+    case("xp.roll(a, [[1]], 0)", LINE, raises=ValueError),
+    case("xp.tile(a, -1)", LINE, raises=ValueError),
+]  # fmt: skip
