@@ -153,7 +153,7 @@ class ArrayMethods:
         """Return a view of the same bytes, as a dtype of the same size. Nothing communicates."""
         return SPECIALS["view"](self, dtype)
 
-    def to_device(self, device: Any, /, *, stream: None = None) -> Any:
+    def to_device(self, device: Any, /, stream: None = None) -> Any:
         """Return the tensor on a mesh. If that is another, this is collective over both."""
         if stream is not None:
             raise ValueError("to_device: stream must be None")
@@ -181,7 +181,7 @@ class ArrayMethods:
             stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
         )
 
-    def __dlpack_device__(self: Any, /) -> Any:
+    def __dlpack_device__(self: Any) -> Any:
         return self.mesh.backend.empty((0,), self.dtype).__dlpack_device__()
 
     @property
