@@ -14,7 +14,7 @@ VALUES = np.linspace(-1, 1, 15).reshape(5, 3)
 def test_dtypes_and_constants_are_numpys_own():
     assert all(getattr(ht, name) is getattr(np, name) for name in borrowed.__all__)
     assert not set(borrowed.__all__) & set(FUNCTIONS)
-    assert ht.ndarray is ht.DTensor
+    assert ht.ndarray is ht.DTensor is ht.ndarray[tuple[int], ht.dtype[ht.float64]].__origin__
     assert all(hasattr(ht, name) for name in ht.__all__)
 
 

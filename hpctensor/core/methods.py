@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from hpctensor.core.table import FUNCTIONS, SPECIALS
@@ -63,6 +64,10 @@ class ArrayMethods:
     """The part of DTensor that has NumPy's names."""
 
     __slots__ = ()
+
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        """Let annotations such as ``np.ndarray[Any, np.dtype[np.float64]]`` be evaluated."""
+        return GenericAlias(cls, item)
 
     __add__, __radd__, __iadd__ = _arithmetic("add")
     __sub__, __rsub__, __isub__ = _arithmetic("sub")

@@ -17,6 +17,7 @@ from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.layout.split import Shape
 from hpctensor.ops.creation import zeros_like
 from hpctensor.ops.elementwise import logical_or
+from hpctensor.ops.user_function import agreed, protected
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_rule
 from hpctensor_kernels import Array
@@ -67,14 +68,14 @@ def _confined(function: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., 
     return confined
 
 
-def _agreed(kernel: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., Any]:
+def _agreed(kernel: Callable[..., Any], mesh: ProcessMesh, name: str) -> Callable[..., Any]:
     team = Team(mesh)
 
-    def agreed(*operands: Any) -> Any:
-        with team.agreement():
+    def run(*operands: Any) -> Any:
+        with agreed(team, f"the function of {name}"):
             return kernel(*operands)
 
-    return agreed
+    return run
 
 
 @operator("vectorize")
@@ -87,7 +88,7 @@ def EACH(function: type, *specs: DTensorSpec, dtypes: tuple["np.dtype[Any]", ...
         return list(map(np.asarray, made if len(dtypes) > 1 else [made], dtypes))
 
     results = tuple(result.replace(dtype=dtype) for dtype in dtypes)
-    return Plan(_agreed(kernel, result.mesh), results, operands, scalar=False)
+    return Plan(_agreed(kernel, result.mesh, "vectorize"), results, operands, scalar=False)
 
 
 class vectorize:
@@ -156,13 +157,12 @@ def LINES(function: type, x: DTensorSpec, *, axis: int, shape: Shape, dtype: Any
     def kernel(call: Callable[[Array], Any], block: Array) -> Array:
         made = x.mesh.backend.empty(result.local_shape, dtype)
         # A write could reach either the tensor or a moved copy, so none is allowed.
-        lines = np.moveaxis(block, axis, -1)
-        lines.flags.writeable = False
+        lines = protected(np.moveaxis(block, axis, -1))
         for at in np.ndindex(lines.shape[:-1]):
             made[(*at[:axis], ..., *at[axis:])] = call(lines[at])
         return made
 
-    return Plan(_agreed(kernel, x.mesh), result, operands, scalar=False)
+    return Plan(_agreed(kernel, x.mesh, "apply_along_axis"), result, operands, scalar=False)
 
 
 def apply_along_axis(
