@@ -1,20 +1,28 @@
 """Matrix and vector products. Sharding the contracted dim leaves a Partial result."""
 
+import math
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator, ruled
 from hpctensor.core.operands import as_tensors, is_operand
 from hpctensor.core.state import STATE
-from hpctensor.core.table import SPECIALS
+from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.ops.panels import product_plan
 from hpctensor.ops.ufunc import deliver
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_shape
+from hpctensor_kernels import Array
 
-__all__ = ["dot", "matmul", "vdot"]
+__all__ = ["dot", "inner", "matmul", "matvec", "tensordot", "vdot", "vecdot", "vecmat"]
+
+#: A tensor, and a different label for each of its dims.
+Term = tuple[DTensor, list[Hashable]]
 
 
 @operator("matmul")
@@ -27,15 +35,25 @@ def MATMUL(a: DTensorSpec, b: DTensorSpec) -> Plan:
     left = (*broadcast_labels(a.shape[:-2], batch), *rows, "k")
     right = (*broadcast_labels(b.shape[:-2], batch), "k", *columns)
     rule = Rule((left, right), (*range(len(batch)), *rows, *columns))
-    return ruled(rule, [a, b], np.result_type(a.dtype, b.dtype), np.matmul)
+
+    def as_matrices(x: Array, y: Array) -> tuple[Array, Array]:
+        return x if rows else x[None], y if columns else y[:, None]
+
+    return product_plan(rule, [a, b], as_matrices, np.matmul)
 
 
-@operator("dot")
-def DOT(a: DTensorSpec, b: DTensorSpec) -> Plan:
-    """Contract the last dim of ``a`` with the second to last of ``b``."""
-    left, right = (*range(a.ndim - 1), "k"), (*range(a.ndim, a.ndim + b.ndim - 2), "k", "n")
-    rule = Rule((left, right), tuple(label for label in left + right if label != "k"))
-    return ruled(rule, [a, b], np.result_type(a.dtype, b.dtype), np.dot)
+@operator("contract")
+def CONTRACT(a: DTensorSpec, b: DTensorSpec, *, batch: int, summed: int) -> Plan:
+    """Do ``bmk,bkn->bmn``, where ``b`` stands for ``batch`` dims, ``k`` for ``summed``, and so on."""
+    first = a.ndim - summed
+    left = tuple(range(a.ndim))
+    columns = tuple(range(a.ndim, a.ndim + b.ndim - batch - summed))
+    rule = Rule((left, (*left[:batch], *left[first:], *columns)), (*left[:first], *columns))
+
+    def folded(x: Array, cut: int) -> Array:
+        return x.reshape(*x.shape[:batch], math.prod(x.shape[batch:cut]), math.prod(x.shape[cut:]))
+
+    return product_plan(rule, [a, b], lambda x, y: (folded(x, first), folded(y, batch + summed)))
 
 
 @operator("vdot")
@@ -55,7 +73,10 @@ def _fuses(a: DTensor, b: DTensor) -> bool:
 
 
 def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTensor:
-    """Multiply matrices, or stacks of them, in the layout that moves the fewest bytes."""
+    """Multiply matrices, or stacks of them, in the layout that moves the fewest bytes.
+
+    A large operand that this layout needs on several ranks is streamed in panels, never held whole.
+    """
     a, b = as_tensors(x1, x2)
     if dtype is not None:
         a, b = (x.astype(dtype, casting="same_kind", copy=False) for x in (a, b))
@@ -67,9 +88,12 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTenso
 def dot(a: Any, b: Any, out: Any = None) -> DTensor:
     """Return NumPy's dot product. It communicates as :func:`matmul` does."""
     a, b = as_tensors(a, b)
-    result = (
-        a * b if not a.ndim or not b.ndim else matmul(a, b) if b.ndim <= 2 else apply(DOT, a, b)
-    )
+    if not a.ndim or not b.ndim:
+        result = a * b
+    elif b.ndim <= 2:
+        result = matmul(a, b)
+    else:
+        result = tensordot(a, b, (-1, -2))
     if out is not None and getattr(out, "dtype", None) != result.dtype:
         raise ValueError(f"dot: out must have the result's dtype, {result.dtype}")
     return deliver(result, out, "dot")
@@ -83,6 +107,130 @@ def vdot(a: Any, b: Any, /) -> DTensor:
     b = b if a.shape == b.shape else b.reshape(a.shape)
     result: DTensor = (a * b).sum() if _fuses(a, b) else apply(VDOT, a, b)
     return result
+
+
+def arranged(term: Term, order: Sequence[Hashable]) -> DTensor:
+    """Return a term with its dims in this order, summed over those that the order leaves out."""
+    x, labels = term
+    if lost := tuple(dim for dim, label in enumerate(labels) if label not in order):
+        x, labels = x.sum(lost, x.dtype), [label for label in labels if label in order]
+    # A view would settle a Partial sum.
+    return x if labels == list(order) else x.transpose([labels.index(label) for label in order])
+
+
+def contract(left: Term, right: Term, needed: Collection[Hashable]) -> Term:
+    """Multiply two terms, and sum over the labels that are not ``needed``."""
+    shared = [label for label in left[1] if label in right[1]]
+    batch = [label for label in shared if label in needed]
+    summed = [label for label in shared if label not in needed]
+    rows, columns = (
+        [label for label in labels if label in needed and label not in shared]
+        for _, labels in (left, right)
+    )
+    a, b = arranged(left, batch + rows + summed), arranged(right, batch + summed + columns)
+    if summed:
+        return apply(CONTRACT, a, b, batch=len(batch), summed=len(summed)), batch + rows + columns
+    if columns:
+        a = a[(..., *[None] * len(columns))]
+    if rows:
+        b = b[(*[slice(None)] * len(batch), *[None] * len(rows), ...)]
+    return a * b, batch + rows + columns
+
+
+def without_broadcasts(terms: Sequence[Term], name: str) -> list[Term]:
+    """Drop each dim of extent 1 whose label has another extent elsewhere."""
+    extents: dict[Hashable, int] = {}
+    for x, labels in terms:
+        for label, extent in zip(labels, x.shape, strict=True):
+            if extent != 1 and extents.setdefault(label, extent) != extent:
+                shapes = " ".join(str(x.shape) for x, _ in terms)
+                raise ValueError(
+                    f"{name}: operands of shapes {shapes} could not be broadcast together"
+                )
+    kept = []
+    for x, labels in terms:
+        ones = tuple(dim for dim, n in enumerate(x.shape) if n == 1 and labels[dim] in extents)
+        rest = [label for dim, label in enumerate(labels) if dim not in ones]
+        kept.append((x.squeeze(ones) if ones else x, rest))
+    return kept
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2) -> DTensor:
+    """Sum products over pairs of dims. It communicates as :func:`matmul` does."""
+    a, b = as_tensors(a, b)
+    ours, theirs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    ours, theirs = normalize_axis_tuple(ours, a.ndim), normalize_axis_tuple(theirs, b.ndim)
+    if [a.shape[dim] for dim in ours] != [b.shape[dim] for dim in theirs]:
+        raise ValueError(
+            f"tensordot: shape-mismatch for sum over dims {ours} of {a.shape} and {theirs} of {b.shape}"
+        )
+    paired = dict(zip(theirs, ours, strict=True))
+    left: Term = a, list(range(a.ndim))
+    right: Term = b, [paired.get(dim, a.ndim + dim) for dim in range(b.ndim)]
+    return contract(left, right, set(left[1]) ^ set(right[1]))[0]
+
+
+def inner(a: Any, b: Any, /) -> DTensor:
+    """Sum products over the last dims. It communicates as :func:`matmul` does."""
+    a, b = as_tensors(a, b)
+    return dot(a, b) if not a.ndim or b.ndim < 2 else tensordot(a, b, (-1, -1))
+
+
+def _stacked(
+    name: str, cores: tuple[str, str], a: DTensor, b: DTensor, out: Any, dtype: Any
+) -> DTensor:
+    """Contract the label k of the trailing dims ``cores``, broadcasting the others."""
+    terms: list[Term] = []
+    for x, core in zip((a, b), cores, strict=True):
+        if x.ndim < len(core):
+            raise ValueError(
+                f"{name}: an operand of shape {x.shape} does not have enough dimensions"
+            )
+        x = x if dtype is None else x.astype(dtype, casting="same_kind", copy=False)
+        terms.append((x, [*range(len(core) - x.ndim, 0), *core]))
+    if len({x.shape[labels.index("k")] for x, labels in terms}) > 1:
+        raise ValueError(f"{name}: shapes {a.shape} and {b.shape} differ in the summed dim")
+    longest = max(len(labels) - len(core) for (_, labels), core in zip(terms, cores, strict=True))
+    order: list[Hashable] = [*range(-longest, 0), *"".join(cores).replace("k", "")]
+    left, right = without_broadcasts(terms, name)
+    return deliver(arranged(contract(left, right, order), order), out, name)
+
+
+def conjugated(x: DTensor) -> DTensor:
+    """Return the complex conjugate, which for real values is the tensor itself."""
+    return x.conj() if x.dtype.kind == "c" else x
+
+
+def vecdot(
+    x1: Any,
+    x2: Any,
+    /,
+    out: Any = None,
+    *,
+    axis: int = -1,
+    keepdims: bool = False,
+    dtype: Any = None,
+) -> DTensor:
+    """Return dot products along a dim, conjugating ``x1``. If it is sharded, the result is Partial."""
+    a, b = as_tensors(x1, x2)
+    if axis != -1:
+        a, b = (FUNCTIONS["moveaxis"](x, axis, -1) for x in (a, b))
+    result = _stacked("vecdot", ("k", "k"), conjugated(a), b, None, dtype)
+    if keepdims:
+        result = result[(*[slice(None)] * normalize_axis_index(axis, result.ndim + 1), None)]
+    return deliver(result, out, "vecdot")
+
+
+def matvec(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTensor:
+    """Multiply stacks of matrices and vectors. It communicates as :func:`matmul` does."""
+    a, b = as_tensors(x1, x2)
+    return _stacked("matvec", ("mk", "k"), a, b, out, dtype)
+
+
+def vecmat(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTensor:
+    """Multiply stacks of conjugated vectors and matrices. It communicates as :func:`matmul` does."""
+    a, b = as_tensors(x1, x2)
+    return _stacked("vecmat", ("k", "kn"), conjugated(a), b, out, dtype)
 
 
 SPECIALS["matmul"] = lambda a, b: (
