@@ -12,14 +12,22 @@ compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "con
 
 
 @compiled
+def row_and_dot(above, here, below, out):
+    """Written so that it vectorises, which the same arithmetic as one double loop did not."""
+    total = 0.0
+    for j in range(len(here) - 2):
+        centre = here[j + 1]
+        value = 4 * centre - above[j + 1] - below[j + 1] - here[j] - here[j + 2]
+        out[j + 1] = value
+        total += centre * value
+    return total
+
+
+@compiled
 def apply_and_dot(p, q, first, stop):
     total = 0.0
     for i in range(first, stop):
-        above, here, below, out = p[i - 1], p[i], p[i + 1], q[i]
-        for j in range(p.shape[1] - 2):
-            value = 4 * here[j + 1] - above[j + 1] - below[j + 1] - here[j] - here[j + 2]
-            out[j + 1] = value
-            total += here[j + 1] * value
+        total += row_and_dot(p[i - 1], p[i], p[i + 1], q[i])
     return total
 
 
