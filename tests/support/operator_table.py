@@ -75,7 +75,8 @@ def section(title, prefix, module):
     return [
         f"## {title}",
         markdown(inspect.getdoc(module)),
-        *["Ufuncs communicate only to align operands whose layouts differ."] * bool(fused or unfused),
+        *["Ufuncs communicate only to align operands whose layouts differ."]
+        * bool(fused or unfused),
         *listing("Ufuncs that fuse under `ht.jit`, for the dtypes that compile", fused),
         *listing("Ufuncs that don't fuse", unfused),
         *listing("NumPy's own, which never communicate", others),
