@@ -8,13 +8,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_operands, as_tensor, as_tensors, mesh_of
+from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.axes import broadcast_to
 from hpctensor.ops.creation import empty_like
 from hpctensor.ops.elementwise import where
-from hpctensor.ops.joining import along, concatenate
+from hpctensor.ops.joining import along, concatenate, on_dim
+from hpctensor.ops.scans import cumsum
 
-__all__ = ["diff", "ediff1d", "gradient", "trapezoid"]
+__all__ = ["diff", "ediff1d", "gradient", "trapezoid", "unwrap"]
 
 
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> DTensor:
@@ -45,12 +47,6 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> DTensor:
         return steps
     parts = as_tensors(*(part for part in (to_begin, steps, to_end) if part is not None))
     return concatenate(parts, None, dtype=x.dtype)
-
-
-def _on_dim(line: DTensor, dim: int, ndim: int) -> DTensor:
-    """Return a vector as a view that broadcasts along one of ``ndim`` dims."""
-    view: DTensor = line[(..., *[None] * (ndim - 1 - dim))]
-    return view
 
 
 def _spacing(given: Any, f: DTensor, dim: int) -> Any:
@@ -101,7 +97,7 @@ def _derivative(x: DTensor, dim: int, step: Any, edge_order: int) -> DTensor:
         return along(x, dim, start, stop)
 
     def steps(start: int | None, stop: int | None = None) -> DTensor:
-        return _on_dim(step[start:stop], dim, x.ndim)
+        return on_dim(step[start:stop], dim, x.ndim)
 
     result = empty_like(x)
     first, inner, last = (
@@ -146,7 +142,21 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     dim = normalize_axis_index(axis, values.ndim)
     if x is not None:
         points = as_tensor(x, values.mesh)
-        dx = (
-            _on_dim(diff(points), dim, values.ndim) if points.ndim == 1 else diff(points, axis=axis)
-        )
+        dx = on_dim(diff(points), dim, values.ndim) if points.ndim == 1 else diff(points, axis=axis)
     return ((along(values, dim, 1) + along(values, dim, None, -1)) * dx / 2.0).sum(axis)
+
+
+def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> DTensor:
+    """Remove jumps of a period from a phase. It communicates as :func:`diff` and cumsum do."""
+    x = as_tensor(p)
+    steps = diff(x, axis=axis)
+    dtype = np.result_type(steps.dtype, period.kind(0) if isinstance(period, Symbol) else period)
+    whole = dtype.kind in "iu"
+    half = period // 2 if whole else period / 2
+    folded = (steps + half) % period - half
+    if not whole or not period % 2:  # A step of exactly half a period keeps its direction.
+        folded = where((folded == -half) & (steps > 0), half, folded)
+    jumps = where(abs(steps) < (period / 2 if discont is None else discont), 0, folded - steps)
+    result, dim = x.astype(dtype), normalize_axis_index(axis, x.ndim)
+    assign(along(result, dim, 1), along(x, dim, 1) + cumsum(jumps, dim))
+    return result

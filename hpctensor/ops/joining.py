@@ -28,6 +28,12 @@ def along(x: DTensor, dim: int, start: int | None, stop: int | None = None) -> D
     return view
 
 
+def on_dim(line: DTensor, dim: int, ndim: int) -> DTensor:
+    """Return a vector as a view that lies along one of ``ndim`` dims."""
+    view: DTensor = line[tuple(slice(None) if d == dim else None for d in range(ndim))]
+    return view
+
+
 def resized_spec(model: DTensorSpec, shape: Sequence[int], dtype: Any) -> DTensorSpec:
     """Return a spec of another shape with a model's placements, and about even ranges.
 
