@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.operands import as_operands, as_tensor, is_operand
-from hpctensor.core.table import SPECIALS
+from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.ufunc import Ufunc, deliver
@@ -143,7 +143,12 @@ EXPONENT = Ufunc(lambda a: np.frexp(a)[1], name="frexp", nin=1)
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
-    """Take ``x`` where the condition holds and ``y`` elsewhere. Communicates only to align them."""
+    """Take ``x`` where the condition holds and ``y`` elsewhere. Communicates only to align them.
+
+    With the condition alone, this is :func:`nonzero`.
+    """
+    if x is None and y is None:
+        return FUNCTIONS["nonzero"](condition)
     if x is None or y is None:
         raise ValueError("where: either both or neither of x and y should be given")
     return WHERE(condition, x, y)
