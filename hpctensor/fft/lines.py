@@ -1,0 +1,146 @@
+"""Passes along a dim that stays sharded, for tensors with no other dim to take the sharding.
+
+The four-step algorithm views the dim as a matrix, and transforms its columns and then its rows.
+Bluestein's turns a length without suitable factors into a convolution of a length that has them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.moves import transfer
+from hpctensor.fft.passes import Pass, Step
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split
+from hpctensor_kernels import Array
+
+
+def along_sharded_dim(x: DTensorSpec, work: Pass) -> Step:
+    """Plan a pass whose result has the spec ``work.result(x)``."""
+    dim, n, axes = work.dim, work.n, x.splits[work.dim].axes
+    dtype, result = np.result_type(x.dtype, 1j), work.result(x)
+    rows = next(k for k in range(math.isqrt(n), 0, -1) if n % k == 0)
+    start, transform, end = (
+        _four_step(x.replace(dtype=dtype), dim, n, rows, work.forward)
+        if rows >= x.mesh.parts(axes)
+        else _bluestein(x.replace(dtype=dtype), dim, n, work.forward)
+    )
+    used = n // 2 + 1 if work.kind == "c2r" else n
+    load = _resized(x, start.replace(dtype=x.dtype), dim, used)
+    store = _resized(end.replace(dtype=result.dtype), result, dim, work.length)
+    real, first = np.finfo(dtype).dtype.type, start.box[dim][0]
+    scaled = work.norm == ("forward" if work.forward else "backward")
+    scale = 1 / np.sqrt(real(n)) if work.norm == "ortho" else 1 / real(n) if scaled else None
+
+    def run(block: Array) -> Array:
+        block = load(block).astype(dtype, copy=False)
+        if work.kind == "c2r":
+            # A term and its missing conjugate add up to twice its real part.
+            paired = slice(max(1 - first, 0), max((n + 1) // 2 - first, 0))
+            np.moveaxis(block, dim, 0)[paired] *= 2
+        block = transform(block)
+        block = store(block.real if work.kind == "c2r" else block)
+        if scale is not None:
+            block *= scale
+        return block
+
+    return run
+
+
+def _resized(have: DTensorSpec, want: DTensorSpec, dim: int, keep: int) -> Step:
+    """Plan a copy of the first ``keep`` entries along a dim, with zeros after them."""
+    keep, split = min(keep, have.shape[dim]), want.splits[dim]
+    kept = Split(split.axes, [(start, min(stop, keep)) for start, stop in split.ranges])
+    carry, filled = transfer(have.tiling, want.tiling.replace(dim, kept)), kept.mine(want.mesh)
+
+    def copy(block: Array) -> Array:
+        made = want.mesh.backend.empty(want.local_shape, want.dtype)
+        np.moveaxis(made, dim, 0)[filled[1] - filled[0] :] = 0
+        return carry(block, made)
+
+    return copy
+
+
+def _roots(powers: Array, order: int, forward: bool, dtype: "np.dtype[Any]") -> Array:
+    """Return powers of a root of unity, worked out in double precision at least."""
+    real = np.promote_types(np.finfo(dtype).dtype, float).type
+    turn = np.arctan(real(1)) * (-8 if forward else 8)
+    return np.exp(1j * (powers * (turn / order))).astype(dtype, copy=False)
+
+
+def _four_step(
+    x: DTensorSpec, dim: int, n: int, rows: int, forward: bool
+) -> tuple[DTensorSpec, Step, DTensorSpec]:
+    """Plan an unscaled transform that may overwrite its block. Return it between its two specs."""
+    mesh, axes, columns = x.mesh, x.splits[dim].axes, n // rows
+    some_rows, some_columns = (Split.balanced(mesh, axes, k) for k in (rows, columns))
+
+    def cut(*splits: Split) -> DTensorSpec:
+        return x.replace(splits=(*x.splits[:dim], *splits, *x.splits[dim + 1 :]))
+
+    by_rows, by_columns = cut(some_rows, Split.whole(columns)), cut(Split.whole(rows), some_columns)
+    flipped, end = cut(some_columns, Split.whole(rows)), cut(some_columns.scaled(rows))
+    there, back = (
+        transfer(by_rows.tiling, by_columns.tiling),
+        transfer(by_columns.tiling, by_rows.tiling),
+    )
+    norm = "backward" if forward else "forward"
+    down = Pass(dim, rows, "c2c", forward, norm).local(True)
+    across = Pass(dim + 1, columns, "c2c", forward, norm).local(True)
+
+    def empty(spec: DTensorSpec) -> Array:
+        return mesh.backend.empty(spec.local_shape, x.dtype)
+
+    def twiddle(matrix: Array) -> None:
+        # Each factor is a product of two, so that only a few rows of exponentials are needed.
+        mine, band = np.arange(*some_columns.mine(mesh)), math.isqrt(rows)
+        near = _roots(np.arange(band)[:, None] * mine, n, forward, x.dtype)
+        for top in range(0, rows, band):
+            factors = near[: rows - top] * _roots(top * mine, n, forward, x.dtype)
+            matrix[..., top : top + band, :] *= factors
+
+    def run(block: Array) -> Array:
+        block = down(there(block.reshape(by_rows.local_shape), empty(by_columns)))
+        twiddle(np.moveaxis(block, (dim, dim + 1), (-2, -1)))
+        block = across(back(block, empty(by_rows)))
+        made = empty(flipped)  # The frequencies run down the columns.
+        there(block, made.swapaxes(dim, dim + 1))
+        return made.reshape(end.local_shape)
+
+    return cut(some_rows.scaled(columns)), run, end
+
+
+def _bluestein(
+    x: DTensorSpec, dim: int, n: int, forward: bool
+) -> tuple[DTensorSpec, Step, DTensorSpec]:
+    """Like ``_four_step``, for any length. The specs are longer: zeros go in, and the rest is junk."""
+    from scipy.fft import next_fast_len
+
+    side = next_fast_len(math.isqrt(2 * n) + 1)
+    m = side * side  # With a square matrix, the transform's two specs are the same.
+    spec, transform, _ = _four_step(x, dim, m, side, True)
+    inverse = _four_step(x, dim, m, side, False)[1]
+    line = spec.replace(splits=[spec.splits[dim]])
+    transform_line = _four_step(line, 0, m, side, True)[1]
+
+    def run(block: Array) -> Array:
+        places = np.arange(*spec.box[dim])
+        lags = np.minimum(places, m - places)
+        chirp = _roots(_square_modulo(lags, 2 * n), 2 * n, forward, x.dtype)
+        response = transform_line(np.where(lags < n, chirp.conj() / m, 0))
+        del places, lags
+        np.moveaxis(block, dim, -1)[...] *= chirp
+        block = transform(block)
+        np.moveaxis(block, dim, -1)[...] *= response
+        block = inverse(block)
+        np.moveaxis(block, dim, -1)[...] *= chirp
+        return block
+
+    return spec, run, spec
+
+
+def _square_modulo(values: Array, modulus: int) -> Array:
+    """Return ``values**2 % modulus`` without overflow, for numbers below ``2**41``."""
+    high, low = np.divmod(values, 1 << 20)
+    return ((values * high % modulus << 20) + values * low) % modulus

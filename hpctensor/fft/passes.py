@@ -1,0 +1,56 @@
+"""A pass, the transform along one dim, and how it runs where ranks hold that dim whole."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split
+from hpctensor_kernels import Array
+from hpctensor_kernels.cpu import threads
+
+#: Complex to complex, real to half a spectrum, or half a spectrum to real.
+Kind = Literal["c2c", "r2c", "c2r"]
+Step = Callable[[Array], Array]
+
+_NAMES = {"c2c": ("ifft", "fft"), "r2c": ("ihfft", "rfft"), "c2r": ("irfft", "hfft")}
+
+
+class Pass(NamedTuple):
+    """A transform of ``n`` points along ``dim``. ``forward`` means a negative exponent."""
+
+    dim: int
+    n: int
+    kind: Kind
+    forward: bool
+    norm: str
+
+    @property
+    def length(self) -> int:
+        """The extent of the result."""
+        return self.n // 2 + 1 if self.kind == "r2c" else self.n
+
+    def dtype(self, given: "np.dtype[Any]") -> "np.dtype[Any]":
+        """Return the dtype that the pass computes its result in."""
+        found = np.result_type(given, 1j)
+        return np.finfo(found).dtype if self.kind == "c2r" else found
+
+    def result(self, x: DTensorSpec) -> DTensorSpec:
+        """Return the spec of the result, on the same mesh axes."""
+        return recut(x, self.dim, x.splits[self.dim].axes, self.length).replace(
+            dtype=self.dtype(x.dtype)
+        )
+
+    def local(self, overwrite: bool) -> Step:
+        """Return the pass as a function of a block that holds the dim whole."""
+        import scipy.fft
+
+        function = getattr(scipy.fft, _NAMES[self.kind][self.forward])
+        n, dim, norm = self.n, self.dim, self.norm
+        return lambda block: function(block, n, dim, norm, overwrite, threads.count)
+
+
+def recut(x: DTensorSpec, dim: int, axes: tuple[int, ...], extent: int) -> DTensorSpec:
+    """Return a spec in which one dim has this extent, and is balanced over these mesh axes."""
+    return x.replace(splits=x.tiling.replace(dim, Split.balanced(x.mesh, axes, extent)).splits)

@@ -1,0 +1,88 @@
+"""The order of a transform's passes, and the transposes between them."""
+
+from collections.abc import Iterator
+
+from hpctensor.comm.moves import mover
+from hpctensor.core.op import Plan, operator
+from hpctensor.fft.lines import along_sharded_dim
+from hpctensor.fft.passes import Pass, Step, recut
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels import Array
+
+#: Up to this many elements, gathering costs less than the four-step algorithm's three transposes.
+TINY = 2048
+
+
+@operator("fft")
+def TRANSFORM(x: DTensorSpec, *, passes: tuple[Pass, ...]) -> Plan:
+    """Run passes along distinct dims. An r2c pass goes first and a c2r pass last; the rest commute."""
+    steps: list[Step] = []
+    pending = list(passes)
+    while pending:
+        ready = (
+            [p for p in pending if p.kind == "r2c"]
+            or [p for p in pending if p.kind == "c2c"]
+            or pending
+        )
+        work = next((p for p in ready if x.mesh.parts(x.splits[p.dim].axes) == 1), None)
+        if work is not None:
+            steps.append(work.local(overwrite=bool(steps)))
+            x = work.result(x)
+            pending.remove(work)
+            continue
+        work, moved = _transpose(x, ready, {p.dim for p in pending})
+        if moved is not None:
+            steps.append(mover(x, moved, copy=True))
+            x = moved
+        else:
+            steps += _gathered(x, work) if _tiny(x, work) else [along_sharded_dim(x, work)]
+            x = work.result(x)
+            pending.remove(work)
+
+    def kernel(block: Array) -> Array:
+        for step in steps:
+            block = step(block)
+        return block
+
+    return Plan(kernel, x, order=lambda geometries: geometries[0].order)
+
+
+def _tiny(x: DTensorSpec, work: Pass) -> bool:
+    return max(x.size, work.result(x).size) <= TINY
+
+
+def _transpose(
+    x: DTensorSpec, ready: list[Pass], pending: set[int]
+) -> tuple[Pass, DTensorSpec | None]:
+    """Choose the next pass, and the layout that frees its dim, unless none is even enough.
+
+    A dim that awaits its own pass would cost another transpose. Among the others, taking the first
+    free dim, from the nearest sharded one, makes the way back retrace the way there.
+    """
+
+    def options() -> Iterator[tuple[tuple[int, ...], Pass, DTensorSpec]]:
+        for work in ready:
+            leaving = x.splits[work.dim].axes
+            freed = recut(x, work.dim, (), x.shape[work.dim])
+            for host, split in enumerate(x.splits):
+                if host != work.dim:
+                    axes = tuple(sorted(split.axes + leaving))
+                    moved = recut(freed, host, axes, split.extent)
+                    lopsided = 2 * moved.largest_block > 3 * x.largest_block and not _tiny(x, work)
+                    # The four-step algorithm needs a row and a column for every rank.
+                    if not lopsided or work.n < x.mesh.parts(leaving) ** 2:
+                        waste = moved.largest_block if lopsided else 0
+                        rank = waste, host in pending, bool(split.axes), host, abs(host - work.dim)
+                        yield rank, work, moved
+
+    best = min(options(), key=lambda option: option[0], default=None)
+    return (ready[0], None) if best is None else best[1:]
+
+
+def _gathered(x: DTensorSpec, work: Pass) -> list[Step]:
+    whole = recut(x, work.dim, (), x.shape[work.dim])
+    return [
+        mover(x, whole, copy=True),
+        work.local(overwrite=True),
+        mover(work.result(whole), work.result(x)),
+    ]
