@@ -14,7 +14,7 @@ from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher
 from hpctensor.jit.symbols import TracedScalar
 
 
-class TraceError(TypeError):
+class TraceError(RuntimeError):
     """A function under ``ht.jit`` needs a value, which it does not have while it is traced."""
 
 

@@ -185,7 +185,7 @@ def test_results_are_new_on_every_call(line):
     ],
 )
 def test_needing_a_value_names_the_line(line, function):
-    with pytest.raises(TypeError, match=f"test_jit.py, line {function.__code__.co_firstlineno}"):
+    with pytest.raises(RuntimeError, match=f"test_jit.py, line {function.__code__.co_firstlineno}"):
         ht.jit(function)(ht.ones(3), 0.5)
 
 

@@ -4,7 +4,16 @@ from tests.support.cases import bools, case, floats, ints
 
 BOTH = "xp.sort(a{0}), xp.argsort(a{0}, kind='stable')"
 WILD = np.array([np.nan, 2, -np.inf, 0, np.nan, 2, np.inf, -1, 2, np.nan, 0.5])
-LINES = (WILD, WILD.astype("f2"), WILD + 1j * ints(11), bools(9), ints(23, dtype="i1"), np.ones(9), floats(2), floats(0))
+LINES = (
+    WILD,
+    WILD.astype("f2"),
+    WILD + 1j * ints(11),
+    bools(9),
+    ints(23, dtype="i1"),
+    np.ones(9),
+    floats(2),
+    floats(0),
+)
 CASES = [case(BOTH.format(""), line, exact=True) for line in LINES]
 CASES += [
     case(BOTH.format(", 0") + ", xp.sort(a), xp.sort(a, None)", ints(9, 3)),
