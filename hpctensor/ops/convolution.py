@@ -56,9 +56,10 @@ def _convolved(name: str, a: DTensor, v: DTensor, mode: Any, centre: int) -> DTe
     x, taps = (t.astype(dtype, copy=False) for t in ((a, v) if a.size >= v.size else (v, a)))
     n, m = x.size, taps.size
     ranges = {"valid": (m - 1, n - m + 1), "same": ((m - centre) // 2, n), "full": (0, n + m - 1)}
-    if (bounds := {**ranges, **dict(enumerate(ranges.values()))}.get(mode)) is None:
+    mode = dict(enumerate(ranges)).get(mode, mode)  # NumPy also takes their numbers.
+    if mode not in ranges:
         raise ValueError(f"{name}: mode must be one of 'valid', 'same', or 'full', not {mode!r}")
-    start, size = bounds
+    start, size = ranges[mode]
     spec = resized_spec(x.spec if x.spec.tiling.axes else taps.spec, [size], dtype)
     width = max(-(-n // x.mesh.parts(spec.tiling.axes)), _PANEL)
     result: DTensor = apply(CONVOLVE, x, taps[:width], start=start, spec=spec)

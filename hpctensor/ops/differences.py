@@ -99,7 +99,7 @@ def _derivative(x: DTensor, dim: int, step: Any, edge_order: int) -> DTensor:
     def steps(start: int | None, stop: int | None = None) -> DTensor:
         return on_dim(step[start:stop], dim, x.ndim)
 
-    result = empty_like(x)
+    result = empty_like(x, np.result_type(x.dtype, 1.0))
     first, inner, last = (
         _uneven_slopes(values, steps, edge_order)
         if getattr(step, "ndim", 0)

@@ -42,7 +42,7 @@ def resized_spec(model: DTensorSpec, shape: Sequence[int], dtype: Any) -> DTenso
 
     def fitted(split: Split, extent: int) -> Split:
         even = Split.balanced(model.mesh, split.axes, extent)
-        return split if split.extent == extent and 2 * split.longest <= 3 * even.longest else even
+        return split if split.extent == extent and 2 * split.longest < 3 * even.longest else even
 
     return DTensorSpec.of(model.mesh, map(fitted, model.splits, shape), dtype)
 

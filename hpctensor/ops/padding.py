@@ -31,7 +31,7 @@ def _pairs(value: Any, ndim: int) -> list[Any]:
     """Return a value for the start and one for the end of each dim. They may be traced or tensors."""
 
     def nested(item: Any) -> Any:
-        if isinstance(item, list | tuple) or getattr(item, "ndim", 0):
+        if isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0:
             return [nested(inner) for inner in item]
         leaves.append(item)
         return len(leaves) - 1

@@ -53,7 +53,8 @@ def geomspace(
     with _mesh(mesh, placements, start, stop):
         bounds = as_tensors(start, stop)
     for given, bound in zip((start, stop), bounds, strict=True):
-        if ((bound if isinstance(given, DTensor) else np.asarray(given)) == 0).any():
+        zero = ((bound if isinstance(given, DTensor) else np.asarray(given)) == 0).any()
+        if bound.mesh.rank is not None and zero:
             raise ValueError("geomspace: a geometric sequence cannot include zero")
     work = np.result_type(*(x.dtype for x in bounds), float if dtype is None else dtype, 1.0)
     first, last = (x.astype(work) for x in bounds)
