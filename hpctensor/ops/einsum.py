@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.operands import as_tensors
-from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
+from hpctensor.ops.diagonals import diagonal
 from hpctensor.ops.products import Term, arranged, contract, without_broadcasts
 from hpctensor.ops.ufunc import deliver
 
@@ -104,5 +104,5 @@ def _diagonals(x: DTensor, labels: list[Hashable]) -> Term:
                     f"einsum: the dims labelled {label!r} in an operand of shape {x.shape} don't match"
                 )
             rest = [*labels[:i], *labels[i + 1 : j], *labels[j + 1 :], label]
-            return _diagonals(FUNCTIONS["diagonal"](x, 0, i, j), rest)
+            return _diagonals(diagonal(x, 0, i, j), rest)
     return x, labels

@@ -53,6 +53,10 @@ CASES = [
         floats(3, 2),
         floats(3, 3),
     ),
+    case(
+        "xp.einsum('iji', a), xp.einsum('iji->ij', a), xp.einsum('ii', a[:, 0]), xp.einsum('iji,kjk->ik', a, a)",
+        ints(3, 2, 3),
+    ),
     case("xp.einsum('ij,jk', a, a)", floats(3, 2), raises=ValueError),
     case("xp.einsum('ij->k', a)", floats(3, 2), raises=ValueError),
     case("xp.einsum('ii', a)", floats(3, 2), raises=ValueError),
