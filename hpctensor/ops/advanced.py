@@ -173,7 +173,8 @@ def _setitem(x: DTensor, index: Any, value: Any) -> None:
     view, arrays, at = parsed
     (dim, mask), *others = arrays.items()
     if not others and mask.dtype.kind == "b" and mask.shape == view.shape[dim : dim + mask.ndim]:
-        if mask.ndim == x.ndim == view.ndim and values.ndim > 1 and not isinstance(index, tuple):
+        alone = not isinstance(index, tuple) or len(index) == 1
+        if alone and mask.ndim == x.ndim == view.ndim and values.ndim > 1:
             raise TypeError(
                 "boolean array indexing assignment requires a 0 or 1-dimensional input, input has "
                 f"{values.ndim} dimensions"
@@ -204,6 +205,8 @@ def _at(ufunc: Ufunc, a: Any, indices: Any, b: Any = None) -> None:
         parsed = _Index(parsed.view[None], {0: np.zeros((), np.intp)}, 0)
     places = parsed.places()
     values = None if b is None else _fitted(as_tensor(b, a.mesh), places.shape)
+    if values is not None and ufunc.function is np.add and np.can_cast(values.dtype, a.dtype):
+        values = values.astype(a.dtype, copy=False)  # Equal dtypes take the fast paths.
     mutate(SCATTER, places.table, values, *places.indices, kept=places.kept, combine=ufunc.function)
 
 

@@ -19,6 +19,11 @@ from hpctensor.sharding import cost
 from hpctensor.sharding.rule import broadcast_shape
 from hpctensor_kernels import Array
 
+#: A rank asks for this many bytes of rows at a time, which bounds what the owner of popular rows holds.
+ROUND_BYTES = 1 << 21
+#: Among this many ranks, a vectorised pass for each beats a search or a sort.
+_FEW = 3
+
 
 class _Router:
     """Turns this rank's index blocks into offsets among the rows of their owners' blocks."""
@@ -33,7 +38,8 @@ class _Router:
         self.shape = [n if r in lookup.varying else 1 for r, n in enumerate(selected.local_shape)]
         self.batch = [r for r in lookup.varying if r in lookup.kept]
         self.order = [*lookup.indexed, *map(lookup.kept.index, (*self.batch, *lookup.carried))]
-        self.members = np.full(mesh.size, self.team.size, np.min_scalar_type(self.team.size))
+        self.seat_type = np.min_scalar_type(mesh.size)  # NumPy sorts short integers by radix.
+        self.members = np.full(mesh.size, self.team.size, self.seat_type)
         for member, rank in enumerate(self.team.ids if mesh.rank is not None else ()):
             self.members[mesh.offset(owners, mesh.positions[rank])] = member
 
@@ -63,23 +69,26 @@ class _Router:
     def locate(self, indices: Sequence[Array], local: bool) -> tuple[Array, Array]:
         """Return each position's offset and, unless all are ``local``, the member that holds it."""
         offsets: Array = None
-        seats: Array = 0
+        seats: Array = None
         for index, dim in zip(indices, self.lookup.indexed, strict=True):
             split = self.table.splits[dim]
             start, stop = self.table.box[dim]
             length: Array = stop - start
             if split.axes and not local and split.extent:
                 starts, stops = np.array(split.ranges)[split.ascending].T
-                part = np.searchsorted(starts[1:], index, "right")
-                seats = seats + np.take(self.table.mesh.offsets(split.axes), split.ascending)[part]
-                index = index - starts[part]
-                length = None if offsets is None else (stops - starts)[part]
+                part = _part_of(index, starts)
+                steps = np.take(self.table.mesh.offsets(split.axes), split.ascending)
+                seat = steps.astype(self.seat_type).take(part)
+                seats = seat if seats is None else seats + seat
+                index = index - starts.take(part)
+                length = None if offsets is None else (stops - starts).take(part)
             elif start:
                 index = index - start
             offsets = index if offsets is None else offsets * length + index
         for r in self.batch:
             offsets = offsets * self.shape[r] + _along(r, len(self.shape), 0, self.shape[r])
-        return self.flat(offsets), None if local else self.flat(self.members[seats])
+        members = None if local else self.flat(self.members.take(0 if seats is None else seats))
+        return self.flat(offsets), members
 
     def flat(self, values: Array) -> Array:
         """List a value for each of this rank's positions, in row-major order."""
@@ -87,6 +96,9 @@ class _Router:
 
     def grouped(self, members: Array) -> tuple[Array, list[int]]:
         """Return the positions sorted by member, without the dropped, and how many each gets."""
+        if self.team.size <= _FEW:
+            groups = [np.flatnonzero(members == member) for member in range(self.team.size)]
+            return np.concatenate(groups), list(map(len, groups))
         counts = np.bincount(members, minlength=self.team.size)[: self.team.size].tolist()
         return np.argsort(members, kind="stable")[: sum(counts)], counts
 
@@ -106,6 +118,16 @@ class _Router:
             return rows[index]
         out = self.table.mesh.backend.empty((len(offsets), *rows.shape[1:]), rows.dtype)
         return np.take(rows, offsets, 0, out, "clip") if out.size else out
+
+
+def _part_of(index: Array, starts: Array) -> Array:
+    """Return which of the ranges with these ascending starts each index lies in."""
+    if len(starts) > _FEW:
+        return np.searchsorted(starts[1:], index, "right")
+    part = np.zeros(index.shape, np.uint8)
+    for start in starts[1:]:
+        part += index >= start
+    return part.astype(np.intp)
 
 
 def _along(dim: int, ndim: int, start: int, stop: int) -> Array:
@@ -146,6 +168,9 @@ def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept) -> Plan:
     axis = lookup.indexed[0]
     in_place = len(indices) == 1 and lookup.varying == tuple(range(axis, axis + len(lookup.listed)))
     in_place = in_place and lookup.carried == [r for r in kept if r is not None]
+    row = math.prod(result.splits[r].longest for r in lookup.carried) * x.dtype.itemsize
+    most = math.prod(result.splits[r].longest for r in lookup.varying)
+    step = max(ROUND_BYTES // (row + 8), 1)
 
     def kernel(block: Array, *given: Array) -> Array:
         positions, local = router.check(given)
@@ -155,11 +180,12 @@ def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept) -> Plan:
             return np.take(block, offsets, axis).reshape(result.local_shape)
         if local:
             return router.read(block, offsets).reshape(shape).transpose(back)
-        order, counts = router.grouped(members)
-        asked, sent = team.all_to_all(offsets[order], counts)
-        answers, _ = team.all_to_all(router.read(block, asked), sent, counts)
-        rows = x.mesh.backend.empty(answers.shape, x.dtype)
-        rows[order] = answers
+        rows = x.mesh.backend.empty((len(offsets), *shape[len(lookup.varying) :]), x.dtype)
+        for start in range(0, most, step):
+            turn = slice(start, start + step)
+            order, counts = router.grouped(members[turn])
+            asked, sent = team.all_to_all(offsets[turn][order], counts)
+            rows[turn][order], _ = team.all_to_all(router.read(block, asked), sent, counts)
         return rows.reshape(shape).transpose(back)
 
     return Plan(kernel, result, [table, *(aligned(i, result) for i in indices)])
@@ -190,7 +216,7 @@ def SCATTER(
     selected = lookup.selected(table, given, axes)
     listing = [axis for r in lookup.listed for axis in selected.splits[r].axes]
     replicas = [axis for axis in listing if axis not in table.tiling.axes]
-    sums = combine is np.add and given[0].dtype == x.dtype != np.float16 and bool(replicas)
+    sums = combine is np.add and given[0].dtype == x.dtype and x.dtype.char not in "e?" and replicas
     if not sums:  # The replicas share out the rows for now, and then collect them.
         table = lookup.deepened(table, replicas)
     router = _Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
@@ -270,7 +296,7 @@ def _summing(write: Write, table: DTensorSpec, replicas: Team) -> Write:
     total = replicas.all_reducer(table.local_shape, table.dtype, np.add)
 
     def add(block: Array, *operands: Array) -> None:
-        mine = np.zeros(block.shape, block.dtype)
+        mine = -np.zeros(block.shape, block.dtype)  # Only -0.0 leaves every float as it is.
         write(mine, *operands)
         block += total(mine)
 

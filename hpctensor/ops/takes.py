@@ -65,7 +65,9 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
     else:
         axis = normalize_axis_index(operator.index(axis), x.ndim)
         places = along(x, [bounded(index, x.shape[axis], mode, "take")], axis)
-    return deliver(places.get(), out, "take")
+    # NumPy asks that `out` can be cast to the operand, and not the other way round.
+    narrower = out is not None and np.can_cast(output(out, "take").dtype, x.dtype)
+    return deliver(places.get(), out, "take", "unsafe" if narrower else "same_kind")
 
 
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
@@ -250,6 +252,13 @@ class Flat:
     def copy(self) -> DTensor:
         """Return the elements as a new 1-D tensor."""
         return reshape(self.base, self.base.size, copy=True)
+
+    def _comparison(compare: Any) -> Any:
+        return lambda self, other: compare(self.copy(), other)
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
 
 SPECIALS["flat"] = Flat

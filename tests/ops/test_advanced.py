@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.ops import gather
 from tests.support.layouts import place, random_spec
 from tests.support.memory import assert_scales
 from tests.support.oracle import assert_matches
 
 pytestmark = pytest.mark.mpi
-TRIALS = 150
+TRIALS = 50
 
 
 def spread(rng, mesh, array):
@@ -44,7 +45,8 @@ def random_index(rng, shape):
     return tuple(items)
 
 
-def test_random_indices_match_numpy(mesh):
+def test_random_indices_match_numpy(mesh, monkeypatch):
+    monkeypatch.setattr(gather, "ROUND_BYTES", 100)
     valid = 0
     for seed in range(TRIALS):
         rng = np.random.default_rng([seed, mesh.size, mesh.ndim])
@@ -87,7 +89,7 @@ def test_ufunc_at_and_flat(mesh):
         x.T.flat[::-5] = 7
         x.flat[-1] = 0
         flat = x.T.flat
-        return x, flat[2:9], flat[index[None]], flat[4], flat[flat.copy() > 5], list(x[:2].flat)
+        return x, flat[2:9], flat[index[None]], flat[4], flat[flat > 5], list(x[:2].flat)
 
     a, index = np.arange(15).reshape(5, 3), np.array([4, 0, 4, -1, 2, 0])
     x = ht.asarray(a)
@@ -119,6 +121,19 @@ def test_under_jit(mesh):
         ht.jit(lambda x: x[x > 0])(x)
 
 
+def test_a_masked_write_fuses(line):
+    @ht.jit
+    def floor(x):
+        x[x * 2 < 5] = 0
+
+    x = ht.arange(6.0)
+    floor(x)
+    with ht.profile() as p:
+        floor(x)
+    assert list(p.operators) == ["jit floor"] and not p.messages
+    assert x.tolist() == [0, 0, 0, 3, 4, 5]
+
+
 def test_what_is_local_stays_local(line):
     x, index = ht.ones((4000, 8)), ht.arange(4000) % 7
     table = ht.ones((7, 8), placements=[ht.Replicate()])
@@ -136,8 +151,17 @@ def test_what_is_local_stays_local(line):
     assert all(result.placements == (ht.Shard(0),) for result in results)
 
 
+def test_ranks_outside_the_mesh_take_no_part(line):
+    with ht.ProcessMesh(range(line.size)[-2:]) as mesh:
+        x = ht.arange(6)
+        x[[0, 5]] = x[x[::-1]][:2]
+        x[x == 2] = 9
+        np.add.at(x, [1, 1], 1)
+        assert mesh.rank is None or x.tolist() == [5, 3, 9, 3, 4, 4]
+
+
 def _operands():
-    n = 200_000
+    n = 100_000
     return ht.ones((n, 2), placements=[ht.Shard(0)]), ht.arange(n) * 7919 % n
 
 

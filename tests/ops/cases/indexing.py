@@ -10,7 +10,7 @@ CASES = [
     case("a[[]], a[True], a[False], a[[2, 0], :, 1], a[:, [1], ..., [0]], a[None, [True, False, True]]", CUBE),
     case("put(a, b, c), put(a, (b[:2], 0), 9), put(a, [], 1)", A, ROWS, floats(6, 5)),
     case("put(a, b, 0), put(a, ~b, a[~b][::-1]), put(a, b[:, 0], np.arange(5)), put(a, (1, b[0]), 4)", A, MASK),
-    case("put(a, a % 9, a), put(a[::-2], [0, 0, 4], [1, 2, 3])", LINE),
+    case("put(a, a % 9, a), put(a[::-2], [0, 0, 4], [1, 2, 3]), put(a[:2], True, [[5, 6]])", LINE),
     case("xp.take(a, b), xp.take(a, b, 1, mode='wrap'), xp.take(a, b * 3, 0, mode='clip'), xp.take(a, -3), xp.take(a, 2, 0)", A, ROWS),
     case("xp.take_along_axis(a, b, 1), xp.take_along_axis(a[:1], b), xp.take_along_axis(a, b[:, :1], 0), xp.take_along_axis(a, b[0], None)", A, PAIRS),
     case("xp.put_along_axis(a, b, c, 1), xp.put_along_axis(a, b[:2, :1], 7, 0)", A, PAIRS, floats(7, 3)),
