@@ -12,6 +12,9 @@ CASES = [
     case("xp.cumulative_sum(a, axis=0, include_initial=True), xp.cumulative_prod(a, axis=1, include_initial=True)", A),
     case("xp.cumulative_sum(a, include_initial=True), xp.cumsum(a), xp.cumsum(b), xp.cumulative_prod(b)", floats(0), floats()),
     case("xp.cumsum(a[::-1], out=b), xp.cumsum(a, out=a)", ints(7), floats(7)),
+    case("xp.maximum.accumulate(a), xp.subtract.accumulate(a, 1), xp.logical_xor.accumulate(a > 0), xp.divide.accumulate(a)", A),
+    case("xp.power.accumulate(a)", [2, 1, 1, 1, -1, 1], raises=ValueError),
+    case("xp.add.accumulate(a, None)", A, raises=ValueError),
     case("xp.cumulative_sum(a)", A, raises=ValueError),
     case("xp.cumsum(a, 2)", A, raises=np.exceptions.AxisError),
 ]  # fmt: skip

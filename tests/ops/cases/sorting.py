@@ -20,6 +20,8 @@ CASES += [
     case(BOTH.format(", 1"), ints(2, 4, 2)),
     case("xp.sort(a[::-1], stable=True), xp.sort_complex(a), xp.argsort(b)", ints(7, dtype="i2"), floats()),
     case("xp.partition(a, 3)[3], xp.sort(xp.argpartition(a, [2, -1])[:2])", floats(7)),
+    case("xp.lexsort((a, b)), xp.lexsort(c), xp.lexsort((c, -c % 2), 0)", ints(9), bools(9), ints(3, 5, high=-6)),
+    case("a.sort(0), a.T.sort(0)", ints(5, 3)),
     case("xp.sort(a, 1)", WILD, raises=np.exceptions.AxisError),
     case("xp.sort(a, kind='bubble')", WILD, raises=ValueError),
     case("xp.argsort(a, order='x')", WILD, raises=ValueError),

@@ -1,0 +1,105 @@
+"""What the table can't show of sorts, searches and scans: balance, memory, traffic and long inputs."""
+
+import numpy as np
+import pytest
+
+import hpctensor as ht
+from hpctensor.sharding import cost
+from hpctensor_kernels.cpu import merge
+from tests.support.memory import assert_scales
+from tests.support.oracle import assert_matches
+
+pytestmark = pytest.mark.mpi
+
+N = 120_000
+
+
+def noise(seed=0, n=N):
+    return np.random.default_rng(seed).normal(size=n)
+
+
+@pytest.mark.parametrize("keys", [np.zeros(4001), np.arange(4001.0)[::-1], noise(n=4001).round()])
+def test_sort_is_balanced_and_stable_whatever_the_keys(line, keys):
+    x = ht.asarray(keys)
+    with ht.profile() as p:
+        ordered = ht.sort(x)
+    assert ordered.spec is x.spec
+    assert p.bytes_received <= x.local.nbytes + 8000
+    assert_matches(ordered, np.sort(keys), exact=True)
+    assert_matches(ht.argsort(x), np.argsort(keys, kind="stable"))
+    assert_matches(ht.sort(x, descending=True), -np.sort(-keys), exact=True)
+    assert_matches(ht.argsort(x, descending=True), np.argsort(-keys, kind="stable"))
+
+
+@pytest.mark.parametrize("dtype", ["f8", "u8"])
+def test_the_compiled_merge_is_stable(monkeypatch, dtype):
+    monkeypatch.setattr(merge, "COMPILED_LENGTH", 0)
+    rng = np.random.default_rng(0)
+    pool = np.array(
+        [0.0, -0.0, np.nan, np.inf, -1, 2] if dtype == "f8" else [0, 3, 2**64 - 1], dtype
+    )
+    for _ in range(200):
+        lengths = rng.integers(0, 9, rng.integers(1, 8)).tolist()
+        runs = np.concatenate([np.sort(rng.choice(pool, n), kind="stable") for n in lengths])
+        assert (
+            merge.merged(runs.copy(), lengths).tobytes() == np.sort(runs, kind="stable").tobytes()
+        )
+
+
+def test_they_run_under_jit(line):
+    def work(xp, x):
+        ordered = xp.sort(x)
+        counts = xp.histogram(x, 4, (-1, 1))[0]
+        ranks = xp.searchsorted(ordered, x)
+        return (
+            xp.cumsum(ordered),
+            xp.argsort(x),
+            ranks,
+            counts,
+            xp.median(x),
+            xp.nanquantile(x, 0.3),
+        )
+
+    traced = ht.jit(lambda x: work(ht, x))
+    for seed in range(2):
+        assert_matches(traced(ht.asarray(noise(seed, 21))), work(np, noise(seed, 21)))
+
+
+def test_many_counts_are_sharded(line, monkeypatch):
+    monkeypatch.setattr(cost, "GATHER_BYTES", 800)
+    bins, weights = (noise(n=50) ** 2 * 100).astype(int), noise(1, 50)
+    counts = ht.bincount(ht.asarray(bins))
+    assert counts.local.size <= counts.size // line.size + 1
+    assert_matches(counts, np.bincount(bins))
+    assert_matches(ht.bincount(ht.asarray(bins), weights), np.bincount(bins, weights))
+    grid = (weights, bins, 13, [(-1, 1), (0, 90)])
+    assert_matches(ht.histogram2d(ht.asarray(weights), *grid[1:]), np.histogram2d(*grid))
+
+
+def test_stones_estimator(line):
+    x = noise(n=60)
+    assert_matches(
+        ht.histogram_bin_edges(ht.asarray(x), "stone"), np.histogram_bin_edges(x, "stone")
+    )
+
+
+WORK = {
+    "sort": lambda x, _: ht.sort(x),
+    "sort of columns": lambda x, _: ht.sort(x.reshape(-1, 40), 0),
+    "argsort": lambda x, _: ht.argsort(x),
+    "argsort of equal keys": lambda x, _: ht.argsort(x * 0),
+    "unique": lambda x, _: ht.unique(x, True, True, True),
+    "searchsorted": lambda x, table: ht.searchsorted(table, x),
+    "searchsorted of one key": lambda x, table: ht.searchsorted(table, x * 0),
+    "median": lambda x, _: ht.median(x),
+    "cumsum": lambda x, _: ht.cumsum(x),
+}
+
+
+@pytest.mark.mpi(min_size=4)
+@pytest.mark.parametrize("name", WORK)
+def test_memory_shrinks_with_more_ranks(name):
+    received = assert_scales(
+        lambda: (ht.asarray(noise()), ht.asarray(np.sort(noise(1)))), WORK[name]
+    )
+    assert name != "cumsum" or received == 3 * 8
