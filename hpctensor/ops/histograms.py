@@ -159,7 +159,7 @@ def _edges(x: DTensor, bins: Any, span: Any, weights: Any) -> Array:
     ends = np.zeros(0, x.dtype) if known else _extremes(x)
     if isinstance(bins, str):
         # On no data, NumPy only checks the name, the range and the absence of weights.
-        np.histogram_bin_edges(ends[:0], bins, span, None if weights is None else ends[:0])  # type: ignore[arg-type]
+        np.histogram_bin_edges(ends[:0], bins, span, None if weights is None else ends[:0])
         np.histogram_bin_edges(ends, 1, span)
         low, high = span if known else ends.tolist() or (0, 1)
         low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
@@ -227,7 +227,7 @@ def histogramdd(
     for column, count, span in zip(columns, bins, spans, strict=True):
         x = column.astype(dtype, copy=False)
         ends = _extremes(x) if span is None and not np.ndim(count) else np.zeros(0, dtype)
-        cuts = np.histogramdd(ends[:, None], [count], [span])[1][0]
+        cuts = np.histogramdd(ends[:, None], [count], None if span is None else [span])[1][0]
         cell = cell * (cuts.size - 1) + (searchsorted(cuts, x, "right") - 1).clip(0, cuts.size - 2)
         inside = inside & (x >= cuts[0]) & (x <= cuts[-1])
         edges.append(cuts)

@@ -74,7 +74,8 @@ def _poisoned(values: DTensor, ordered: DTensor, skip_nan: bool) -> DTensor:
     if skip_nan or ordered.dtype.kind not in "fc":
         return values
     last = _pick(ordered, np.array([-1]))
-    return where(last != last, last, values)
+    values = where(last != last, last, values)
+    return values
 
 
 def _finish(values: DTensor, shape: tuple[int, ...], out: Any, name: str) -> DTensor:
@@ -114,7 +115,9 @@ def _interpolated(ordered: DTensor, n: Any, q: Any, method: str, dtype: Any) -> 
     high, part = _pick(ordered, np.minimum(below + 1, n - 1)), at - below
     low, high = low.astype(dtype, copy=False), high.astype(dtype, copy=False)
     gap = high - low
-    return where(part >= 0.5, high - gap * (1 - part).astype(dtype), low + gap * part.astype(dtype))
+    rise, fall = gap * part.astype(dtype), gap * (1 - part).astype(dtype)
+    values: DTensor = where(part >= 0.5, high - fall, low + rise)
+    return values
 
 
 def _weighted(x: DTensor, axis: Any, weights: Any, q: Any, skip_nan: bool) -> DTensor:

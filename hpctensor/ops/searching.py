@@ -111,7 +111,8 @@ def _interp_sharded(x: DTensor, xp: DTensor, fp: DTensor) -> DTensor:
         # Beside an infinite value, the other end may still give an answer.
         y = where(y == y, y, slope * (x - x1) + y1)
     y = where(((y != y) & (y0 == y1) & (x == x)) | (x <= x0), y0, y)
-    return where(x >= x1, y1, y)
+    result: DTensor = where(x >= x1, y1, y)
+    return result
 
 
 def interp(
@@ -135,8 +136,8 @@ def interp(
         x, xp = x % period, xp % period
         order = argsort(xp)
         xp, fp = xp[order], fp[order]
-        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])  # type: ignore[assignment]
-        fp = np.concatenate([fp[-1:], fp, fp[:1]])  # type: ignore[assignment]
+        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
+        fp = np.concatenate([fp[-1:], fp, fp[:1]])
     whole = xp.size == 1 or (xp.spec.is_replicated and fp.spec.is_replicated)
     y: DTensor = apply(INTERP, x, xp, fp) if whole else _interp_sharded(x, xp, fp)
     y = y if left is None else where(x < xp[0], left, y)

@@ -108,7 +108,7 @@ def unique_counts(x: Any) -> UniqueCountsResult:
 
 
 def unique_inverse(x: Any) -> UniqueInverseResult:
-    """Return the distinct values and the indices that rebuild ``x``. It communicates as :func:`unique` does."""
+    """Return the distinct values and each element's index there. It communicates as :func:`unique` does."""
     return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
 
 
@@ -124,11 +124,11 @@ def isin(
     assume_unique: bool = False,
     invert: bool = False,
     *,
-    kind: str | None = None,
+    kind: Any = None,
 ) -> DTensor:
     """Tell which elements are among others. It sorts those, searches them and fetches the matches."""
     x, table = as_tensors(element, test_elements)
-    np.isin(np.zeros(1, x.dtype), np.zeros(1, table.dtype), kind=kind)  # type: ignore[call-overload]
+    np.isin(np.zeros(1, x.dtype), np.zeros(1, table.dtype), kind=kind)
     if not table.size:
         return full_like(x, bool(invert), bool)
     keys, table = x, flat(table)

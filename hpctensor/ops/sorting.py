@@ -1,4 +1,4 @@
-"""Sorting. Along a sharded dim, ranks sort their blocks, cut them exactly, exchange and merge.
+"""Sorting. Along a sharded dim, ranks cut their blocks exactly, exchange the parts and sort them.
 
 Equal keys are told apart by their position, so every rank ends with its even share of any data.
 """
@@ -21,20 +21,27 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.axes import flip
 from hpctensor_kernels import Array
-from hpctensor_kernels.cpu.merge import merged
+from hpctensor_kernels.cpu import brackets
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
 
 
-def _shares(team: Team, run: Array, lengths: Array) -> list[int]:
+#: On shorter blocks, sorting twice costs less than sampling and loading a kernel.
+BRACKETED_LENGTH = 1 << 17
+#: How many standard deviations of a sample's quantile a bracket reaches to each side.
+BRACKET_REACH = 5
+
+
+def _shares(team: Team, run: Array, lengths: Array, windows: Array = None) -> list[int]:
     """Return how many of this rank's sorted keys go to each member, which holds ``lengths`` of them.
 
     All cuts are sought at once, each within a window of every run. A round tries the weighted
     median of the windows' middles, which rules out at least a quarter of what is left.
+    If ``windows`` are known to hold the cuts, the run need only be sorted within them.
     """
     targets = np.cumsum(lengths)[:-1]
     cuts = np.arange(targets.size)
-    low, high = np.zeros_like(targets), np.full_like(targets, run.size)
+    low, high = np.full((2, targets.size), [[0], [run.size]]) if windows is None else windows
     offer = np.zeros(targets.size, [("key", run.dtype), ("width", np.int64)])
     while True:
         middle, offer["width"] = (low + high) // 2, high - low
@@ -57,6 +64,28 @@ def _shares(team: Team, run: Array, lengths: Array) -> list[int]:
         high = np.where(total >= targets, ahead, high)
 
 
+def _bracketed(team: Team, line: Array, lengths: Array) -> tuple[Array, Array] | None:
+    """Sort a line only around where a sample puts the cuts. Return it, and the cuts' windows.
+
+    If the sample doesn't help or has missed a cut, all members return None.
+    """
+    targets, each = np.cumsum(lengths)[:-1], min(1 << 15, lengths.min() // (8 * team.size))
+    size = each * team.size
+    reach = int(BRACKET_REACH * size**0.5 / 2)
+    if 4 * reach >= each:
+        return None
+    drawn = np.random.default_rng(team.rank).integers(0, line.size, each)
+    sample = np.sort(team.all_gather(line[drawn]), None)
+    places = targets * size // lengths.sum()
+    lows, highs = sample[places - reach], sample[places + reach]
+    if np.isnan(highs[-1]):
+        return None
+    run = brackets.sorted_within(line, lows, highs)
+    windows = np.array([run.searchsorted(lows), run.searchsorted(highs, "right")])
+    starts, stops = team.all_reduce(windows)
+    return (run, windows) if ((starts <= targets) & (targets <= stops)).all() else None
+
+
 def _sorted_block(x: DTensorSpec, block: Array, axis: int, stable: bool) -> Array:
     result = x.mesh.backend.empty(block.shape, block.dtype)
     result[...] = block
@@ -71,10 +100,15 @@ def _line_sorter(
     team, start = Team(x.mesh, x.splits[axis].axes), x.box[axis][0]
     lengths = np.array([b - a for a, b in x.splits[axis].ranges])
 
+    samples = not stable and x.dtype.char in brackets.DTYPES and lengths.min() >= BRACKETED_LENGTH
+
     def values(line: Array) -> Array:
-        run = _sorted_block(x, line, 0, stable)
-        run, counts = team.all_to_all(run, _shares(team, run, lengths))
-        return merged(run, counts)
+        found = _bracketed(team, line, lengths) if samples else None
+        run, windows = found or (_sorted_block(x, line, 0, stable), None)
+        run = team.all_to_all(run, _shares(team, run, lengths, windows))[0]
+        # The stable sort merges runs that are already sorted.
+        run.sort(kind=None if found else "stable")
+        return run
 
     def positions(line: Array) -> Array:
         order = line.argsort(kind="stable")
@@ -164,9 +198,9 @@ def sort(
     """
     (x, axis), stable = _along(a, axis), _is_stable(kind, order, stable)
     if descending:
-        return flip(sort(flip(x, axis) if stable else x, axis, stable=stable), axis).copy()
+        x = flip(x, axis) if stable else x
     result: DTensor = apply(SORT, x, axis=axis, stable=stable)
-    return result
+    return flip(result, axis).copy() if descending else result
 
 
 def argsort(
@@ -183,7 +217,9 @@ def argsort(
     x = as_tensor(a)
     x, axis = _along(x if x.ndim else flat(x), axis)
     result: DTensor = apply(ARGSORT, flip(x, axis) if descending else x, axis=axis)
-    return x.shape[axis] - 1 - flip(result, axis) if descending else result
+    if descending:
+        result = x.shape[axis] - 1 - flip(result, axis)
+    return result
 
 
 def _sort_in_place(

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.ops import sorting
 from hpctensor.sharding import cost
-from hpctensor_kernels.cpu import merge
+from hpctensor_kernels.cpu import brackets
 from tests.support.memory import assert_scales
 from tests.support.oracle import assert_matches
 
@@ -31,19 +32,28 @@ def test_sort_is_balanced_and_stable_whatever_the_keys(line, keys):
     assert_matches(ht.argsort(x, descending=True), np.argsort(-keys, kind="stable"))
 
 
-@pytest.mark.parametrize("dtype", ["f8", "u8"])
-def test_the_compiled_merge_is_stable(monkeypatch, dtype):
-    monkeypatch.setattr(merge, "COMPILED_LENGTH", 0)
+@pytest.mark.parametrize("reach", [5, 0], ids=["hit", "missed"])
+def test_sorting_by_brackets(line, monkeypatch, reach):
+    monkeypatch.setattr(sorting, "BRACKETED_LENGTH", 0)
+    monkeypatch.setattr(sorting, "BRACKET_REACH", reach)
+    x = noise(n=250_001)
+    some_nan, most_nan = np.where(x > 2, np.nan, x), np.where(x > -1, np.nan, x)
+    huge = (x * 1e3).astype("i8").view("u8")
+    for keys in (x, np.sort(x)[::-1], x.round(), x * 0, some_nan, most_nan, huge):
+        assert_matches(ht.sort(ht.asarray(keys)), np.sort(keys), exact=True)
+
+
+def test_overlapping_brackets_hold_their_values_in_sorted_places():
     rng = np.random.default_rng(0)
-    pool = np.array(
-        [0.0, -0.0, np.nan, np.inf, -1, 2] if dtype == "f8" else [0, 3, 2**64 - 1], dtype
-    )
     for _ in range(200):
-        lengths = rng.integers(0, 9, rng.integers(1, 8)).tolist()
-        runs = np.concatenate([np.sort(rng.choice(pool, n), kind="stable") for n in lengths])
-        assert (
-            merge.merged(runs.copy(), lengths).tobytes() == np.sort(runs, kind="stable").tobytes()
-        )
+        values = rng.choice([*range(20), np.nan, np.inf], rng.integers(40))
+        lows = np.sort(rng.integers(0, 20, rng.integers(1, 8))).astype(float)
+        highs = lows + rng.integers(4)
+        made, expected = brackets.sorted_within(values, lows, highs), np.sort(values)
+        within = ((lows <= expected[:, None]) & (expected[:, None] <= highs)).any(1)
+        np.testing.assert_array_equal(made[within], expected[within])
+        np.testing.assert_array_equal(np.sort(made), expected)
+        np.testing.assert_array_equal(made.searchsorted(lows), expected.searchsorted(lows))
 
 
 def test_they_run_under_jit(line):
@@ -85,6 +95,7 @@ def test_stones_estimator(line):
 
 WORK = {
     "sort": lambda x, _: ht.sort(x),
+    "sort of a long line": lambda x, _: ht.sort(ht.concatenate([x] * 5)),
     "sort of columns": lambda x, _: ht.sort(x.reshape(-1, 40), 0),
     "argsort": lambda x, _: ht.argsort(x),
     "argsort of equal keys": lambda x, _: ht.argsort(x * 0),
