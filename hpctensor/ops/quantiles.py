@@ -74,8 +74,8 @@ def _poisoned(values: DTensor, ordered: DTensor, skip_nan: bool) -> DTensor:
     if skip_nan or ordered.dtype.kind not in "fc":
         return values
     last = _pick(ordered, np.array([-1]))
-    values = where(last != last, last, values)
-    return values
+    poisoned: DTensor = where(last != last, last, values)
+    return poisoned
 
 
 def _finish(values: DTensor, shape: tuple[int, ...], out: Any, name: str) -> DTensor:
@@ -113,7 +113,8 @@ def _interpolated(ordered: DTensor, n: Any, q: Any, method: str, dtype: Any) -> 
     if dtype.kind != "f":
         return low  # Integer quantiles are the ends.
     high, part = _pick(ordered, np.minimum(below + 1, n - 1)), at - below
-    low, high = low.astype(dtype, copy=False), high.astype(dtype, copy=False)
+    if low.dtype.kind != "f":  # The gap between two integers may overflow.
+        low, high = low.astype(dtype), high.astype(dtype)
     gap = high - low
     rise, fall = gap * part.astype(dtype), gap * (1 - part).astype(dtype)
     values: DTensor = where(part >= 0.5, high - fall, low + rise)
