@@ -8,11 +8,14 @@ import numpy as np
 
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.state import STATE, user_frame
-from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
+from hpctensor.ops.axes import moveaxis
+from hpctensor.ops.creation import full
 from hpctensor.ops.elementwise import where
+from hpctensor.ops.joining import concatenate
 from hpctensor.ops.reductions import reduced_dims
 from hpctensor.ops.sorting import argsort, sort
+from hpctensor.ops.takes import take, take_along_axis
 from hpctensor.ops.ufunc import deliver
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
@@ -54,9 +57,7 @@ def _as_lines(x: DTensor, dims: tuple[int, ...]) -> DTensor:
 
 def _pick(lines: DTensor, at: Any) -> DTensor:
     """Fetch from each line, at places that are the same for all or else a tensor."""
-    take = FUNCTIONS["take_along_axis" if isinstance(at, DTensor) else "take"]
-    picked: DTensor = take(lines, at, -1)
-    return picked
+    return take_along_axis(lines, at, -1) if isinstance(at, DTensor) else take(lines, at, -1)
 
 
 def _count(lines: DTensor, skip_nan: bool) -> Any:
@@ -146,7 +147,7 @@ def _weighted(x: DTensor, axis: Any, weights: Any, q: Any, skip_nan: bool) -> DT
         raise ValueError("Weights included NaN, inf or were all zero.")
     share = (share / where(valued, total, 1)).astype(q.dtype if q.dtype.kind == "f" else float)
     places = [((share < level) | (share == 0)).sum(-1, keepdims=True) for level in q]
-    at = FUNCTIONS["concatenate"](places, -1).clip(0, lines.shape[-1] - 1)
+    at = concatenate(places, -1).clip(0, lines.shape[-1] - 1)
     return _poisoned(_pick(ordered, at), ordered, skip_nan)
 
 
@@ -164,7 +165,7 @@ def _quantile(
     shape = _reduced_shape(x, dims, keepdims)
     if not x.size:
         shape = shape if skip_nan else levels.shape + shape
-        return _finish(FUNCTIONS["full"](shape, np.nan, model.dtype, mesh=x.mesh), shape, out, name)
+        return _finish(full(shape, np.nan, model.dtype, mesh=x.mesh), shape, out, name)
     if weights is None:
         ordered = sort(_as_lines(x, dims))
         values = _interpolated(
@@ -173,7 +174,7 @@ def _quantile(
         values = _poisoned(values, ordered, skip_nan)
     else:
         values = _weighted(x, axis, weights, levels.ravel(), skip_nan)
-    values = FUNCTIONS["moveaxis"](values.astype(model.dtype, copy=False), -1, 0)
+    values = moveaxis(values.astype(model.dtype, copy=False), -1, 0)
     return _finish(values, levels.shape + shape, out, name)
 
 

@@ -115,7 +115,7 @@ def _cumulative(
     return deliver(result, out, name, "unsafe")
 
 
-def without_nans(a: Any, value: int) -> DTensor:
+def _without_nans(a: Any, value: int) -> DTensor:
     """Return a tensor with a value in place of each NaN."""
     x = as_tensor(a)
     return elementwise.where(x != x, value, x) if x.dtype.kind in "fc" else x
@@ -133,12 +133,12 @@ def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None)
 
 def nancumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> DTensor:
     """Return running sums, counting NaN as zero. It communicates as :func:`cumsum` does."""
-    return _cumulative("nancumsum", np.add, without_nans(a, 0), axis, dtype, out)
+    return _cumulative("nancumsum", np.add, _without_nans(a, 0), axis, dtype, out)
 
 
 def nancumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> DTensor:
     """Return running products, counting NaN as one. It communicates as :func:`cumprod` does."""
-    return _cumulative("nancumprod", np.multiply, without_nans(a, 1), axis, dtype, out)
+    return _cumulative("nancumprod", np.multiply, _without_nans(a, 1), axis, dtype, out)
 
 
 def cumulative_sum(

@@ -11,6 +11,7 @@ from hpctensor.core.operands import as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise import where
+from hpctensor.ops.joining import concatenate
 from hpctensor.ops.sorting import argsort
 from hpctensor_kernels import Array
 
@@ -136,8 +137,8 @@ def interp(
         x, xp = x % period, xp % period
         order = argsort(xp)
         xp, fp = xp[order], fp[order]
-        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
-        fp = np.concatenate([fp[-1:], fp, fp[:1]])
+        xp = concatenate([xp[-1:] - period, xp, xp[:1] + period])
+        fp = concatenate([fp[-1:], fp, fp[:1]])
     whole = xp.size == 1 or (xp.spec.is_replicated and fp.spec.is_replicated)
     y: DTensor = apply(INTERP, x, xp, fp) if whole else _interp_sharded(x, xp, fp)
     y = y if left is None else where(x < xp[0], left, y)

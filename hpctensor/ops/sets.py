@@ -7,9 +7,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
+from hpctensor.ops.axes import moveaxis
 from hpctensor.ops.creation import arange, empty_like, full_like
+from hpctensor.ops.joining import concatenate
+from hpctensor.ops.nonzero import nonzero
 from hpctensor.ops.scans import cumsum
 from hpctensor.ops.searching import searchsorted
 from hpctensor.ops.sorting import argsort, flat, lexsort, sort
@@ -77,12 +79,12 @@ def unique(
         items, shape = flat(x), x.shape
         order = argsort(items) if return_index or return_inverse else None
     else:
-        items, shape = FUNCTIONS["moveaxis"](x, axis, 0), (x.shape[axis],)
+        items, shape = moveaxis(x, axis, 0), (x.shape[axis],)
         rows = items.reshape(len(items), math.prod(items.shape[1:]))
         order = lexsort(rows.T[::-1]) if rows.shape[1] else arange(len(rows), mesh=x.mesh)
     ordered = sort(items) if order is None else items[order]
     first = _firsts(ordered, ordered if order is None else order, equal_nan)
-    results = [FUNCTIONS["moveaxis"](ordered[first], 0, axis or 0) if axis else ordered[first]]
+    results = [moveaxis(ordered[first], 0, axis or 0) if axis else ordered[first]]
     if order is not None and return_index:
         results.append(order[first])
     if order is not None and return_inverse:
@@ -90,7 +92,7 @@ def unique(
         inverse[order] = cumsum(first) - 1
         results.append(inverse if inverse.shape == shape else inverse.reshape(shape, copy=True))
     if return_counts:
-        starts = FUNCTIONS["nonzero"](first)[0]
+        starts = nonzero(first)[0]
         ends = full_like(starts, len(first))
         ends[:-1] = starts[1:]
         results.append(ends - starts)
@@ -142,8 +144,7 @@ def isin(
 
 
 def _joined(*lines: DTensor) -> DTensor:
-    line: DTensor = FUNCTIONS["concatenate"]([flat(line) for line in lines])
-    return line
+    return concatenate([flat(line) for line in lines])
 
 
 def union1d(ar1: Any, ar2: Any) -> DTensor:

@@ -15,11 +15,12 @@ from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.table import FUNCTIONS, SPECIALS
+from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.axes import flip
+from hpctensor.ops.takes import take_along_axis
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu import brackets
 
@@ -266,9 +267,9 @@ def lexsort(keys: Any, axis: int = -1) -> DTensor:
         raise ValueError("lexsort: all keys need to be the same shape")
     if not columns[0].ndim:
         return argsort(columns[0])[0]  # type: ignore[no-any-return]
-    order, take = argsort(columns[0], axis), FUNCTIONS["take_along_axis"]
+    order = argsort(columns[0], axis)
     for key in columns[1:]:
-        order = take(order, argsort(take(key, order, axis), axis), axis)
+        order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
     return order
 
 
