@@ -1,0 +1,257 @@
+"""Each distribution as a function of a draw's lanes. These definitions are part of the stream.
+
+``u`` and ``v`` are open uniforms, from lane 0 unless stated. Work is done in float64, and rounded if
+the result is float32. A rejected element tries again in later lanes, so it disturbs no other.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from hpctensor.random.stream import Bits, Sampler
+from hpctensor_kernels import Array
+
+#: Below this mean, counts are found by inversion.
+_SMALL_MEAN = 10
+_LARGEST_MEAN = 9.2e18
+
+
+def _require(holds: Any, message: str) -> None:
+    if not np.all(holds):
+        raise ValueError(message)
+
+
+def _not_negative(name: str) -> Callable[..., None]:
+    """Return the check of the last parameter. As in NumPy, NaN passes."""
+    return lambda *values: _require(~np.less(values[-1], 0), f"{name} < 0")
+
+
+def _at(places: Array, values: Sequence[Any]) -> list[Any]:
+    return [x[places] if np.ndim(x) else x for x in values]
+
+
+def _until_accepted(bits: Bits, attempt: Callable[..., tuple[Array, Array]], *values: Any) -> Array:
+    """Call ``attempt(bits, turn, *values)``, which gives candidates and a mask of those it rejects."""
+    with np.errstate(all="ignore"):
+        result, rejected = attempt(bits, 0, *values)
+        places, turns = np.flatnonzero(rejected), count(1)
+        while places.size:
+            result[places], rejected = attempt(bits.only(places), next(turns), *_at(places, values))
+            places = places[rejected]
+    return result
+
+
+def _affine(values: Array, loc: Any, scale: Any) -> Array:
+    values *= scale
+    values += loc
+    return values
+
+
+def _normal(bits: Bits, lane: int = 0) -> Array:
+    """The normal quantile of u."""
+    from scipy.special import ndtri
+
+    u = bits.lane(lane)
+    return ndtri(u, out=u)
+
+
+def _exponential(bits: Bits, scale: Any) -> Array:
+    """``-log(u) * scale``."""
+    u = bits.lane(0)
+    return np.multiply(np.log(u, out=u), -scale, out=u)
+
+
+def _laplace(bits: Bits, loc: Any, scale: Any) -> Array:
+    """The quantile of u."""
+    u = bits.lane(0)
+    return _affine(np.copysign(np.log(2 * np.minimum(u, 1 - u)), u - 0.5), loc, scale)
+
+
+def _check_uniform(low: Any, high: Any) -> None:
+    with np.errstate(all="ignore"):
+        width = np.subtract(high, low)
+    if not np.isfinite(width).all():
+        raise OverflowError("high - low range exceeds valid bounds")
+    _require(width >= 0, "high - low < 0")
+
+
+def _gamma_parts(bits: Bits, shape: Any, first: int, stride: int) -> tuple[Array, Any]:
+    """Return g and e such that ``g * exp(e)`` has the gamma distribution, by Marsaglia and Tsang.
+
+    Counting lanes from ``first`` by ``stride``, turn t takes its normal from lane ``2t + 1`` and u
+    from the next. A shape below 1 is raised by 1, and then ``e = log(u) / shape``, from lane 0.
+    """
+
+    def attempt(bits: Bits, turn: int, d: Any) -> tuple[Array, Array]:
+        lane = first + (2 * turn + 1) * stride
+        x = _normal(bits, lane)
+        v = 1 + x / np.sqrt(9 * d)
+        v = v * v * v
+        limit = x * x / 2 + d * (1 - v + np.log(v))
+        return d * v, (v <= 0) | (np.log(bits.lane(lane + stride)) >= limit)
+
+    small = np.less(shape, 1)
+    g = _until_accepted(bits, attempt, shape + small - 1 / 3)
+    with np.errstate(divide="ignore", over="ignore"):
+        return g, np.where(small, np.log(bits.lane(first)) / shape, 0) if small.any() else 0.0
+
+
+def _gamma(bits: Bits, shape: Any, scale: Any) -> Array:
+    g, e = _gamma_parts(bits, shape, 0, 1)
+    return g * np.exp(e) * scale
+
+
+def _check_gamma(shape: Any, scale: Any) -> None:
+    _not_negative("shape")(shape)
+    _not_negative("scale")(scale)
+
+
+def _beta(bits: Bits, a: Any, b: Any) -> Array:
+    """``x / (x + y)`` for gammas from the even and odd lanes, in logs since both may underflow."""
+    from scipy.special import expit
+
+    (g, e), (h, f) = _gamma_parts(bits, a, 0, 2), _gamma_parts(bits, b, 1, 2)
+    return expit(np.log(g / h) + (e - f))
+
+
+def _counts(bits: Bits, mean: Any, small: Any, large: Any, *values: Any) -> Array:
+    """Sample with ``small``, or by turns of ``large``, as each element's mean asks."""
+    result, few = np.empty(bits.size, np.int64), np.broadcast_to(mean < _SMALL_MEAN, bits.size)
+    if (places := np.flatnonzero(few)).size:
+        result[places] = _inverted(bits.only(places).lane(0), small, _at(places, values))
+    if (places := np.flatnonzero(~few)).size:
+        result[places] = _until_accepted(bits.only(places), large, *_at(places, values))
+    return result
+
+
+def _inverted(u: Array, ratio: Callable[..., Any], values: list[Any]) -> Array:
+    """Return the least k whose cumulative mass reaches u. ``ratio(k)`` is mass k over mass k - 1."""
+    result, places = np.zeros(u.size, np.int64), np.arange(u.size)
+    mass, k = ratio(0, *values), 0
+    while (going := np.flatnonzero(u > mass)).size:
+        k += 1
+        places, u, mass, *values = _at(going, [places, u - mass, mass, *values])
+        mass = mass * ratio(k, *values)
+        # Rounding may leave a little of u when the mass has run out.
+        result[places] += mass > 0
+        u = np.where(mass > 0, u, 0)
+    return result
+
+
+def _log_mass(k: Array, mean: Any) -> Array:
+    """Return the log of a Poisson mass, in a form that keeps its digits for huge means."""
+    from scipy.special import gammaln, xlog1py
+
+    direct = k * np.log(mean) - mean - gammaln(k + 1)
+    stirling = k - mean - xlog1py(k, (k - mean) / mean) - np.log(2 * np.pi * k) / 2 - 1 / (12 * k)
+    return np.where(k < 1e4, direct, stirling)
+
+
+def _poisson(bits: Bits, lam: Any) -> Array:
+    """Inversion, or Hörmann's PTRS, whose turn t takes u from lane ``2t`` and v from the next."""
+
+    def attempt(bits: Bits, turn: int, lam: Any) -> tuple[Array, Array]:
+        u, v = bits.lane(2 * turn) - 0.5, bits.lane(2 * turn + 1)
+        b = 0.931 + 2.53 * np.sqrt(lam)
+        a, edge = 0.02483 * b - 0.059, 0.5 - np.abs(u)
+        k = np.floor((2 * a / edge + b) * u + lam + 0.43)
+        height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
+        return k, ~((k >= 0) & (np.log(height) <= _log_mass(k, lam)))
+
+    return _counts(bits, lam, lambda k, lam: lam / k if k else np.exp(-lam), attempt, lam)
+
+
+def _binomial(bits: Bits, n: Any, p: Any) -> Array:
+    """Count the rarer outcome by inversion, or by Hörmann's BTRS with lanes as for ``_poisson``."""
+
+    def ratio(k: int, n: Any, p: Any) -> Any:
+        return (n - k + 1) / k * p / (1 - p) if k else np.exp(n * np.log1p(-p))
+
+    def attempt(bits: Bits, turn: int, n: Any, p: Any) -> tuple[Array, Array]:
+        def weight(k: Any) -> Any:
+            return _log_mass(k, n * p) + _log_mass(n - k, n * (1 - p))
+
+        u, v = bits.lane(2 * turn) - 0.5, bits.lane(2 * turn + 1)
+        spread = np.sqrt(n * p * (1 - p))
+        b = 1.15 + 2.53 * spread
+        a, edge = 0.0248 * b + 0.01 * p - 0.0873, 0.5 - np.abs(u)
+        k = np.floor((2 * a / edge + b) * u + n * p + 0.5)
+        height = v * (2.83 + 5.1 / b) * spread / (a / (edge * edge) + b)
+        fits = np.log(height) <= weight(k) - weight(np.floor((n + 1) * p))
+        return k, ~((k >= 0) & (k <= n) & fits)
+
+    rare = np.minimum(p, 1 - p)
+    k = _counts(bits, n * rare, ratio, attempt, n * 1.0, rare)
+    return np.where(p > 0.5, n - k, k)
+
+
+def _check_binomial(n: Any, p: Any) -> None:
+    _not_negative("n")(n)
+    _require((p >= 0) & (p <= 1), "p < 0, p > 1 or p is NaN")
+
+
+def _as_word(value: Any) -> Array:
+    """Return integers modulo ``2**64``, in a dim so that they wrap without a warning."""
+    return np.array(value % 2**64 if isinstance(value, int) else value, ndmin=1).astype(np.uint64)
+
+
+def _integers(bits: Bits, low: Any, high: Any, endpoint: bool, *limits: int) -> Array:
+    """``low + w % width``, where turn t takes w from lane t, and rejects ``w < 2**64 % width``."""
+
+    def attempt(bits: Bits, turn: int, width: Any) -> tuple[Array, Array]:
+        w = bits.lane(turn, "word")
+        return w - w // width * width, w < -width % width  # A width of 0 stands for 2**64.
+
+    width = _as_word(high) - _as_word(low) + np.uint64(endpoint)
+    values = _until_accepted(bits, attempt, width[0] if width.size == 1 else width)
+    values += _as_word(low)
+    return values
+
+
+def _check_integers(low: Any, high: Any, endpoint: bool, least: int, most: int) -> None:
+    _require(low >= least, f"low is out of bounds for the dtype, which starts at {least}")
+    _require(
+        high <= most + 1 - endpoint, f"high is out of bounds for the dtype, which ends at {most}"
+    )
+    _require(low <= high if endpoint else low < high, "low > high" if endpoint else "low >= high")
+
+
+def _distinct(bits: Bits, high: int) -> Array:
+    """The first distinct values among the draw's integers below ``high``. Only for a whole tensor."""
+    length = bits.size
+    while True:
+        length *= 2
+        values = _integers(bits._replace(length=length), 0, high, False)
+        firsts = np.sort(np.unique(values, return_index=True)[1])
+        if len(firsts) >= bits.size:
+            return values[firsts[: bits.size]]
+
+
+WORDS = Sampler(lambda bits: bits.lane(0, "word"))
+SINGLE = Sampler(lambda bits: bits.lane(0, "single"))
+DOUBLE = Sampler(lambda bits: bits.lane(0, "double"))
+UNIFORM = Sampler(
+    lambda bits, low, high: _affine(bits.lane(0, "double"), low, high - low), _check_uniform
+)
+STANDARD_NORMAL = Sampler(_normal)
+NORMAL = Sampler(
+    lambda bits, loc, scale: _affine(_normal(bits), loc, scale), _not_negative("scale")
+)
+LOGNORMAL = Sampler(lambda *args: np.exp(NORMAL.sample(*args)), _not_negative("sigma"))
+EXPONENTIAL = Sampler(_exponential, _not_negative("scale"))
+LAPLACE = Sampler(_laplace, _not_negative("scale"))
+GAMMA = Sampler(_gamma, _check_gamma)
+CHISQUARE = Sampler(
+    lambda bits, df: _gamma(bits, df / 2, 2.0),
+    lambda df: _require(~np.less_equal(df, 0), "df <= 0"),
+)
+BETA = Sampler(_beta, lambda a, b: _require(~np.less_equal(np.fmin(a, b), 0), "a <= 0 or b <= 0"))
+POISSON = Sampler(
+    _poisson,
+    lambda lam: _require((lam >= 0) & (lam <= _LARGEST_MEAN), "lam < 0, too large or NaN"),
+)
+BINOMIAL = Sampler(_binomial, _check_binomial)
+INTEGERS = Sampler(_integers, _check_integers)
+DISTINCT = Sampler(_distinct)

@@ -1,0 +1,170 @@
+"""A generator's state, and how a call becomes a draw, eagerly or under jit."""
+
+import operator
+import secrets
+import threading
+from collections.abc import Callable, Mapping
+from functools import cache
+from types import NoneType
+from typing import Any, Self
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.comm.mesh import ProcessMesh, default_mesh
+from hpctensor.core.dispatch import apply
+from hpctensor.core.distribute import layout_for, reshard
+from hpctensor.core.operands import as_tensor, first_symbolic, mesh_of
+from hpctensor.core.state import STATE, Symbol
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.dist_attr import DistAttr
+from hpctensor.layout.spec import DTensorSpec, as_shape
+from hpctensor.random.stream import DRAW, DRAW_BITS, Bits, Sampler, Ticket
+from hpctensor.sharding.rule import broadcast_shape
+
+_ALGORITHM = "Philox4x32-10"
+#: One for all generators, so that they can be copied and pickled.
+_lock = threading.RLock()
+
+
+def _on_each_call(function: Callable[[], Any], kind: type = NoneType) -> Any:
+    """Call a function now or, in a trace, on each replay."""
+    return function() if STATE.tracer is None else STATE.tracer.defer(function, kind)
+
+
+class Source:
+    """A key, and the number of the next draw. Every rank holds the same."""
+
+    def __init__(self) -> None:
+        self._next: Ticket | None = None
+        #: For a key that came from no seed, the world's ranks that agreed on it.
+        self._agreed: frozenset[int] | None = None
+
+    def _seed(self, seed: Any) -> None:
+        if seed is None:
+            mesh = default_mesh()
+            _on_each_call(lambda: self._agree(mesh))
+        else:
+            seed = seed.tolist() if isinstance(seed, DTensor) else seed
+            if not isinstance(seed, np.random.SeedSequence):
+                seed = np.random.SeedSequence(seed)
+            self._restart(Ticket(int(seed.generate_state(1, np.uint64)[0]), 0))
+
+    def _restart(self, ticket: Ticket) -> None:
+        _on_each_call(lambda: vars(self).update(_next=ticket, _agreed=None))
+
+    def _agree(self, mesh: ProcessMesh) -> None:
+        self._next = Ticket(Team(mesh).share(secrets.randbits(64))[0], 0)
+        self._agreed = _members(mesh) if mesh.rank is not None else frozenset()
+
+    def _advance(self, mesh: ProcessMesh | None) -> Ticket:
+        if self._next is None:
+            self._agree(mesh or default_mesh())
+        inside = mesh is not None and mesh.rank is not None
+        if mesh and inside and self._agreed is not None and not _members(mesh) <= self._agreed:
+            raise ValueError(
+                f"this generator has no seed, and not all ranks of {mesh} agreed on its key: give it "
+                "a seed, or make it while that mesh is the default"
+            )
+        with _lock:
+            ticket = self._next
+            assert ticket is not None
+            self._next = Ticket(ticket.key, (ticket.draw + 1) % (1 << DRAW_BITS))
+        return ticket
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The key and the number of the next draw, as plain values. It can be set, on any ranks."""
+        if STATE.tracer is not None:
+            raise STATE.tracer.refuse("reading a generator's state")
+        if self._next is None:
+            self._agree(default_mesh())
+        assert self._next is not None
+        return {"bit_generator": _ALGORITHM, **self._next._asdict()}
+
+    @state.setter
+    def state(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict, not {type(state).__name__}")
+        if state.get("bit_generator") != _ALGORITHM or not {"key", "draw"} <= set(state):
+            raise ValueError(f"state must be that of a {_ALGORITHM} generator, not {state}")
+        key, draw = operator.index(state["key"]), operator.index(state["draw"])
+        if key >> 64 or draw >> DRAW_BITS:
+            raise ValueError(
+                f"the key must fit 64 bits and the draw {DRAW_BITS}, unsigned: {state}"
+            )
+        self._restart(Ticket(key, draw))
+
+    def spawn(self, n_children: int) -> list[Self]:
+        """Return independent generators, whose keys are the words of one draw. Nothing communicates."""
+        if operator.index(n_children) < 0:
+            raise ValueError(f"spawn: n_children must be non-negative, not {n_children}")
+        children = [object.__new__(type(self)) for _ in range(n_children)]
+
+        def start() -> None:
+            keys = Bits(self._advance(None), [0], len(children)).lane(0, "word").tolist()
+            for child, key in zip(children, keys, strict=True):
+                child._next, child._agreed = Ticket(key, 0), self._agreed
+
+        _on_each_call(start)
+        return children
+
+    def _draw(
+        self,
+        sampler: Sampler,
+        parameters: tuple[Any, ...],
+        size: Any,
+        dtype: Any,
+        mesh: Any,
+        placements: Any,
+    ) -> DTensor:
+        """Sample a tensor. The parameters are tensors on its mesh, or scalars."""
+        tensors = [x for x in parameters if isinstance(x, DTensor)]
+        natural = broadcast_shape([x.shape for x in tensors])
+        given = placements.shape if isinstance(placements, DTensorSpec) else natural
+        shape = given if size is None else as_shape(size)
+        if broadcast_shape([natural, shape]) != shape:
+            raise ValueError(f"parameters of shape {natural} do not broadcast to the size {shape}")
+        if placements is None:
+            models = (x.spec for x in tensors if x.shape == shape and x.spec.tiling.axes)
+            placements = next((model.replace(partial=()) for model in models), None)
+        spec = layout_for(mesh, placements, shape, dtype, tensors[0].mesh if tensors else None)
+        if tensors and tensors[0].mesh is not spec.mesh:
+            raise ValueError(f"the parameters are on {tensors[0].mesh}, not on {spec.mesh}")
+        ticket = _on_each_call(lambda: self._advance(spec.mesh), Ticket)
+        whole = spec.replace(partial=())
+        made: DTensor = apply(DRAW, ticket, *parameters, sampler=sampler, spec=whole)
+        if spec.partial:
+            return reshard(made, spec, None)
+        return made[()] if size is None and not shape else made
+
+
+@cache
+def _members(mesh: ProcessMesh) -> frozenset[int]:
+    return frozenset(mesh.context.world_ranks[rank] for rank in mesh.ids)
+
+
+def home(mesh: Any, placements: Any, *values: Any) -> ProcessMesh:
+    """Return the mesh that a call's arguments point to."""
+    for named in (mesh, placements):
+        if isinstance(named, DistAttr | DTensorSpec):
+            mesh = named.mesh
+            break
+    found: ProcessMesh = mesh_of(*values) if mesh is None else mesh
+    return found
+
+
+def parameter(value: Any, dtype: Any, mesh: ProcessMesh) -> Any:
+    """Read a parameter as a Python scalar, a traced one, or a tensor. None means any integer dtype."""
+    if isinstance(value, Symbol):
+        if dtype is not float:
+            raise TypeError("this parameter must be an integer, not a float")
+        return value + np.float64(0)  # type: ignore[operator]
+    if dtype is None and isinstance(value, int | np.integer | float):
+        return int(value)
+    if first_symbolic(value) is None and not np.ndim(value):
+        return np.asarray(value).astype(dtype or int, casting="same_kind").item()
+    tensor = as_tensor(value, mesh)
+    if dtype is None and tensor.dtype.kind in "iu":
+        return tensor
+    return tensor.astype(dtype or int, casting="same_kind", copy=False)

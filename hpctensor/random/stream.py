@@ -1,0 +1,105 @@
+"""The stream of random bits, and the operator that gives each rank its part of a draw.
+
+Users store seeds, so this definition never changes:
+
+- The 64-bit key is ``numpy.random.SeedSequence(seed).generate_state(1, uint64)[0]``.
+- A generator numbers its draws from 0. A draw has lanes, each a sequence that is as long as needed.
+- Output ``b`` of a lane is Philox4x32-10 of the 128-bit counter ``b + (draw << 64) + (lane << 112)``.
+  Key, counter and output are split into 32-bit parts with the least significant first.
+- The outputs, end to end, are read as 64-bit words ``w``. The element with the flat, row-major index
+  ``i`` in the global tensor takes ``w[i]``. Its uniform float64 is ``(w[i] >> 11) / 2**53``, and its
+  *open* uniform, which is never 0, is ``(w[i] >> 11 | 1) / 2**53``.
+- For a uniform float32 they are read as 32-bit words ``h``, and the value is ``(h[i] >> 8) / 2**24``.
+
+An element that needs more bits takes the same place in further lanes, as ``samplers`` says.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.core.op import Plan, operator
+from hpctensor.layout.selection import Selection
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split
+from hpctensor_kernels import Array
+from hpctensor_kernels.cpu import philox
+
+DRAW_BITS = 48
+
+
+class Ticket(NamedTuple):
+    """All that tells one draw from another."""
+
+    key: int
+    draw: int
+
+
+class Bits(NamedTuple):
+    """Some elements' share of a draw: runs of ``length`` flat indices, from each of ``starts``."""
+
+    ticket: Ticket
+    starts: Array
+    length: int
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return len(self.starts) * self.length
+
+    def lane(self, number: int, form: str = "open") -> Array:
+        """Return a value for each element: a "word", or a "double", "single" or "open" uniform."""
+        key, draw = self.ticket
+        return philox.runs(form, key, draw | number << DRAW_BITS, self.starts, self.length)
+
+    def only(self, places: Array) -> "Bits":
+        """Return the share of the elements at these places."""
+        rows, columns = np.divmod(places, self.length or 1)
+        return Bits(self.ticket, self.starts[rows] + columns, 1)
+
+
+class Sampler(NamedTuple):
+    """A distribution. Both functions take its parameters, as scalars or one for each element."""
+
+    sample: Callable[..., Array]
+    check: Callable[..., None] = lambda *parameters: None
+
+
+def _bits(ticket: Ticket, spec: DTensorSpec) -> Bits:
+    """Return this rank's share, in runs that are as long as its box allows."""
+    shape, local = spec.shape, spec.local_shape
+    if not math.prod(local):
+        return Bits(ticket, np.zeros(0, np.int64), 0)
+    last = max((dim for dim in range(spec.ndim) if local[dim] != shape[dim]), default=0)
+    starts = np.zeros(1, np.int64)
+    for dim, (start, stop) in enumerate(spec.box[: last + 1]):
+        indices = np.arange(start, stop if dim < last else start + 1)
+        starts = np.add.outer(starts, indices * math.prod(shape[dim + 1 :])).ravel()
+    return Bits(ticket, starts, math.prod(local[last:]))
+
+
+@operator("random")
+def DRAW(ticket: type, *parameters: Any, sampler: Sampler, spec: DTensorSpec) -> Plan:
+    """Sample a tensor, with parameters that broadcast to it."""
+    wanted = []
+    for given in parameters:
+        if isinstance(given, DTensorSpec):
+            walks = Selection.broadcast(given.shape, spec.shape).walks
+            splits = [Split.whole(1) if w.dim is None else spec.splits[w.dim] for w in walks]
+            wanted.append(given.replace(splits=splits))
+    # Ranks check different parts of an array, so they must agree on the verdict.
+    checking = Team(spec.mesh).agreement if any(x.tiling.axes for x in wanted) else nullcontext
+    shape = spec.local_shape
+
+    def kernel(ticket: Ticket, *values: Any) -> Array:
+        with checking():
+            sampler.check(*values)
+        flat = [np.broadcast_to(x, shape).ravel() if np.ndim(x) else x for x in values]
+        made = sampler.sample(_bits(ticket, spec), *flat)
+        return made.astype(spec.dtype, copy=False).reshape(shape)
+
+    return Plan(kernel, spec, wanted, scalar=False)

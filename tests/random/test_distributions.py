@@ -1,0 +1,64 @@
+"""Seeded samples follow their distributions. Other tests show that ranks don't change them."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from hpctensor.random import default_rng, samplers
+from hpctensor.random.stream import Bits, Ticket
+
+N = 100_000
+#: A sampler with its parameters, and SciPy's distribution with its own.
+ROWS = [
+    ("SINGLE", (), "uniform", ()), ("UNIFORM", (-1.0, 3.0), "uniform", (-1, 4)),
+    ("NORMAL", (1.0, 2.0), "norm", (1, 2)), ("LOGNORMAL", (1.0, 0.5), "lognorm", (0.5, 0, np.e)),
+    ("EXPONENTIAL", (3.0,), "expon", (0, 3)), ("LAPLACE", (1.0, 2.0), "laplace", (1, 2)),
+    ("CHISQUARE", (3.0,), "chi2", (3,)), ("INTEGERS", (2, 9, True), "randint", (2, 10)),
+    ("INTEGERS", (0, 3 << 62, False), "uniform", (0, 3.0 * 2**62)),
+    *[("GAMMA", (a, 2.0), "gamma", (a, 0, 2)) for a in (0.05, 1.0, 7.5, 1e12)],
+    *[("BETA", ab, "beta", ab) for ab in ((0.02, 0.5), (2.0, 5.0))],
+    *[("POISSON", (lam,), "poisson", (lam,)) for lam in (0.3, 9.9, 10.0, 150.0, 1e4)],
+    ("POISSON", (1e16,), "norm", (1e16, 1e8)), ("BINOMIAL", (10**16, 0.5), "norm", (5e15, 5e7)),
+    *[("BINOMIAL", x, "binom", x) for x in ((5, 0.4), (20, 0.5), (99, 0.95), (900, 0.8), (10**9, 3e-9))],
+]  # fmt: skip
+
+
+def sample(name, *parameters):
+    return getattr(samplers, name).sample(Bits(Ticket(11, 0), np.zeros(1, int), N), *parameters)
+
+
+@pytest.mark.parametrize(("name", "parameters", "law", "args"), ROWS)
+def test_the_distribution_function_is_met(name, parameters, law, args):
+    from scipy import stats
+
+    values = np.sort(sample(name, *parameters)).astype(float)
+    points = values[::50]
+    found = np.searchsorted(values, points, "right") / N
+    # By the DKW inequality, a right sampler fails this for fewer than 1 seed in 1,000.
+    assert abs(found - getattr(stats, law).cdf(points, *args)).max() < 2 / N**0.5
+
+
+def test_degenerate_parameters():
+    for name, parameters, value in [
+        ("GAMMA", (0.0, 1.0), 0), ("GAMMA", (np.nan, 1.0), np.nan), ("GAMMA", (np.inf, 1.0), np.inf),
+        ("POISSON", (0.0,), 0), ("BINOMIAL", (0, 0.5), 0), ("BINOMIAL", (7, 1.0), 7),
+    ]:  # fmt: skip
+        np.testing.assert_array_equal(sample(name, *parameters), value)
+    assert abs(sample("BETA", 1e-6, 3e-6).mean() - 0.25) < 0.01
+
+
+@pytest.mark.mpi
+def test_choices_and_vectors(line):
+    rng, p = default_rng(0), np.array([0.5, 0, 0.125, 0.375])
+    found = np.bincount(rng.choice(4, 20_000, p=p).numpy()) / 20_000
+    assert abs(found - p).max() < 0.015 and found[1] == 0
+    assert len(set(rng.choice(3200, 200, replace=False).tolist())) == 200
+    weights = np.tile([3.0, 1.0, 0.0], 4000) / 16_000
+    taken = rng.choice(len(weights), 800, False, weights).tolist()
+    kinds = Counter(index % 3 for index in set(taken))
+    assert 550 < kinds[0] < 640 and kinds[0] + kinds[1] == 800
+    cov = [[2, -1], [-1, 1]]
+    for method in ("svd", "cholesky"):
+        x = rng.multivariate_normal([3, 4], cov, 20_000, method=method).numpy()
+        np.testing.assert_allclose([x.mean(0), *np.cov(x.T)], [[3, 4], *cov], atol=0.08)
