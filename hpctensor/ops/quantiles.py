@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.state import STATE, user_frame
@@ -90,7 +91,7 @@ def _reduced_shape(x: DTensor, dims: tuple[int, ...], keepdims: bool) -> tuple[i
 
 def _median(name: str, a: Any, axis: Any, out: Any, keepdims: bool) -> DTensor:
     x, skip_nan = as_tensor(a), name.startswith("nan")
-    dims = reduced_dims(axis, x.ndim)
+    dims = reduced_dims(None if axis is None else normalize_axis_tuple(axis, x.ndim), x.ndim)
     if not x.size:
         return deliver(x.mean(dims, keepdims=keepdims), out, name, "unsafe")
     ordered = sort(_as_lines(x, dims))
