@@ -77,7 +77,7 @@ def plot(path: str, u: Any, v: Any) -> None:
 def main() -> None:
     """Run the solver."""
     parser = console.Parser("cavity", __doc__, plot=True)
-    parser.add_argument("--size", type=console.at_least(17), default=65, help="points a side")
+    parser.add_argument("--size", type=console.at_least(17), default=49, help="points a side")
     parser.add_argument("--steps", type=console.at_least(1), default=1000000, help="at most")
     args = parser.parse_args()
 

@@ -22,8 +22,9 @@ def iterate(
     alpha = rr / (p[INNER] * q[INNER]).sum()
     r[INNER] -= alpha * q[INNER]
     new: ht.DTensor = (r[INNER] * r[INNER]).sum()
-    u[INNER] += alpha * p[INNER]
-    p[INNER] = r[INNER] + new / rr * p[INNER]
+    direction = r[INNER] + new / rr * p[INNER]
+    u[INNER] += alpha * p[INNER]  # Here it joins the last loop, which reads p anyway.
+    p[INNER] = direction
     return new
 
 

@@ -17,11 +17,12 @@ PACKAGES = {"ops": "", "fft": "fft.", "linalg": "linalg.", "random": "random."}
 HEADER = """\
 # Operators
 
-Every function below is `ht.NAME`. Those that NumPy has take its arguments, and NumPy's own call dispatches to them when
-it is given a tensor, except in `random`. `python -m tests.support.operator_table` writes this page from the docstrings.
+Every function below is `ht.NAME`. Those that NumPy has take its arguments, and NumPy's own call
+dispatches to them when it is given a tensor, except in `random`. This page is written from the
+docstrings by `python -m tests.support.operator_table`.
 
-An operator first sums any `Partial` operand that it can't pass on, and moves operands whose layouts don't fit
-together. `ht.profile()` shows what a call really sent.
+An operator first sums any `Partial` operand that it can't pass on, and moves operands whose
+layouts don't fit together. `ht.profile()` shows what a call really sent.
 """
 
 

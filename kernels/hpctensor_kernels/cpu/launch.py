@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ def bind(
     """
     lead = next((item.access for item in kernel.stores if item.combine is None), 0)
     sweeps = [sweep(nest, strides, lead) for nest in nests]
+    kernel = _in_place(kernel, sweeps)
     # Always two loops or more, so that whether rows happen to join compiles nothing new.
     loops = max(2, *(len(nest.shape) for nest in nests))
     motions = tuple(_motion(sweeps, k, dtype.itemsize) for k, dtype in enumerate(kernel.accesses))
@@ -54,6 +56,19 @@ def bind(
                 getattr(np, how)(args[array], call[1 + array], out=args[array])
 
     return run_on_threads
+
+
+def _in_place(kernel: Kernel, sweeps: list[Sweep]) -> Kernel:
+    """Make a store use the very pointer that loads the same elements.
+
+    Given two pointers, LLVM tests at run time whether they overlap, and then takes its scalar loop.
+    """
+    paths = [
+        (dtype, [(s.arrays[k], s.offsets[k], s.strides[k]) for s in sweeps])
+        for k, dtype in enumerate(kernel.accesses)
+    ]
+    stores = (item._replace(access=paths.index(paths[item.access])) for item in kernel.stores)
+    return replace(kernel, stores=tuple(stores))
 
 
 def _motion(sweeps: list[Sweep], access: int, itemsize: int) -> str:
