@@ -3,6 +3,8 @@
 Importing this starts neither MPI nor Numba. See README.md and the docs folder.
 """
 
+# ruff: noqa: F403
+
 import importlib as _importlib
 import typing as _typing
 
@@ -13,7 +15,7 @@ from hpctensor.comm import failure as _failure
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
 from hpctensor.core import borrowed as _borrowed
 from hpctensor.core import table as _table
-from hpctensor.core.borrowed import *  # noqa: F403
+from hpctensor.core.borrowed import *
 from hpctensor.core.distribute import from_local, print0, shard_tensor
 from hpctensor.core.op import GatherWarning
 from hpctensor.core.profile import profile
@@ -26,6 +28,52 @@ from hpctensor.ops.standard import API_VERSIONS as _API_VERSIONS
 from hpctensor.ops.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
 from hpctensor.sharding.cache import cache_info
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
+
+# The table fills the namespace at run time. Type checkers and editors need to be told.
+if _typing.TYPE_CHECKING:
+    from hpctensor import fft as fft
+    from hpctensor import linalg as linalg
+    from hpctensor import random as random
+    from hpctensor import testing as testing
+    from hpctensor.ops.axes import *
+    from hpctensor.ops.casts import *
+    from hpctensor.ops.comparisons import *
+    from hpctensor.ops.convolution import *
+    from hpctensor.ops.creation import *
+    from hpctensor.ops.custom_op import *
+    from hpctensor.ops.diagonals import *
+    from hpctensor.ops.differences import *
+    from hpctensor.ops.dtypes import *
+    from hpctensor.ops.editing import *
+    from hpctensor.ops.einsum import *
+    from hpctensor.ops.elementwise import *
+    from hpctensor.ops.formulas import *
+    from hpctensor.ops.functional import *
+    from hpctensor.ops.grids import *
+    from hpctensor.ops.histograms import *
+    from hpctensor.ops.index_arrays import *
+    from hpctensor.ops.joining import *
+    from hpctensor.ops.local_map import *
+    from hpctensor.ops.memory import *
+    from hpctensor.ops.moments import *
+    from hpctensor.ops.nanreductions import *
+    from hpctensor.ops.nonzero import *
+    from hpctensor.ops.orientation import *
+    from hpctensor.ops.outer import *
+    from hpctensor.ops.padding import *
+    from hpctensor.ops.periodic import *
+    from hpctensor.ops.products import *
+    from hpctensor.ops.quantiles import *
+    from hpctensor.ops.reductions import *
+    from hpctensor.ops.reshaping import *
+    from hpctensor.ops.scans import *
+    from hpctensor.ops.searching import *
+    from hpctensor.ops.sequences import *
+    from hpctensor.ops.sets import *
+    from hpctensor.ops.shorthand import *
+    from hpctensor.ops.sorting import *
+    from hpctensor.ops.splitting import *
+    from hpctensor.ops.takes import *
 
 __version__ = "0.1.0"
 __array_api_version__ = _API_VERSIONS[-1]

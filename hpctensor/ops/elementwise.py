@@ -5,7 +5,7 @@ a compiled call to libm would be slower, or would not give NumPy's bits.
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -228,7 +228,10 @@ for _special, _ufunc in {
     _ufunc.behind(_special)
 SPECIALS.update(pow=_raise, ipow=lambda a, b: _raise(a, b, a), divmod=divmod)
 
-__all__ = ["around", "clip", "divmod", "frexp", "modf", "round", "where"]
-__all__ += [
-    name for name, row in list(globals().items()) if isinstance(row, Ufunc) and name[0].islower()
-]
+if not TYPE_CHECKING:  # Checkers can't compute this list, and without one see every row.
+    __all__ = ["around", "clip", "divmod", "frexp", "modf", "round", "where"]
+    __all__ += [
+        name
+        for name, row in list(globals().items())
+        if isinstance(row, Ufunc) and name[0].islower()
+    ]
