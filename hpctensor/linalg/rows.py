@@ -115,37 +115,30 @@ class Rows:
         return lambda height, width: memory[: height * width].reshape(height, width)
 
     def factor_lu(self, rows: Array) -> tuple[Array, Array, int]:
-        """Overwrite A with L and a unit U such that ``A[:, order] == L @ U``.
+        """Overwrite a dense A with L and a unit U such that ``A[:, order] == L @ U``.
 
         This is LU with partial pivoting of the transpose, so that a pivot is sought within one rank.
         Return the order, L's diagonal and the number of swaps. A zero pivot ends the work.
         """
         from scipy.linalg import get_lapack_funcs
 
-        getrf, n, swaps = get_lapack_funcs("getrf", dtype=rows.dtype), self.extent, 0
-        order, diagonal, buffer = (
-            np.arange(n),
-            np.zeros(n, rows.dtype),
-            self._buffers(n, rows.dtype),
-        )
+        getrf, laswp = get_lapack_funcs(("getrf", "laswp"), dtype=rows.dtype)
+        n, buffer = self.extent, self._buffers(self.extent, rows.dtype)
+        pivots, diagonal = np.arange(n, dtype=np.intc), np.zeros(n, rows.dtype)
         for start, stop, owner, local in self.panels:
             height, owned = stop - start, owner == self.team.rank
-            panel, pivots = buffer(height, n - start), np.empty(height, np.intp)
+            panel = buffer(height, n - start)
             if owned:
                 panel[...] = rows[local, start:]
-                panel.T[...], pivots[:], _ = getrf(panel.T, overwrite_a=True)
-            self.team.broadcast(pivots, owner)
+                panel.T[...], chosen, _ = getrf(panel.T, overwrite_a=True)
+                pivots[start:stop] = start + chosen
+            self.team.broadcast(pivots[start:stop], owner)
             self.team.broadcast(panel, owner)
             diagonal[start:stop] = panel.diagonal()
             if not diagonal[start:stop].all():
                 break
-            sources: dict[int, int] = {}
-            for i, j in enumerate((start + pivots).tolist(), start):
-                if i != j:
-                    sources[i], sources[j] = sources.get(j, j), sources.get(i, i)
-                    swaps += 1
-            to, of = list(sources), list(sources.values())
-            order[to], rows[:, to] = order[of], rows[:, of]
+            if len(rows):
+                laswp(rows.T, pivots, start, stop - 1, overwrite_a=True)
             if owned:
                 rows[local, start:] = panel
             below = rows[local.stop :]
@@ -153,7 +146,10 @@ class Rows:
                 panel[:, :height], below[:, start:stop].T, trans="T", unit_diagonal=True
             ).T
             add_product(below[:, stop:], below[:, start:stop], panel[:, height:], -1)
-        return order, diagonal, swaps
+        order = list(range(n))
+        for i, j in enumerate(pivots.tolist()):
+            order[i], order[j] = order[j], order[i]
+        return np.array(order), diagonal, int((pivots != np.arange(n)).sum())
 
     def factor_cholesky(self, rows: Array) -> None:
         """Overwrite A, of which only the upper triangle counts, with U such that ``A == U^H @ U``."""

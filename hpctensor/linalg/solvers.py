@@ -118,7 +118,8 @@ def SLOGDET(a: DTensorSpec) -> Plan:
         _, diagonal, swaps = rows.factor_lu(deal(block))
         if not diagonal.all():
             return np.zeros((), a.dtype), np.array(-np.inf, dtypes[1])
-        return (-1) ** swaps * np.sign(diagonal).prod(), np.log(abs(diagonal)).sum()
+        signs = np.sign(diagonal) if a.dtype.kind == "c" else np.where(diagonal < 0, -1.0, 1.0)
+        return (-1) ** swaps * signs.prod(), np.log(abs(diagonal)).sum()
 
     return Plan(kernel, tuple(DTensorSpec.replicated(a.mesh, (), dtype) for dtype in dtypes))
 
