@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.jit.tracer import TraceError
 from hpctensor.ops import gather
 from tests.support.layouts import place, random_spec
 from tests.support.memory import assert_scales
@@ -117,7 +118,7 @@ def test_under_jit(mesh):
         assert_matches((fused(x, ht.asarray(index), dt), x), (step(a, index, dt), a))
     with pytest.raises(IndexError):
         fused(x, ht.asarray(np.array([0, 1, 2, 5])), 1.0)
-    with pytest.raises(TypeError, match="mask selects"):
+    with pytest.raises(TraceError, match="mask selects"):
         ht.jit(lambda x: x[x > 0])(x)
 
 
