@@ -60,7 +60,8 @@ def rfftfreq(
 def _rolled(x: Any, axes: Any, sign: int) -> DTensor:
     x = as_tensor(x)
     dims = tuple(range(x.ndim)) if axes is None else as_ints(axes)
-    rolled: DTensor = FUNCTIONS["roll"](x, [sign * (x.shape[dim] // 2) for dim in dims], dims)
+    shifts = [sign * (x.shape[dim] // 2) for dim in dims]
+    rolled: DTensor = FUNCTIONS["roll"](x, shifts, dims) if dims else x.copy()
     return rolled
 
 

@@ -134,17 +134,18 @@ class Picks(Source):
         return _placed(chosen, placements)
 
     def _distinct(self, n: int, k: int, p: DTensor | None, mesh: Any) -> DTensor:
+        first: DTensor
         if p is not None:
             # The first arrivals of a race, in which each item runs at its own rate.
             enough = (p > 0).sum() >= k
             p = apply(PROVIDED, p, enough, message="fewer non-zero entries in p than size")
             times = self._draw(samplers.EXPONENTIAL, (1.0,), n, float, mesh, None)
-            first: DTensor = FUNCTIONS["argsort"](-p / times, kind="stable")[:k]
-            return first
-        if k <= min(_FEW, n // 16):
+            first = FUNCTIONS["argsort"](-p / times, kind="stable")[:k]
+        elif k <= min(_FEW, n // 16):
             whole = DTensorSpec.replicated(mesh, (k,), int)
-            return self._draw(samplers.DISTINCT, (n,), k, int, mesh, whole)
-        first = self._order(n, mesh)[:k]
+            first = self._draw(samplers.DISTINCT, (n,), k, int, mesh, whole)
+        else:
+            first = self._order(n, mesh)[:k]
         return first
 
 

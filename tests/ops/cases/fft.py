@@ -16,7 +16,7 @@ CASES = [
     case("xp.fft.rfftn(a), xp.fft.ifft(a, 2111, 1), xp.fft.fft(a.T, axis=0)", floats(1, 2070)),
     case("xp.fft.fft(a, out=a) is a, xp.fft.irfft(a, 6, out=b) is b", C, R),
     case("xp.fft.fftfreq(7), xp.fft.fftfreq(8, 0.3), xp.fft.fftfreq(1), xp.fft.rfftfreq(7, 2), xp.fft.rfftfreq(np.int8(8))", exact=True),
-    case("xp.fft.fftshift(a), xp.fft.ifftshift(a), xp.fft.fftshift(a, 0), xp.fft.ifftshift(a, (-1,))", R, exact=True),
+    case("xp.fft.fftshift(a), xp.fft.ifftshift(a), xp.fft.fftshift(a, 0), xp.fft.ifftshift(a, (-1,)), xp.fft.fftshift(a, ())", R, exact=True),
     case("xp.fft.fft(a, 0)", R, raises=ValueError),
     case("xp.fft.fft(a, 2.0)", R, raises=TypeError),
     case("xp.fft.fft(a, axis=2)", R, raises=IndexError),
