@@ -14,6 +14,7 @@ from hpctensor.layout.spec import as_dtype
 from hpctensor.ops.creation import asarray
 
 __all__ = [
+    "asanyarray",
     "ascontiguousarray",
     "asfortranarray",
     "from_dlpack",
@@ -48,6 +49,11 @@ def shares_memory(a: Any, b: Any, /, max_work: int | None = None) -> bool:
 def may_share_memory(a: Any, b: Any, /, max_work: int | None = None) -> bool:
     """Tell whether two tensors' bounds overlap. Collective only if one is the host code's memory."""
     return _share(np.may_share_memory, a, b, max_work)
+
+
+def asanyarray(a: Any, dtype: Any = None, order: str | None = None, **options: Any) -> DTensor:
+    """Do what :func:`asarray` does, which communicates only if asked for another layout."""
+    return asarray(a, dtype, order, **options)
 
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:

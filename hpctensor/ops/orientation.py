@@ -1,4 +1,4 @@
-"""Turning and mirroring as views, and asking for a memory order. None of them communicates."""
+"""Turning and mirroring, as views. None of them communicates."""
 
 from typing import Any
 
@@ -7,11 +7,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.axes import flip, moveaxis, ndim, swapaxes
-from hpctensor.ops.creation import array, asarray
 
-__all__ = [
-    "asanyarray", "ascontiguousarray", "asfortranarray", "fliplr", "flipud", "rollaxis", "rot90",
-]  # fmt: skip
+__all__ = ["fliplr", "flipud", "rollaxis", "rot90"]
 
 
 def fliplr(m: Any) -> Any:
@@ -47,18 +44,3 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> DTensor:
     dim = normalize_axis_index(axis, x.ndim)
     before = start if start == x.ndim else normalize_axis_index(start, x.ndim, "start")
     return moveaxis(x, dim, before - (dim < before))
-
-
-def asanyarray(a: Any, dtype: Any = None, order: str | None = None, **options: Any) -> DTensor:
-    """Do what :func:`asarray` does, which communicates only if asked for another layout."""
-    return asarray(a, dtype, order, **options)
-
-
-def ascontiguousarray(a: Any, dtype: Any = None) -> DTensor:
-    """Return a C-ordered tensor of at least one dim, copying if need be. Nothing communicates."""
-    return array(a, dtype, copy=None, order="C", ndmin=1)
-
-
-def asfortranarray(a: Any, dtype: Any = None) -> DTensor:
-    """Return an F-ordered tensor of at least one dim, copying if need be. Nothing communicates."""
-    return array(a, dtype, copy=None, order="F", ndmin=1)
