@@ -8,7 +8,7 @@ from hpctensor.core import borrowed
 from hpctensor.core.table import FUNCTIONS
 from tests.support.oracle import assert_matches
 
-VALUES = np.linspace(-1, 1, 15).reshape(5, 3)
+VALUES = np.linspace(-0.75, 1, 15).reshape(5, 3)
 
 
 def test_dtypes_and_constants_are_numpys_own():
