@@ -15,10 +15,12 @@ from hpctensor.comm import failure as _failure
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
 from hpctensor.core import borrowed as _borrowed
 from hpctensor.core import table as _table
+from hpctensor.core.autograd import enable_grad, grad, no_grad, value_and_grad
 from hpctensor.core.borrowed import *
 from hpctensor.core.distribute import from_local, print0, shard_tensor
 from hpctensor.core.op import GatherWarning
 from hpctensor.core.profile import profile
+from hpctensor.core.recompute import recompute
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit import jit
 from hpctensor.layout.dist_attr import DistAttr, dims_mapping_to_placements
@@ -83,7 +85,8 @@ ndarray = DTensor
 __all__ = [
     "DTensor", "DTensorSpec", "DistAttr", "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
     "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
-    "from_local", "init_mesh", "jit", "ndarray", "print0", "profile", "shard_tensor",
+    "enable_grad", "from_local", "grad", "init_mesh", "jit", "ndarray", "no_grad", "print0",
+    "profile", "recompute", "shard_tensor", "value_and_grad",
 ]  # fmt: skip
 __all__ += sorted([*_table.FUNCTIONS, *_borrowed.__all__])
 globals().update(_table.FUNCTIONS)

@@ -6,6 +6,7 @@ decide that, and they are equal on all ranks; whether the other is still alive i
 """
 
 from collections.abc import Callable
+from typing import Any
 
 
 class Contents:
@@ -34,7 +35,7 @@ class Contents:
 class Buffer:
     """The identity of an array's memory, equal in meaning on all ranks."""
 
-    __slots__ = ("contents", "dense", "foreign", "parent", "plain", "tied")
+    __slots__ = ("contents", "dense", "foreign", "parent", "plain", "saved", "tied")
 
     def __init__(self, *, foreign: bool = False, dense: bool = True) -> None:
         self.contents = Contents()
@@ -44,6 +45,8 @@ class Buffer:
         self.dense = dense
         self.parent: Buffer | None = None
         self.tied = False
+        #: The values that autograd has saved from this family of buffers, as a mapping's keys.
+        self.saved: Any = None
         #: Nothing about this buffer needs more than dispatch's fast path.
         self.plain = dense
 

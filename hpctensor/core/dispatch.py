@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.moves import mover
+from hpctensor.core import tape
 from hpctensor.core.buffer import UNSHARED
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.profile import attributed
@@ -22,12 +23,21 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
     """Run an operator, and return its new tensor or tuple of tensors."""
     if WATCHERS and (tracer := STATE.tracer) is not None:
         operands = tuple(map(tracer.adopt, operands))
-        return tracer.record(apply, op, prepare(op, operands, static), operands, static)
-    plan = prepare(op, operands, static)
-    blocks = [x._local if isinstance(x, DTensor) else x for x in operands]
-    return results(
-        plan, operands, attributed(op.name, plan.run, *blocks) if WATCHERS else plan.run(*blocks)
-    )
+        made = tracer.record(apply, op, prepare(op, operands, static), operands, static)
+    else:
+        plan = prepare(op, operands, static)
+        blocks = [x._local if isinstance(x, DTensor) else x for x in operands]
+        made = results(
+            plan,
+            operands,
+            attributed(op.name, plan.run, *blocks) if WATCHERS else plan.run(*blocks),
+        )
+    if STATE.recording:
+        for x in operands:
+            if isinstance(x, DTensor) and not x._buffer.plain:
+                tape.record(op, operands, static, made)
+                break
+    return made
 
 
 def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
@@ -37,18 +47,23 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
     """
     if not target._writeable:
         raise ValueError(f"{op.name}: the destination is read-only")
-    operands = (target, *operands)
-    if WATCHERS and (tracer := STATE.tracer) is not None:
-        operands = tuple(map(tracer.adopt, operands))
-        tracer.record(mutate, op, prepare(op, operands, static), operands, static)
-        return
-    plan = prepare(op, operands, static)
-    blocks = [x._local if isinstance(x, DTensor) else x for x in operands]
-    if WATCHERS:
-        attributed(op.name, plan.run, *blocks)
+    tracer = STATE.tracer if WATCHERS else None
+    operands = (
+        (target, *operands) if tracer is None else tuple(map(tracer.adopt, (target, *operands)))
+    )
+    target, plan = operands[0], prepare(op, operands, static)
+    commit = tape.record_mutation(op, operands, static) if STATE.recording else None
+    if not target._buffer.plain:
+        tape.protect(target._buffer, target._geometry, STATE.recording)
+    if tracer is not None:
+        tracer.record(mutate, op, plan, operands, static)
     else:
-        plan.run(*blocks)
-    target._shared().written()
+        attributed(
+            op.name, plan.run, *[x._local if isinstance(x, DTensor) else x for x in operands]
+        )
+        target._shared().written()
+    if commit is not None:
+        commit()
 
 
 def prepare(op: Op, operands: Sequence[Any], static: dict[str, Any]) -> Plan:
@@ -144,7 +159,7 @@ def settle(tensor: DTensor) -> None:
         STATE.tracer.settle(tensor)
     else:
         tensor._require_values("using a tensor")
-        block = attributed("sum of Partial", mover(spec, whole), tensor._local)
+        block = attributed("sum of Partial", mover(spec, whole, copy=True), tensor._local)
         tensor._local = in_order(block, whole, tensor._geometry.order) if tensor._view else block
     tensor._spec = whole
 
@@ -188,7 +203,7 @@ def binary_entry(op: Op, general: Callable[[Any, Any], Any]) -> Callable[[Any, A
         result._local = plan.run(x, y)
         result._spec = plan.result
         result._buffer = UNSHARED
-        result._view = None
+        result._view = result._track = None
         return result
 
     return entry

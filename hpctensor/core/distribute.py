@@ -53,6 +53,14 @@ def RESHARD(source: DTensorSpec, *, spec: DTensorSpec) -> Plan:
     return Plan(mover(source, spec, copy=True), spec, scalar=False, trusted=True, everywhere=True)
 
 
+# Backward gives every gradient the layout of its tensor, so only a change of mesh needs undoing.
+RESHARD.differentiate(
+    source=lambda g, source_spec: (
+        g if g.mesh is source_spec.mesh else g.reshard(source_spec.replace(partial=()))
+    )
+)
+
+
 def reshard(tensor: DTensor, placements: Any, mesh: ProcessMesh | None) -> DTensor:
     """See :meth:`DTensor.reshard`."""
     spec = layout_for(mesh, placements, tensor.shape, tensor.dtype, tensor.mesh)
@@ -61,7 +69,11 @@ def reshard(tensor: DTensor, placements: Any, mesh: ProcessMesh | None) -> DTens
 
 
 def shard_tensor(
-    array: Any, mesh: ProcessMesh | None = None, placements: Placements | None = None
+    array: Any,
+    mesh: ProcessMesh | None = None,
+    placements: Placements | None = None,
+    *,
+    requires_grad: bool = False,
 ) -> DTensor:
     """Make a tensor from a global value that every rank passes. Each keeps a copy of its part.
 
@@ -74,12 +86,14 @@ def shard_tensor(
     mesh : ProcessMesh, optional
     placements : sequence of placements or DistAttr, optional
         By default the leading dims are sharded.
+    requires_grad : bool, optional
     """
     if not isinstance(array, DTensor):
         layout = mesh if isinstance(mesh, DistAttr | DTensorSpec) else placements
         known = layout.mesh if isinstance(layout, DistAttr | DTensorSpec) else mesh
         array = replicated(array, _mesh_for(known, None))
-    return reshard(array, placements, mesh)
+    result = reshard(array, placements, mesh)
+    return result.requires_grad_() if requires_grad else result
 
 
 def from_local(

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import CO_VARARGS
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.comm.collectives import Team
 from hpctensor.comm.moves import mover
+from hpctensor.core.derivative import Derivative
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.layout.geometry import Geometry
@@ -96,6 +98,22 @@ class Op:
         code, first = planner.__code__, planner.__code__.co_argcount
         static = code.co_varnames[first : first + code.co_kwonlyargcount]
         self.info = RuntimeSchemaInfo(1 << 62, static)
+        #: As the planner names them. Those that it takes as ``*args`` are a, b and c.
+        self.operand_names = (*code.co_varnames[:first], *"abc" * bool(code.co_flags & CO_VARARGS))
+        self.derivatives: list[Derivative] = []
+
+    def differentiate(self, **functions: Callable[..., Any]) -> None:
+        """Declare a gradient for each named operand. See :class:`Derivative` for the functions."""
+        for name, function in functions.items():
+            self.derivatives.append(
+                Derivative.of(function, (self.operand_names.index(name),), False)
+            )
+
+    def differentiate_jointly(self, function: Callable[..., Any], *names: str) -> None:
+        """Declare one function that returns the gradients of the named operands, by default of all."""
+        self.derivatives.append(
+            Derivative.of(function, tuple(map(self.operand_names.index, names)), True)
+        )
 
     def plan(self, schema: OpSchema) -> Plan:
         """Make the plan for a schema, ready to run."""

@@ -1,11 +1,11 @@
-"""What is watching dispatch on this thread: a tracer or a profile."""
+"""The state of this thread that dispatch depends on: its tracer, profile and grad mode."""
 
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+from contextlib import ContextDecorator, contextmanager
+from types import FrameType, NoneType
 from typing import Any, Protocol
 
 
@@ -41,10 +41,32 @@ class Tracer(Protocol):
         """Return the error for something that needs values, which a trace doesn't have."""
 
 
+class GradMode(ContextDecorator):
+    """A context, or decorator, in which this thread records gradients or doesn't."""
+
+    def __init__(self, recording: bool) -> None:
+        self._recording, self._before = recording, list[bool]()
+
+    def _recreate_cm(self) -> "GradMode":
+        return GradMode(self._recording)  # A decorated function may run on several threads.
+
+    def __enter__(self) -> None:
+        self._before.append(STATE.recording)
+        STATE.recording = self._recording
+
+    def __exit__(self, *exception: object) -> None:
+        STATE.recording = self._before.pop()
+
+
 class _State(threading.local):
     tracer: Tracer | None = None
     #: The operator that is running, while a profile is open.
     operator: str | None = None
+    recording = True
+    #: For ht.recompute: who is told of each saved value and of each draw, and the draws to repeat.
+    keeper: Callable[[Any], None] | None = None
+    draw_logs: tuple[Callable[[Any], None], ...] = ()
+    replayed_draws: Iterator[Any] | None = None
 
 
 STATE = _State()
@@ -66,6 +88,21 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
     finally:
         WATCHERS.remove(tracer)
         STATE.tracer = previous
+
+
+def on_each_call(change: Callable[[], Any], kind: type = NoneType) -> Any:
+    """Change some state, such as a random generator's, and return the ``kind`` of value that gives.
+
+    A jitted function does it on each replay. ht.recompute's second call only gets the value again.
+    """
+    if STATE.tracer is not None:
+        return STATE.tracer.defer(lambda: on_each_call(change, kind), kind)
+    value = change() if STATE.replayed_draws is None else next(STATE.replayed_draws, STATE)
+    if value is STATE:
+        raise RuntimeError("ht.recompute: the second call draws more random numbers than the first")
+    for log in STATE.draw_logs:
+        log(value)
+    return value
 
 
 def user_frame() -> tuple[FrameType, int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.buffer import UNSHARED, Buffer
+from hpctensor.core.gradient_methods import GradientMethods
 from hpctensor.core.methods import ArrayMethods
 from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.table import SPECIALS, counterpart
@@ -29,21 +30,26 @@ class View(NamedTuple):
     base: "DTensor | None" = None
     selection: Selection | None = None
     writeable: bool = True
+    #: For a view of a base that is no selection, how gradients take it again: see Alias.
+    again: Any = None
 
 
-class DTensor(ArrayMethods):
+class DTensor(ArrayMethods, GradientMethods):
     """An array that is spread over the ranks of a mesh, with NumPy's attributes and methods.
 
     Make one with a creation function, ``shard_tensor`` or ``from_local``. Every rank of the mesh
     must make the same calls on it; attributes, ``repr`` and ``str`` never communicate.
     """
 
-    __slots__ = ("__weakref__", "_buffer", "_local", "_spec", "_view")
+    __slots__ = ("__weakref__", "_buffer", "_local", "_spec", "_track", "_view")
 
     _local: Array  # None in a stand-in that a trace made.
     _spec: DTensorSpec
     _buffer: Buffer
     _view: View | None
+    _track: Any  # The history, if this tensor owns its buffer and requires a gradient.
+    #: Whether recorded writes are refused, as they are for parameters.
+    _guarded = False
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make a DTensor with shard_tensor, from_local or a function such as zeros")
@@ -152,7 +158,7 @@ class DTensor(ArrayMethods):
         return self._local
 
     def reshard(
-        self, placements: Placements | None = None, mesh: ProcessMesh | None = None
+        self, placements: Placements | DTensorSpec | None = None, mesh: ProcessMesh | None = None
     ) -> "DTensor":
         """Return a copy with other placements, and their default ranges. Collective over both meshes.
 
@@ -246,7 +252,8 @@ class DTensor(ArrayMethods):
         return self.copy("K")
 
     def __deepcopy__(self, memo: object) -> "DTensor":
-        return self.copy("K")
+        copy = self.detach().copy("K") if self.requires_grad else self.copy("K")
+        return copy.requires_grad_(self.requires_grad and self.is_leaf)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a DTensor can't be pickled: pickle t.numpy() or t.local instead")
@@ -350,4 +357,5 @@ def wrap(
     tensor._spec = spec
     tensor._buffer = buffer
     tensor._view = view
+    tensor._track = None
     return tensor

@@ -104,6 +104,9 @@ class Alias(NamedTuple):
     spec: DTensorSpec
     geometry: Geometry
     block: Callable[[Array], Array]
+    #: For gradients: "reshape"; or a function and its further arguments, which take this view of
+    #: any tensor, writable; or None if the view has no gradient.
+    again: str | tuple[Any, ...] | None
     restore: Callable[[Array], Array] | None = None
 
 
@@ -115,7 +118,7 @@ def alias(source: DTensor, how: Alias) -> DTensor:
     buffer = origin if how.restore is None else Buffer(dense=contiguous)
     if how.geometry.permuted:
         buffer.plain = False
-    view = View(how.geometry, source, None, source._writeable)
+    view = View(how.geometry, source, None, source._writeable, how.again)
     if source._local is None:
         if STATE.tracer is None:
             source._require_values("taking a view")

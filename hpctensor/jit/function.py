@@ -7,16 +7,17 @@ from typing import Any
 
 from hpctensor.comm.mesh import known_default
 from hpctensor.comm.runtime import enabled
-from hpctensor.core.state import STATE, WATCHERS, tracing
+from hpctensor.core.captures import Path, tensors_reached
+from hpctensor.core.state import STATE, WATCHERS, GradMode, tracing
 from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import refill, repack, unpack
 from hpctensor.core.views import read_only
-from hpctensor.jit.captures import Path, tensors_reached
+from hpctensor.jit.adjoint import Adjoint
 from hpctensor.jit.program import Program
 from hpctensor.jit.signature import FLOATS, Static, describe
 from hpctensor.jit.steps import Access, Slots, fetcher
 from hpctensor.jit.symbols import TracedScalar
 from hpctensor.jit.tracer import Tracer
-from hpctensor.jit.trees import refill, repack, unpack
 
 _MOST_SIGNATURES = 256
 
@@ -58,6 +59,7 @@ class Trace:
                 if (now := unpack(made))
                 and (now[0] != keys or any(a is not b for a, b in zip(now[1], items, strict=True)))
             ]
+            self._adjoint = Adjoint(tracer, self._outputs) if tracer.leaves else None
         # Every way to an input is watched, so that rebinding any one of them is noticed.
         slots = {id(tensor): slot for slot, tensor in tracer.captured}
         watched = [
@@ -69,7 +71,10 @@ class Trace:
         ]
         self._blank = [None] * (tracer.size - len(inputs))
         self._captured_key = self._capture([None] * tracer.size, seen)
-        self._program = Program(tracer, self._outputs)
+        self._program = Program(
+            tracer, self._outputs + (self._adjoint.kept if self._adjoint else [])
+        )
+        tracer.close()
         del self._tracer, self._given, self._containers
 
     def _stand_in(self, entries: Iterator[tuple[int, Any]]) -> Any:
@@ -127,7 +132,14 @@ class Trace:
 
     def replay(self, slots: Slots) -> Any:
         """Do the call, with its changes to the containers and variables that hold tensors."""
-        self._program(slots)
+        self._program.start(slots)
+        if self._adjoint is None:
+            self._program.finish(slots)
+        else:
+            edges = self._adjoint.edges(slots)
+            with GradMode(False):
+                self._program.finish(slots)
+            self._adjoint.attach(slots, edges)
         for slot, keys, fetchers in self._refills:
             refill(slots[slot], keys, [fetch(slots) for fetch in fetchers])
         for path, fetch in self._rebinds:
@@ -164,7 +176,7 @@ def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..
                 Static(v) if at in fixed else v
                 for at, v in zip((*range(len(args)), *names), values, strict=True)
             )
-        key: list[Any] = [known_default(), names]
+        key: list[Any] = [known_default(), STATE.recording, names]
         inputs: list[Any] = []
         seen: dict[int, int] = {}
         describe(values, key, inputs, seen, values)

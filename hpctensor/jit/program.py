@@ -8,18 +8,21 @@ from itertools import combinations
 import numpy as np
 
 from hpctensor.core.buffer import Buffer
+from hpctensor.core.dispatch import mutate
 from hpctensor.core.profile import attributed
 from hpctensor.core.state import WATCHERS
+from hpctensor.core.tape import protect
 from hpctensor.jit.fusion import fuse
 from hpctensor.jit.lowering import FusedRun, like_stand_in
 from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher
 from hpctensor.jit.tracer import Tracer
+from hpctensor.layout.geometry import Geometry
 
 
 class Program:
     """Replays a trace on the slots of one call. ``outputs`` are needed afterwards."""
 
-    def __init__(self, tracer: Tracer, outputs: Sequence[Access]) -> None:
+    def __init__(self, tracer: Tracer, outputs: Sequence[Access], *, checked: bool = True) -> None:
         self.name = f"jit {tracer.name}"
         units = fuse(tracer.steps)
         touched = [unit.reads + unit.writes + unit.results for unit in units]
@@ -29,10 +32,10 @@ class Program:
         escaping = {buffer for buffer, count in users.items() if count > 1}
         last_use = {access.slot: at for at, accesses in enumerate(touched) for access in accesses}
         kept = {access.slot for access in outputs}
-        self._actions: list[tuple[Action, bool, list[int]]] = [
-            (action, False, []) for action in tracer.prelude
-        ]
-        if pairs := _unseen_aliases(tracer):
+        self._prelude = tracer.prelude
+        self._actions: list[tuple[Action, bool, list[int]]] = []
+        self._writes = _writes_to_inputs(tracer) if checked else []
+        if checked and (pairs := _unseen_aliases(tracer)):
             self._actions.append((partial(_check_apart, tracer.name, pairs), False, []))
         made = {result.slot for unit in units for result in unit.results} - kept
         for at, unit in enumerate(units):
@@ -42,8 +45,16 @@ class Program:
             elif not (fused := FusedRun(unit, escaping)).idle:
                 self._actions.append((fused, True, dead))
 
-    def __call__(self, slots: Slots) -> None:
-        """Do the work."""
+    def start(self, slots: Slots) -> None:
+        """Fill the slots that involve no tensor work."""
+        for action in self._prelude:
+            action(slots)
+
+    def finish(self, slots: Slots) -> None:
+        """Do the work. Its steps are not recorded one by one, so the caller turns recording off."""
+        for slot, region, recorded in self._writes:
+            if (buffer := slots[slot]._buffer).saved or buffer.tied:
+                protect(buffer, region, recorded)
         for action, fused, dead in self._actions:
             if fused and WATCHERS:
                 attributed(self.name, action, slots)
@@ -66,6 +77,18 @@ def _eager(step: Step) -> Action:
                 slots[slot] = like_stand_in(tensor, model)
 
     return action
+
+
+def _writes_to_inputs(tracer: Tracer) -> list[tuple[int, Geometry | None, bool]]:
+    """Return the slot, region and grad mode of each write to memory that autograd may have saved."""
+    found = []
+    for step in tracer.steps:
+        for write in step.writes if step.function is mutate else ():
+            related = [a for a in tracer.inputs if a.buffer.family is write.buffer.family]
+            if related:
+                region = write.geometry if related[0].buffer is write.buffer else None
+                found.append((related[0].slot, region, step.recorded))
+    return list(dict.fromkeys(found))
 
 
 def _unseen_aliases(tracer: Tracer) -> list[tuple[int, int]]:

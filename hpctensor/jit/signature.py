@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor.core.operands import mesh_of, replicated
 from hpctensor.core.tensor import DTensor
-from hpctensor.jit.trees import unpack
+from hpctensor.core.trees import unpack
 from hpctensor.sharding.schema import static_key
 
 FLOATS = (float, complex, np.inexact)
@@ -66,10 +66,21 @@ def _tensor_key(tensor: DTensor, seen: dict[int, int]) -> tuple[Any, ...]:
     if tensor._local is None:
         tensor._require_values("passing a tensor")
     view, buffer = tensor._view, tensor._shared()
-    base = view.base if view and view.selection else tensor
-    assert base is not None
-    owner = tensor.base
-    related = (tensor, base, tensor if owner is None else owner, buffer)
-    aliasing = tuple([seen.setdefault(id(item), len(seen)) for item in related])
-    layout = view and (view.selection, view.writeable, base._view and base._view.geometry)
-    return type(tensor), base._spec, layout, aliasing, buffer.dense, buffer.foreign, buffer.tied
+    aliasing = seen.setdefault(id(tensor), len(seen)), seen.setdefault(id(buffer), len(seen))
+    layout = view and (
+        view.geometry,
+        view.selection,
+        view.again,
+        view.writeable,
+        None if view.base is None else _tensor_key(view.base, seen),
+    )
+    return (
+        type(tensor),
+        tensor._spec,
+        layout,
+        aliasing,
+        buffer.dense,
+        buffer.foreign,
+        buffer.tied,
+        tensor._track is None,
+    )

@@ -86,6 +86,8 @@ class Step:
     results: list[Access] = field(default_factory=list)
     writes: list[Access] = field(default_factory=list)
     plan: Plan | None = None
+    #: Whether gradients were being recorded, which decides what a write does to saved values.
+    recorded: bool = True
 
     @property
     def reads(self) -> list[Access]:

@@ -7,11 +7,13 @@ from typing import Any
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import mutate, results, settle
 from hpctensor.core.op import Op, Plan
-from hpctensor.core.state import user_frame
-from hpctensor.core.tensor import DTensor, View, wrap
+from hpctensor.core.state import STATE, user_frame
+from hpctensor.core.tape import Leaf, Track, set_track
+from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.core.views import select
 from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher
 from hpctensor.jit.symbols import TracedScalar
+from hpctensor.layout.spec import DTensorSpec
 
 
 class TraceError(RuntimeError):
@@ -36,6 +38,8 @@ class Tracer:
         self.captured: list[tuple[int, DTensor]] = []
         #: The accesses of whole inputs.
         self.inputs: list[Access] = []
+        #: For each input that requires a gradient, by slot, where the trace's own tape ends.
+        self.leaves: dict[int, Leaf] = {}
         self.size = len(inputs)
         self._given = {id(x): slot for slot, x in reversed(list(enumerate(inputs)))}
         self._stand_ins: dict[int, tuple[DTensor, DTensor]] = {}
@@ -62,20 +66,33 @@ class Tracer:
     def _stand_in(self, real: DTensor, slot: int) -> DTensor:
         if id(real) in self._stand_ins:
             return self._stand_ins[id(real)][0]
-        view = real._view
-        if view is not None and view.selection is not None and view.base is not None:
-            # Views of a view are taken from its base, so the trace must start from there too.
+        view, base = real._view, None
+        if view is not None and view.base is not None:
+            # Views of a view are taken from its base, and its history is its owner's.
             at = self._new_slot()
             self.prelude.append(lambda slots: slots.__setitem__(at, slots[slot]._view.base))
-            made = select(self._stand_in(view.base, at), view.selection)
+            base = self._stand_in(view.base, at)
+        if view is not None and base is not None and view.selection is not None:
+            made = select(base, view.selection)
             made._view = made._view and made._view._replace(writeable=view.writeable)
         else:
-            described = view and View(view.geometry, writeable=view.writeable)
+            described = view and view._replace(base=base)
             made = wrap(None, real._spec, type(real), self._buffer(real._shared()), described)
             self._slots[id(made)] = slot, made
             self.inputs.append(self.access(made))
+            if real._track is not None:
+                self.leaves[slot] = Leaf(real._spec)
+                set_track(made, Track(self.leaves[slot]))
         self._stand_ins[id(real)] = made, real
         return made
+
+    def new_input(self, spec: DTensorSpec) -> DTensor:
+        """Return the stand-in for a plain tensor that the caller of a replay will put in its slot."""
+        return self._define(wrap(None, spec)).base
+
+    def close(self) -> None:
+        """Let go of the real tensors, which symbols that outlive the trace would keep alive."""
+        self._stand_ins, self._buffers, self.captured = {}, {}, []
 
     def _buffer(self, real: Buffer) -> Buffer:
         if real not in self._buffers:
@@ -104,7 +121,13 @@ class Tracer:
 
     def record(self, primitive: Any, op: Op, plan: Plan, operands: Any, static: Any) -> Any:
         """Record ``primitive(op, *operands, **static)``, and return stand-ins for its results."""
-        step = Step(primitive, (op, *map(self._argument, operands)), static, plan=plan)
+        step = Step(
+            primitive,
+            (op, *map(self._argument, operands)),
+            static,
+            plan=plan,
+            recorded=STATE.recording,
+        )
         self.steps.append(step)
         if primitive is mutate:
             step.writes = [step.args[1]]

@@ -48,6 +48,9 @@ def CAST(x: DTensorSpec, *, dtype: "np.dtype[Any]", order: tuple[int, ...], scal
     return Plan(kernel, result, scalar=scalar, trusted=True, pointwise=pointwise)
 
 
+CAST.differentiate(x=lambda g: g)
+
+
 def _astype(x: DTensor, dtype: Any, order: str | None, casting: Any, copy: bool) -> DTensor:
     dtype, dims = as_dtype(dtype), memory_order(x, order)
     if not np.can_cast(x.dtype, dtype, casting):
@@ -96,7 +99,13 @@ def _part(x: DTensor, index: int) -> DTensor:
         itemsize=dtype.itemsize, offset=x._geometry.offset + index * dtype.itemsize
     )
     part = alias(
-        x, Alias(x.spec.replace(dtype=dtype), geometry, lambda z: z.imag if index else z.real)
+        x,
+        Alias(
+            x.spec.replace(dtype=dtype),
+            geometry,
+            lambda z: z.imag if index else z.real,
+            (_part, index),
+        ),
     )
     return part[()] if isinstance(x, Scalar) else part
 

@@ -42,7 +42,7 @@ def _diagonal(x: DTensor, offset: int) -> DTensor:
 
     geometry = square._geometry
     geometry = geometry._replace(shape=spec.shape, strides=merged(geometry.strides))
-    return alias(square, Alias(spec, geometry, block))
+    return alias(square, Alias(spec, geometry, block, (_diagonal, 0)))
 
 
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> DTensor:

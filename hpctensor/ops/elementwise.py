@@ -41,73 +41,133 @@ def _signed_exponent(dtype: "np.dtype[Any]", base: Any, exponent: Any) -> bool:
     return dtype.kind == "i" and given.kind == "i"
 
 
-add = Ufunc(np.add, lambda a, b: a + b, ALL, linear=True)
-subtract = Ufunc(np.subtract, lambda a, b: a - b, ALL, linear=True)
-negative = Ufunc(np.negative, lambda a: -a, ALL, linear=True)
-positive = Ufunc(np.positive, lambda a: a, ALL, linear=True)
+def _same(g: Any) -> Any:
+    return g
+
+
+def _nonzero(x: Any) -> Any:
+    """Replace the zeros of a divisor whose dividend is zero there too."""
+    return x + (x == 0)
+
+
+def _turn(g: Any, a: Any) -> Any:
+    """Only a complex sign changes smoothly, as its argument turns."""
+    return (
+        1j * conjugate(sign(a)) * (g * sign(a)).imag / _nonzero(abs(a))
+        if a.dtype.kind == "c"
+        else None
+    )
+
+
+def _share(g: Any, mine: Any, other: Any, out: Any) -> Any:
+    """Give the gradient to the operand that was chosen, and half to each in a tie."""
+    return where(mine == out, where(other == out, g / 2, g), 0)
+
+
+_LN2 = math.log(2)
+_FLAT = (None, None)
+_CHOSEN = (lambda g, a, b, out: _share(g, a, b, out), lambda g, a, b, out: _share(g, b, a, out))
+_BOUND = (lambda g, a, out: where(a == out, g, 0), lambda g, a, out: where(a == out, 0, g))
+_POWER = (
+    lambda g, a, b: g * b * a ** (b - 1 + (b == 0)),
+    lambda g, a, out: g * out * log(_nonzero(a) + 0 * out),
+)
+
+add = Ufunc(np.add, lambda a, b: a + b, ALL, linear=True, grad=(_same, _same))
+subtract = Ufunc(np.subtract, lambda a, b: a - b, ALL, linear=True, grad=(_same, lambda g: -g))
+negative = Ufunc(np.negative, lambda a: -a, ALL, linear=True, grad=[lambda g: -g])
+positive = Ufunc(np.positive, lambda a: a, ALL, linear=True, grad=[_same])
 # NumPy multiplies complex numbers with fused multiply-adds where it can, so those don't fuse.
-multiply = Ufunc(np.multiply, lambda a, b: a * b)
-divide = true_divide = Ufunc(np.divide, lambda a, b: a / b, "f")
-reciprocal = Ufunc(np.reciprocal, lambda a: a.like(1) / a, "f")
-square = Ufunc(np.square, lambda a: a * a)
-sqrt = Ufunc(np.sqrt, _call("sqrt"), "f")
-power = pow = Ufunc(np.power, may_fail=_signed_exponent)
-float_power = Ufunc(np.float_power)
-floor_divide = Ufunc(np.floor_divide)
-remainder = mod = Ufunc(np.remainder)
-fmod = Ufunc(np.fmod)
-cbrt = Ufunc(np.cbrt)
-hypot = Ufunc(np.hypot)
+multiply = Ufunc(np.multiply, lambda a, b: a * b, grad=(lambda g, b: g * b, lambda g, a: g * a))
+divide = true_divide = Ufunc(
+    np.divide, lambda a, b: a / b, "f", grad=(lambda g, b: g / b, lambda g, b, out: -g * out / b)
+)
+reciprocal = Ufunc(
+    np.reciprocal, lambda a: a.like(1) / a, "f", grad=[lambda g, out: -g * out * out]
+)
+square = Ufunc(np.square, lambda a: a * a, grad=[lambda g, a: 2 * g * a])
+sqrt = Ufunc(np.sqrt, _call("sqrt"), "f", grad=[lambda g, out: g / (2 * out)])
+power = pow = Ufunc(np.power, may_fail=_signed_exponent, grad=_POWER)
+float_power = Ufunc(np.float_power, grad=_POWER)
+floor_divide = Ufunc(np.floor_divide, grad=_FLAT)
+remainder = mod = Ufunc(np.remainder, grad=(_same, lambda g, a, b: -g * floor_divide(a, b)))
+fmod = Ufunc(np.fmod, grad=(_same, lambda g, a, b: -g * trunc(a / b)))
+cbrt = Ufunc(np.cbrt, grad=[lambda g, out: g / (3 * out * out)])
+hypot = Ufunc(
+    np.hypot,
+    grad=(lambda g, a, out: g * a / _nonzero(out), lambda g, b, out: g * b / _nonzero(out)),
+)
 gcd = Ufunc(np.gcd)
 lcm = Ufunc(np.lcm)
 
-absolute = abs = Ufunc(np.absolute, Expr.__abs__)
-fabs = Ufunc(np.fabs, Expr.__abs__, "f")
-sign = Ufunc(np.sign, _sign)
+absolute = abs = Ufunc(np.absolute, Expr.__abs__, grad=[lambda g, a: g * conjugate(sign(a))])
+fabs = Ufunc(np.fabs, Expr.__abs__, "f", grad=[lambda g, a: g * sign(a)])
+sign: Ufunc = Ufunc(np.sign, _sign, grad=[_turn])
 signbit = Ufunc(np.signbit, lambda a: a.like(1).call("copysign", a) < 0, "f")
-copysign = Ufunc(np.copysign, _call("copysign"), "f")
-conjugate = conj = Ufunc(np.conjugate, lambda a: a.call("conj") if a.dtype.kind == "c" else a, ALL)
-maximum = Ufunc(np.maximum, expr.maximum)
-minimum = Ufunc(np.minimum, expr.minimum)
-fmax = Ufunc(np.fmax, lambda a, b: expr.where((a > b) | b.ne(b), a, b))
-fmin = Ufunc(np.fmin, lambda a, b: expr.where((a < b) | b.ne(b), a, b))
-heaviside = Ufunc(
-    np.heaviside, lambda a, b: expr.where(a.eq(0), b, expr.where(a < 0, 0, _sign(a))), "f"
+copysign = Ufunc(
+    np.copysign, _call("copysign"), "f", grad=(lambda g, a, out: g * sign(a) * sign(out), None)
 )
-floor = Ufunc(np.floor, _rounding("floor"))
-ceil = Ufunc(np.ceil, _rounding("ceil"))
-trunc = Ufunc(np.trunc, _rounding("trunc"))
-rint = Ufunc(np.rint, _rounding("rint"))
-nextafter = Ufunc(np.nextafter)
-spacing = Ufunc(np.spacing)
-ldexp = Ufunc(np.ldexp)
+conjugate: Ufunc = Ufunc(
+    np.conjugate,
+    lambda a: a.call("conj") if a.dtype.kind == "c" else a,
+    ALL,
+    grad=[lambda g: conjugate(g)],
+)
+conj = conjugate
+maximum = Ufunc(np.maximum, expr.maximum, grad=_CHOSEN)
+minimum = Ufunc(np.minimum, expr.minimum, grad=_CHOSEN)
+fmax = Ufunc(np.fmax, lambda a, b: expr.where((a > b) | b.ne(b), a, b), grad=_CHOSEN)
+fmin = Ufunc(np.fmin, lambda a, b: expr.where((a < b) | b.ne(b), a, b), grad=_CHOSEN)
+heaviside = Ufunc(
+    np.heaviside,
+    lambda a, b: expr.where(a.eq(0), b, expr.where(a < 0, 0, _sign(a))),
+    "f",
+    grad=(None, lambda g, a: where(a == 0, g, 0)),
+)
+floor = Ufunc(np.floor, _rounding("floor"), grad=_FLAT)
+ceil = Ufunc(np.ceil, _rounding("ceil"), grad=_FLAT)
+trunc: Ufunc = Ufunc(np.trunc, _rounding("trunc"), grad=_FLAT)
+rint = Ufunc(np.rint, _rounding("rint"), grad=_FLAT)
+nextafter = Ufunc(np.nextafter, grad=(_same, None))
+spacing = Ufunc(np.spacing, grad=_FLAT)
+ldexp: Ufunc = Ufunc(np.ldexp, grad=[lambda g, b: ldexp(g, b)])
 
-exp = Ufunc(np.exp, _call("exp"), "f")
-log = Ufunc(np.log, _call("log"), "f")
-tanh = Ufunc(np.tanh, _call("tanh"), "f")
-exp2 = Ufunc(np.exp2)
-expm1 = Ufunc(np.expm1)
-log2 = Ufunc(np.log2)
-log10 = Ufunc(np.log10)
-log1p = Ufunc(np.log1p)
-logaddexp = Ufunc(np.logaddexp)
-logaddexp2 = Ufunc(np.logaddexp2)
-sin = Ufunc(np.sin)
-cos = Ufunc(np.cos)
-tan = Ufunc(np.tan)
-sinh = Ufunc(np.sinh)
-cosh = Ufunc(np.cosh)
-arcsin = asin = Ufunc(np.arcsin)
-arccos = acos = Ufunc(np.arccos)
-arctan = atan = Ufunc(np.arctan)
-arctan2 = atan2 = Ufunc(np.arctan2)
-arcsinh = asinh = Ufunc(np.arcsinh)
-arccosh = acosh = Ufunc(np.arccosh)
-arctanh = atanh = Ufunc(np.arctanh)
-deg2rad = Ufunc(np.deg2rad)
-rad2deg = Ufunc(np.rad2deg)
-radians = Ufunc(np.radians)
-degrees = Ufunc(np.degrees)
+exp = Ufunc(np.exp, _call("exp"), "f", grad=[lambda g, out: g * out])
+log: Ufunc = Ufunc(np.log, _call("log"), "f", grad=[lambda g, a: g / a])
+tanh = Ufunc(np.tanh, _call("tanh"), "f", grad=[lambda g, out: g * (1 - out * out)])
+exp2 = Ufunc(np.exp2, grad=[lambda g, out: g * out * _LN2])
+expm1 = Ufunc(np.expm1, grad=[lambda g, out: g * (out + 1)])
+log2 = Ufunc(np.log2, grad=[lambda g, a: g / (a * _LN2)])
+log10 = Ufunc(np.log10, grad=[lambda g, a: g / (a * math.log(10))])
+log1p = Ufunc(np.log1p, grad=[lambda g, a: g / (1 + a)])
+logaddexp = Ufunc(
+    np.logaddexp, grad=(lambda g, a, out: g * exp(a - out), lambda g, b, out: g * exp(b - out))
+)
+logaddexp2 = Ufunc(
+    np.logaddexp2, grad=(lambda g, a, out: g * exp2(a - out), lambda g, b, out: g * exp2(b - out))
+)
+sin = Ufunc(np.sin, grad=[lambda g, a: g * cos(a)])
+cos: Ufunc = Ufunc(np.cos, grad=[lambda g, a: -g * sin(a)])
+tan = Ufunc(np.tan, grad=[lambda g, out: g * (1 + out * out)])
+sinh = Ufunc(np.sinh, grad=[lambda g, a: g * cosh(a)])
+cosh: Ufunc = Ufunc(np.cosh, grad=[lambda g, a: g * sinh(a)])
+arcsin = asin = Ufunc(np.arcsin, grad=[lambda g, a: g / sqrt(1 - a * a)])
+arccos = acos = Ufunc(np.arccos, grad=[lambda g, a: -g / sqrt(1 - a * a)])
+arctan = atan = Ufunc(np.arctan, grad=[lambda g, a: g / (1 + a * a)])
+arctan2 = atan2 = Ufunc(
+    np.arctan2,
+    grad=(
+        lambda g, a, b: g * b / _nonzero(a * a + b * b),
+        lambda g, a, b: -g * a / _nonzero(a * a + b * b),
+    ),
+)
+arcsinh = asinh = Ufunc(np.arcsinh, grad=[lambda g, a: g / sqrt(a * a + 1)])
+arccosh = acosh = Ufunc(np.arccosh, grad=[lambda g, a: g / (sqrt(a - 1) * sqrt(a + 1))])
+arctanh = atanh = Ufunc(np.arctanh, grad=[lambda g, a: g / (1 - a * a)])
+deg2rad: Ufunc = Ufunc(np.deg2rad, grad=[lambda g: deg2rad(g)])
+rad2deg: Ufunc = Ufunc(np.rad2deg, grad=[lambda g: rad2deg(g)])
+radians: Ufunc = Ufunc(np.radians, grad=[lambda g: radians(g)])
+degrees: Ufunc = Ufunc(np.degrees, grad=[lambda g: degrees(g)])
 
 equal = Ufunc(np.equal, Expr.eq, ALL)
 not_equal = Ufunc(np.not_equal, Expr.ne, ALL)
@@ -131,15 +191,37 @@ left_shift = bitwise_left_shift = Ufunc(np.left_shift)
 right_shift = bitwise_right_shift = Ufunc(np.right_shift)
 bitwise_count = Ufunc(np.bitwise_count)
 
-WHERE = Ufunc(np.where, expr.where, ALL, nin=3, loop=lambda result: (BOOL, result, result))
-CLIP = Ufunc(np.clip, lambda a, low, high: expr.minimum(expr.maximum(a, low), high), nin=3)
-CLIP_BELOW = Ufunc(lambda a, low: np.clip(a, low, None), expr.maximum, name="clip", nin=2)
-CLIP_ABOVE = Ufunc(lambda a, high: np.clip(a, None, high), expr.minimum, name="clip", nin=2)
-ROUND = Ufunc(np.round, nin=2)
-FRACTION = Ufunc(lambda a: np.modf(a)[0], name="modf", nin=1)
-INTEGRAL = Ufunc(lambda a: np.modf(a)[1], name="modf", nin=1)
-MANTISSA = Ufunc(lambda a: np.frexp(a)[0], name="frexp", nin=1)
-EXPONENT = Ufunc(lambda a: np.frexp(a)[1], name="frexp", nin=1)
+WHERE = Ufunc(
+    np.where,
+    expr.where,
+    ALL,
+    nin=3,
+    loop=lambda result: (BOOL, result, result),
+    grad=(None, lambda g, a: where(a, g, 0), lambda g, a: where(a, 0, g)),
+)
+CLIP = Ufunc(
+    np.clip,
+    lambda a, low, high: expr.minimum(expr.maximum(a, low), high),
+    nin=3,
+    grad=(
+        lambda g, a, b, c: where((b <= a) & (a <= c), g, 0),
+        lambda g, a, b, c: where((a < b) & (b <= c), g, 0),
+        lambda g, a, b, c: where((a > c) | (b > c), g, 0),
+    ),
+)
+CLIP_BELOW = Ufunc(
+    lambda a, low: np.clip(a, low, None), expr.maximum, name="clip", nin=2, grad=_BOUND
+)
+CLIP_ABOVE = Ufunc(
+    lambda a, high: np.clip(a, None, high), expr.minimum, name="clip", nin=2, grad=_BOUND
+)
+ROUND = Ufunc(np.round, nin=2, grad=_FLAT)
+FRACTION = Ufunc(lambda a: np.modf(a)[0], name="modf", nin=1, grad=[_same])
+INTEGRAL = Ufunc(lambda a: np.modf(a)[1], name="modf", nin=1, grad=_FLAT)
+MANTISSA = Ufunc(
+    lambda a: np.frexp(a)[0], name="frexp", nin=1, grad=[lambda g, a: ldexp(g, -EXPONENT(a))]
+)
+EXPONENT: Ufunc = Ufunc(lambda a: np.frexp(a)[1], name="frexp", nin=1)
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:

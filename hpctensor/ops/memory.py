@@ -88,7 +88,12 @@ def _view(x: DTensor, asked: Any) -> Any:
             f"bytes, not as {asked}: use astype, or .real and .imag"
         )
     source = viewable(x)
-    how = Alias(source.spec.replace(dtype=dtype), source._geometry, lambda block: block.view(dtype))
+    how = Alias(
+        source.spec.replace(dtype=dtype),
+        source._geometry,
+        lambda block: block.view(dtype),
+        "reshape" if dtype == x.dtype else None,
+    )
     return alias(source, how)[()] if isinstance(x, Scalar) else alias(source, how)
 
 

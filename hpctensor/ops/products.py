@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from hpctensor.core.cotangents import rearranged
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator, ruled
 from hpctensor.core.operands import as_tensors, is_operand
 from hpctensor.core.state import STATE
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor
+from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.panels import product_plan
 from hpctensor.ops.ufunc import deliver
@@ -61,6 +63,55 @@ def VDOT(a: DTensorSpec, b: DTensorSpec) -> Plan:
     """Contract all dims of two tensors of one shape, conjugating the first."""
     labels = tuple(range(a.ndim))
     return ruled(Rule((labels, labels), ()), [a, b], np.result_type(a.dtype, b.dtype), np.vdot)
+
+
+def _conj(x: DTensor) -> Any:
+    return x.conj() if x.dtype.kind == "c" else x
+
+
+def _to_left(g: DTensor, b: DTensor, a_spec: DTensorSpec) -> Any:
+    if b.ndim == 1:
+        return (g[..., None] if g.ndim else g) * _conj(b)
+    if a_spec.ndim == 1:
+        return (_conj(b) * g[..., None, :]).sum(-1)
+    return matmul(g, _conj(b).mT)
+
+
+def _to_right(g: DTensor, a: DTensor, b_spec: DTensorSpec, b_order: tuple[int, ...]) -> Any:
+    a = _conj(a)
+    if a.ndim == 1:
+        return a * g if b_spec.ndim == 1 else a[:, None] * g[..., None, :]
+    if b_spec.ndim > 2:
+        return matmul(a.mT, g)
+    # One contraction over the rows of the whole stack, in b's memory order: `x @ w.T` is common.
+    rows = [tuple(range(a.ndim - 1))] * 2
+    if b_order != (1, 0):
+        return tensordot(a, g, rows)
+    turned = tensordot(g, a, rows)
+    return rearranged(turned, Selection.transposed(turned.shape, (1, 0)))
+
+
+def _contract_back(
+    g: DTensor, other: DTensor, mine: int, side: int, batch: int, summed: int
+) -> Any:
+    """Return the gradient of the operand on one side of CONTRACT, which has ``mine`` dims."""
+    ndims = (other.ndim, mine) if side else (mine, other.ndim)
+    shared, inner = [("b", i) for i in range(batch)], [("k", i) for i in range(summed)]
+    rows, columns = (
+        [(name, i) for i in range(n - batch - summed)] for name, n in zip("mn", ndims, strict=True)
+    )
+    labels: list[list[Hashable]] = [[*shared, *rows, *inner], [*shared, *inner, *columns]]
+    terms: list[Term] = [(g, [*shared, *rows, *columns]), (_conj(other), labels[1 - side])]
+    left, right = terms[::-1] if side else terms
+    return arranged(contract(left, right, labels[side]), labels[side])
+
+
+MATMUL.differentiate(a=_to_left, b=_to_right)
+CONTRACT.differentiate(
+    a=lambda g, b, a_spec, batch, summed: _contract_back(g, b, a_spec.ndim, 0, batch, summed),
+    b=lambda g, a, b_spec, batch, summed: _contract_back(g, a, b_spec.ndim, 1, batch, summed),
+)
+VDOT.differentiate(a=lambda g, b: _conj(g) * b, b=lambda g, a: g * a)
 
 
 def _fuses(a: DTensor, b: DTensor) -> bool:

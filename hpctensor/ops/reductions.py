@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.comm.collectives import Team
+from hpctensor.core.cotangents import spread
 from hpctensor.core.dispatch import apply, unary_entry
 from hpctensor.core.op import Op, Plan, Reduction, operator
 from hpctensor.core.operands import as_tensor, as_tensors
@@ -197,6 +198,41 @@ MAX = Reducer("max", np.maximum, lambda dtype: extreme(dtype, -1), "maximum")
 MIN = Reducer("min", np.minimum, lambda dtype: extreme(dtype, 1), "minimum")
 ANY = Reducer("any", np.logical_or, lambda dtype: dtype.type(0), "add")
 ALL = Reducer("all", np.logical_and, lambda dtype: dtype.type(1), "multiply")
+
+
+def unreduced(result: DTensor, x: DTensorSpec, axis: Any) -> Any:
+    """Return a view of a reduction's result, or of its gradient, that broadcasts to the operand."""
+    if result.ndim in (0, x.ndim):
+        return result
+    dims = reduced_dims(axis, x.ndim)
+    return result[tuple(None if dim in dims else slice(None) for dim in range(x.ndim))]
+
+
+def _to_extremes(g: DTensor, x: DTensor, out: DTensor, axis: Any = None) -> Any:
+    """Share the gradient equally among the elements that tie."""
+    found = unreduced(out, x.spec, axis)
+    chosen = (x == found) | ((x != x) & (found != found))
+    return elementwise.where(
+        chosen, unreduced(g, x.spec, axis) / chosen.sum(axis, g.real.dtype, keepdims=True), 0
+    )
+
+
+def _to_factors(g: DTensor, x: DTensor, axis: Any = None) -> Any:
+    """Multiply by the product of the other factors, without dividing by zero."""
+    zero = x == 0
+    safe = elementwise.where(zero, 1, x).conj()
+    alone = zero.sum(axis, keepdims=True) == zero
+    return elementwise.where(
+        alone, unreduced(g, x.spec, axis) * safe.prod(axis, keepdims=True) / safe, 0
+    )
+
+
+SUM.op.differentiate(
+    x=lambda g, x_spec, axis=None: spread(unreduced(g, x_spec, axis), x_spec.replace(dtype=g.dtype))
+)
+PROD.op.differentiate(x=_to_factors)
+MAX.op.differentiate(x=_to_extremes)
+MIN.op.differentiate(x=_to_extremes)
 
 
 def sum(

@@ -60,11 +60,12 @@ def _recut(
     return recut
 
 
-@operator("reshape")
+@operator("reshape", takes_partial=True)
 def RESHAPE(x: DTensorSpec, *, shape: Shape) -> Plan:
-    """Copy a tensor into another shape."""
+    """Copy a tensor into another shape. A pending sum stays pending if nothing has to move."""
+    x = x if shape and reshaped_in_place(x, shape) else x.replace(partial=())
     if (kept := reshaped_in_place(x, shape)) is not None:
-        return Plan(lambda block: block.reshape(kept.local_shape), kept, scalar=False)
+        return Plan(lambda block: block.reshape(kept.local_shape), kept, [x], scalar=False)
     if x.size == 1:
         whole, result = (DTensorSpec.replicated(x.mesh, s, x.dtype) for s in (x.shape, shape))
         return Plan(lambda block: block.reshape(shape), result, [whole], scalar=False)
@@ -85,6 +86,9 @@ def RESHAPE(x: DTensorSpec, *, shape: Shape) -> Plan:
     return Plan(kernel, end, [start], scalar=False)
 
 
+RESHAPE.differentiate(x=lambda g, x_spec: g.reshape(x_spec.shape))
+
+
 @lru_cache(maxsize=1024)
 def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -> Alias | None:
     """Plan the reshape for which NumPy gives a view, if it does."""
@@ -96,7 +100,9 @@ def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -
     if kept is not None and (
         dense or [n for n in shape if n != 1] == [n for n in spec.shape if n != 1]
     ):
-        return Alias(kept, viewed, lambda block: block.reshape(kept.local_shape, copy=False))
+        return Alias(
+            kept, viewed, lambda block: block.reshape(kept.local_shape, copy=False), "reshape"
+        )
     there = plan_for(RESHAPE, [spec], {"shape": shape})
     copied = there.result
     assert isinstance(copied, DTensorSpec)
@@ -109,7 +115,7 @@ def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -
     def copy(block: Array) -> Array:
         return attributed("reshape", there.run, block)
 
-    return Alias(copied, viewed, copy, restore)
+    return Alias(copied, viewed, copy, "reshape", restore)
 
 
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> DTensor:

@@ -1,5 +1,6 @@
 """Elementwise operators: one row gives sharding, ``out=``, in-place forms and fusion."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import Team
+from hpctensor.core import tape
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, binary_entry, kind_of, mutate, plan_for, unary_entry
 from hpctensor.core.op import Op, Plan, Pointwise
@@ -66,6 +68,18 @@ def deliver(result: DTensor, out: Any, name: str, casting: Any = "same_kind") ->
     return target
 
 
+def _conjugating(derivative: Callable[..., Any]) -> Callable[..., Any]:
+    def conjugate(value: Any) -> Any:
+        kind = value.dtype.kind if isinstance(value, DTensor) else np.dtype(kind_of(value)).kind
+        return value.conjugate() if kind == "c" else value
+
+    @functools.wraps(derivative)
+    def wrapped(g: DTensor, **values: Any) -> Any:
+        return derivative(g, **{name: conjugate(value) for name, value in values.items()})
+
+    return wrapped
+
+
 class Ufunc:
     """An elementwise operator, called as NumPy's ufunc of the same name is.
 
@@ -80,6 +94,7 @@ class Ufunc:
         *,
         name: str | None = None,
         nin: int | None = None,
+        grad: Sequence[Callable[..., Any] | None] = (),
         linear: bool = False,
         loop: Callable[[DType], tuple[DType, ...]] | None = None,
         may_fail: Callable[..., bool] | None = None,
@@ -87,6 +102,8 @@ class Ufunc:
         """Declare the operator that applies ``function`` to blocks.
 
         ``scalar`` is the same arithmetic as an expression, for jit, valid for the dtype ``kinds``.
+        ``grad`` has a Derivative's function, or None for zero, for each of the operands ``a``, ``b``
+        and ``c``. They get complex values conjugated, so the real formula serves for both.
         If ``function`` is no NumPy ufunc, ``nin`` counts its operands, and ``loop`` gives the dtypes
         that it computes in from its result's. ``may_fail`` tells, from the result's dtype and the
         operands' specs or types, whether values can raise an error, on which ranks must then agree.
@@ -111,6 +128,8 @@ class Ufunc:
             return self._plan_into(out, mask, operands, self._options(dtype, casting))
 
         self.op = Op(self.__name__, plan, takes_partial=linear)
+        for operand, derivative in zip("abc", grad, strict=False):
+            self.op.differentiate(**{operand: _conjugating(derivative or (lambda g: None))})
         self._into = Op(self.__name__, plan_into)
         self._entry: Any = self._call
         if self.nin == 1:
@@ -176,10 +195,10 @@ class Ufunc:
         target = output(out, self.__name__)
         _, *operands = as_operands(target, *args)
         mask = None if where is True else as_tensor(where, target.mesh)
-        if STATE.tracer is None and self._native:
+        if STATE.tracer is None and self._native and not tape.wanted(target, *operands):
             mutate(self._into, target, mask, *operands, **static)
             return target
-        # A trace fuses the plain operator with the assignment. The plan is made for its checks.
+        # Traces and the tape see the plain operator and an assignment. The plan is for its checks.
         kinds = [
             k.replace(partial=()) if isinstance(k, DTensorSpec) else k
             for k in map(kind_of, (target, mask, *operands))

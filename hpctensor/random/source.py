@@ -3,9 +3,8 @@
 import operator
 import secrets
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
-from types import NoneType
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +14,7 @@ from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.dispatch import apply
 from hpctensor.core.distribute import layout_for, reshard
 from hpctensor.core.operands import as_tensor, first_symbolic, mesh_of
-from hpctensor.core.state import STATE, Symbol
+from hpctensor.core.state import STATE, Symbol, on_each_call
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec, as_shape
@@ -25,11 +24,6 @@ from hpctensor.sharding.rule import broadcast_shape
 _ALGORITHM = "Philox4x32-10"
 #: One for all generators, so that they can be copied and pickled.
 _lock = threading.RLock()
-
-
-def _on_each_call(function: Callable[[], Any], kind: type = NoneType) -> Any:
-    """Call a function now or, in a trace, on each replay."""
-    return function() if STATE.tracer is None else STATE.tracer.defer(function, kind)
 
 
 class Source:
@@ -43,7 +37,7 @@ class Source:
     def _seed(self, seed: Any) -> None:
         if seed is None:
             mesh = default_mesh()
-            _on_each_call(lambda: self._agree(mesh))
+            on_each_call(lambda: self._agree(mesh))
         else:
             seed = seed.tolist() if isinstance(seed, DTensor) else seed
             if not isinstance(seed, np.random.SeedSequence):
@@ -51,7 +45,7 @@ class Source:
             self._restart(Ticket(int(seed.generate_state(1, np.uint64)[0]), 0))
 
     def _restart(self, ticket: Ticket) -> None:
-        _on_each_call(lambda: vars(self).update(_next=ticket, _agreed=None))
+        on_each_call(lambda: vars(self).update(_next=ticket, _agreed=None))
 
     def _agree(self, mesh: ProcessMesh) -> None:
         self._next = Ticket(Team(mesh).share(secrets.randbits(64))[0], 0)
@@ -106,7 +100,7 @@ class Source:
             for child, key in zip(children, keys, strict=True):
                 child._next, child._agreed = Ticket(key, 0), self._agreed
 
-        _on_each_call(start)
+        on_each_call(start)
         return children
 
     def _draw(
@@ -131,7 +125,7 @@ class Source:
         spec = layout_for(mesh, placements, shape, dtype, tensors[0].mesh if tensors else None)
         if tensors and tensors[0].mesh is not spec.mesh:
             raise ValueError(f"the parameters are on {tensors[0].mesh}, not on {spec.mesh}")
-        ticket = _on_each_call(lambda: self._advance(spec.mesh), Ticket)
+        ticket = on_each_call(lambda: self._advance(spec.mesh), Ticket)
         whole = spec.replace(partial=())
         made: DTensor = apply(DRAW, ticket, *parameters, sampler=sampler, spec=whole)
         if spec.partial:

@@ -178,7 +178,9 @@ class Drawer:
         shape = np.shape(self.get(target))
         value = self.window(shape, x if self.rng.random() < 0.4 else None)
         if family == "assign":
-            return f"{target} = " + self.pick([value, f"{value} {sign} {self.window(shape, x)}"])
+            return f"{target} = " + self.pick(
+                [f"read({value})", f"{value} {sign} {self.window(shape, x)}"]
+            )
         return self.pick(
             [
                 f"{target} {sign}= {value}",
@@ -224,12 +226,17 @@ def reshard(value, seed):
     )
 
 
+def read(value):
+    """Have NumPy too read before it writes, which it omits for 1-D views with unequal strides."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def compile_step(family, text):
     code = compile(text, "<step>", "exec" if family in WRITES else "eval")
     return Step(
         family,
         text,
-        lambda xp, v: eval(code, {"xp": xp, "np": np, "v": v, "reshard": reshard}),
+        lambda xp, v: eval(code, {"xp": xp, "np": np, "v": v, "reshard": reshard, "read": read}),
         family != "statistics",
     )
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 
@@ -37,3 +37,16 @@ def refill(container: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
         for name, item in zip(keys, items, strict=True):
             object.__setattr__(container, name, item)
     return container
+
+
+def leaves(value: Any) -> list[Any]:
+    """Return everything in nested containers that is no container itself."""
+    contents = unpack(value)
+    return [value] if contents is None else [leaf for item in contents[1] for leaf in leaves(item)]
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return nested containers like these, with a function applied to each of their leaves."""
+    if (contents := unpack(value)) is None:
+        return function(value)
+    return repack(value, contents[0], [map_leaves(function, item) for item in contents[1]])

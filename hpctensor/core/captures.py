@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hpctensor.core.tensor import DTensor
-from hpctensor.jit.trees import unpack
+from hpctensor.core.trees import unpack
 
 _DEPTH = 12
 _MOST_OBJECTS = 50_000

@@ -1,0 +1,37 @@
+"""How an operator declares its gradient."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Derivative(NamedTuple):
+    """A function from the gradient of an operator's result to those of the operands at ``places``.
+
+    Its first parameter is that gradient, or for several results a tuple with None for unused ones.
+    The names of the others say what it needs, and only that is saved:
+
+    - an operand's name, or ``operands`` for all of them; with ``_spec`` added, just the spec, and
+      with ``_order``, the dims in memory order;
+    - ``out`` for the result, and ``out_spec``;
+    - a static argument's name, for which it needs a default if callers may leave that out;
+    - ``needs``, which tells for each of ``places`` whether that gradient is wanted.
+
+    It is written in public operators, so placements can't make it wrong. It may return None for
+    zero, and need not undo broadcasting or casts. For complex values it follows PyTorch: a
+    holomorphic function multiplies by the conjugate of its derivative. It must not write to its
+    arguments.
+    """
+
+    function: Callable[..., Any]
+    places: tuple[int, ...]
+    #: Whether it returns a sequence, with an entry for each of ``places``.
+    joint: bool
+    wants: tuple[str, ...]
+
+    @staticmethod
+    def of(function: Callable[..., Any], places: tuple[int, ...], joint: bool) -> "Derivative":
+        """Read what a function needs from its parameters."""
+        return Derivative(
+            function, places, joint, tuple(inspect.signature(function).parameters)[1:]
+        )
