@@ -27,7 +27,18 @@ setup(
         # Only an extra, because an installed MPI wheel shadows a cluster's own MPI.
         "mpich": ["mpich>=4.3"],
         "plot": ["matplotlib>=3.8"],
-        "test": ["pytest>=8", "pytest-mpi>=0.6", "matplotlib>=3.8", "array-api-strict>=2.4"],
+        "hdf5": ["h5py>=3.10"],
+        "zarr": ["zarr>=3"],
+        "safetensors": ["safetensors>=0.4"],
+        "gpt2": ["safetensors>=0.4", "huggingface-hub>=0.25", "tokenizers>=0.20"],
+        "test": [
+            "pytest>=8",
+            "pytest-mpi>=0.6",
+            "array-api-strict>=2.4",
+            "torch==2.13.0",  # An oracle and a peer. The library never imports it.
+            "hpctensor[plot,hdf5,zarr,safetensors,gpt2]",
+        ],
+        "test-models": ["transformers>=4.45"],
         "lint": ["ruff", "mypy", "import-linter", "build"],
     },
 )

@@ -94,11 +94,15 @@ globals().update(_table.FUNCTIONS)
 
 #: Subpackages that load on first use.
 _LAZY = ("fft", "linalg", "random", "testing")
+#: Functions that load on first use, and the subpackages that they are in.
+_LAZY_FUNCTIONS: dict[str, str] = {}
 
 
 def __getattr__(name: str) -> _typing.Any:
     if name in _LAZY:
         return _importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY_FUNCTIONS:
+        return getattr(_importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
     advice = (
         f". It is NumPy's, but is not supported on distributed tensors: apply numpy.{name} to "
         "t.numpy(), which gathers the tensor, or to each rank's t.local."
