@@ -1,0 +1,250 @@
+"""The optimizers, with PyTorch's options, defaults and names for state."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+from hpctensor.core.autograd import enable_grad, no_grad
+from hpctensor.core.tape import twin
+from hpctensor.core.tensor import DTensor
+from hpctensor.ops.creation import full_like
+from hpctensor.optim import updates
+from hpctensor.optim.optimizer import Group, Optimizer, Params
+
+_Entries = dict[str, Any]
+_NOT_NEGATIVE = "a number that is not negative", 1, lambda x: x >= 0
+
+#: For each numeric option: what it must be, how many numbers that is, and the test.
+_DEMANDS: dict[str, tuple[str, int, Callable[..., bool]]] = {
+    **dict.fromkeys(("lr", "lr_decay", "eps", "weight_decay", "momentum", "alpha"), _NOT_NEGATIVE),
+    "initial_accumulator_value": _NOT_NEGATIVE,
+    "dampening": ("a finite number", 1, math.isfinite),
+    "rho": ("a number from 0 to 1", 1, lambda x: 0 <= x <= 1),
+    "betas": ("two numbers in [0, 1)", 2, lambda a, b: 0 <= a < 1 and 0 <= b < 1),
+    "etas": ("two numbers with 0 < first < 1 < second", 2, lambda a, b: 0 < a < 1 < b),
+    "step_sizes": ("two numbers with 0 <= first <= second", 2, lambda a, b: 0 <= a <= b),
+}
+
+
+class _Fused(Optimizer):
+    """An optimizer whose update of a parameter is one call of a function in ``updates``."""
+
+    def _check(self, group: Group) -> None:
+        for option, (demand, count, test) in _DEMANDS.items():
+            if option in self.defaults:
+                value = group[option]
+                numbers = value if count > 1 and isinstance(value, tuple | list) else [value]
+                typed = len(numbers) == count and all(isinstance(x, Real) for x in numbers)
+                if not (typed and test(*numbers)):
+                    raise (ValueError if typed else TypeError)(
+                        f"{type(self).__name__}: {option} must be {demand}, not {value!r}"
+                    )
+
+    def _loaded(self, parameter: DTensor, entries: Mapping[str, Any]) -> _Entries:
+        tensors = {key: value for key, value in entries.items() if key != "step"}
+        for key, value in tensors.items():
+            if getattr(value, "shape", parameter.shape) != parameter.shape:
+                raise ValueError(
+                    f"{type(self).__name__}.load_state_dict: {key} has shape {value.shape}, but "
+                    f"its parameter {parameter.shape}"
+                )
+        return {"step": int(entries.get("step", 0)), **super()._loaded(parameter, tensors)}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient. Nothing communicates.
+
+        ``closure`` is called first, with gradients recorded, and its result is returned.
+        """
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        with no_grad():
+            for group in self.param_groups:
+                for p in group["params"]:
+                    if (g := p.grad) is not None:
+                        state = self.state[p]
+                        state["step"] = state.get("step", 0) + 1
+                        self._update(twin(p), g, state, group)
+        return loss
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        raise NotImplementedError
+
+
+def _kept(state: _Entries, name: str, p: DTensor, start: float = 0) -> DTensor:
+    """Return a tensor of a parameter's state, which is made when it is first needed."""
+    found: DTensor | None = state.get(name)
+    if found is None:
+        found = state[name] = full_like(p, complex(start, start) if p.dtype.kind == "c" else start)
+    return found
+
+
+def _run(update: Callable[..., None], p: DTensor, *args: Any) -> None:
+    """Call an update. As in PyTorch, a complex number counts as two real ones."""
+    if p.dtype.kind != "c":
+        update(p, *args)
+    else:
+        for part in ("real", "imag"):
+            update(*(getattr(x, part) if isinstance(x, DTensor) else x for x in (p, *args)))
+
+
+def _descent(group: Group) -> tuple[bool, float | None]:
+    # Python's floats, unlike NumPy's, don't widen a float32 update.
+    return bool(group["maximize"]), float(group["weight_decay"]) or None
+
+
+class SGD(_Fused):
+    """Stochastic gradient descent, optionally with classical or Nesterov momentum."""
+
+    def __init__(
+        self, params: Params, lr: float = 1e-3, momentum: float = 0, dampening: float = 0,
+        weight_decay: float = 0, nesterov: bool = False, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, {
+            "lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay,
+            "nesterov": nesterov, "maximize": maximize,
+        })  # fmt: skip
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+            raise ValueError("SGD: nesterov needs a momentum above 0, and no dampening")
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        momentum = float(group["momentum"])
+        # The first gradient enters the velocity undamped.
+        share = 1.0 if state.get("momentum_buffer") is None else 1 - float(group["dampening"])
+        velocity = _kept(state, "momentum_buffer", p) if momentum else None
+        options = float(group["lr"]), momentum, share, bool(group["nesterov"])
+        _run(updates.sgd, p, g, velocity, *_descent(group), *options)
+
+
+class Adam(_Fused):
+    """Adam. ``amsgrad`` divides by the largest second moment so far."""
+
+    def __init__(
+        self, params: Params, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8, weight_decay: float = 0, amsgrad: bool = False, *,
+        maximize: bool = False, decoupled_weight_decay: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, {
+            "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad,
+            "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay,
+        })  # fmt: skip
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        lr, (beta1, beta2), step = float(group["lr"]), map(float, group["betas"]), state["step"]
+        (maximize, decay), shrink = _descent(group), None
+        if decay and group["decoupled_weight_decay"]:
+            decay, shrink = None, 1 - lr * decay
+        _run(
+            updates.adam, p, g, _kept(state, "exp_avg", p), _kept(state, "exp_avg_sq", p),
+            _kept(state, "max_exp_avg_sq", p) if group["amsgrad"] else None, maximize, decay, shrink,
+            lr / (1 - beta1**step), beta1, beta2, (1 - beta2**step) ** -0.5, float(group["eps"]),
+        )  # fmt: skip
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameter, and stays out of the moments."""
+
+    def __init__(
+        self, params: Params, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8, weight_decay: float = 1e-2, amsgrad: bool = False, *,
+        maximize: bool = False,
+    ) -> None:  # fmt: skip
+        options = lr, betas, eps, weight_decay, amsgrad
+        super().__init__(params, *options, maximize=maximize, decoupled_weight_decay=True)
+
+
+class Adagrad(_Fused):
+    """Steps that are divided by the root of the sum of all squared gradients so far."""
+
+    def __init__(
+        self, params: Params, lr: float = 1e-2, lr_decay: float = 0, weight_decay: float = 0,
+        initial_accumulator_value: float = 0, eps: float = 1e-10, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, {
+            "lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps,
+            "initial_accumulator_value": initial_accumulator_value, "maximize": maximize,
+        })  # fmt: skip
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        total = _kept(state, "sum", p, group["initial_accumulator_value"])
+        lr = float(group["lr"] / (1 + (state["step"] - 1) * group["lr_decay"]))
+        _run(updates.adagrad, p, g, total, *_descent(group), lr, float(group["eps"]))
+
+
+class Adadelta(_Fused):
+    """Steps that are scaled by the ratio of recent steps to recent gradients."""
+
+    def __init__(
+        self, params: Params, lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6,
+        weight_decay: float = 0, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, {
+            "lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay, "maximize": maximize,
+        })  # fmt: skip
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        kept = _kept(state, "square_avg", p), _kept(state, "acc_delta", p)
+        options = float(group["lr"]), float(group["rho"]), float(group["eps"])
+        _run(updates.adadelta, p, g, *kept, *_descent(group), *options)
+
+
+class RMSprop(_Fused):
+    """Steps that are divided by the recent gradients' root mean square, or, ``centered``, their spread."""
+
+    def __init__(
+        self, params: Params, lr: float = 1e-2, alpha: float = 0.99, eps: float = 1e-8,
+        weight_decay: float = 0, momentum: float = 0, centered: bool = False, *,
+        maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, {
+            "lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay,
+            "momentum": momentum, "centered": centered, "maximize": maximize,
+        })  # fmt: skip
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        square = _kept(state, "square_avg", p)
+        mean = _kept(state, "grad_avg", p) if group["centered"] else None
+        velocity = _kept(state, "momentum_buffer", p) if group["momentum"] else None
+        options = (float(group[name]) for name in ("lr", "alpha", "momentum", "eps"))
+        _run(updates.rmsprop, p, g, square, mean, velocity, *_descent(group), *options)
+
+
+class Adamax(_Fused):
+    """Adam with a decaying maximum of the gradients' sizes in place of the second moment."""
+
+    def __init__(
+        self, params: Params, lr: float = 2e-3, betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8, weight_decay: float = 0, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, {
+            "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay,
+            "maximize": maximize,
+        })  # fmt: skip
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        beta1, beta2 = map(float, group["betas"])
+        kept = _kept(state, "exp_avg", p), _kept(state, "exp_inf", p)
+        options = float(group["lr"]) / (1 - beta1 ** state["step"]), beta1, beta2
+        _run(updates.adamax, p, g, *kept, *_descent(group), *options, float(group["eps"]))
+
+
+class Rprop(_Fused):
+    """Steps by the gradient's sign, whose sizes start at ``lr`` and grow while that sign holds."""
+
+    def __init__(
+        self, params: Params, lr: float = 1e-2, etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50), *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            params, {"lr": lr, "etas": etas, "step_sizes": step_sizes, "maximize": maximize}
+        )
+
+    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+        kept = _kept(state, "prev", p), _kept(state, "step_size", p, group["lr"])
+        options = map(float, (*group["etas"], *group["step_sizes"]))
+        _run(updates.rprop, p, g, *kept, bool(group["maximize"]), *options)

@@ -1,0 +1,218 @@
+"""The base of all optimizers: parameter groups, per-parameter state and state dicts."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from hpctensor.core.autograd import no_grad
+from hpctensor.core.distribute import shard_tensor
+from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import map_leaves
+from hpctensor.layout.spec import DTensorSpec
+
+Group = dict[str, Any]
+Params = Iterable[DTensor] | Iterable[tuple[str, DTensor]] | Iterable[Group]
+
+
+class State(MutableMapping[DTensor, dict[str, Any]]):
+    """A dict for each parameter, made on first use. It goes by identity, as ``==`` is elementwise."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[DTensor, dict[str, Any]]] = {}
+        #: While a sharded optimizer steps: by the id of each shard, the parameter that it is part of.
+        self.owners: dict[int, DTensor] = {}
+
+    def _key(self, parameter: object) -> int:
+        return id(self.owners.get(id(parameter), parameter))
+
+    def __getitem__(self, parameter: DTensor) -> dict[str, Any]:
+        key = self._key(parameter)
+        if key not in self._entries:
+            self[parameter] = {}
+        return self._entries[key][1]
+
+    def __setitem__(self, parameter: DTensor, state: dict[str, Any]) -> None:
+        self._entries[self._key(parameter)] = self.owners.get(id(parameter), parameter), state
+
+    def __delitem__(self, parameter: DTensor) -> None:
+        del self._entries[self._key(parameter)]
+
+    def __contains__(self, parameter: object) -> bool:
+        return self._key(parameter) in self._entries
+
+    def __iter__(self) -> Iterator[DTensor]:
+        return (parameter for parameter, _ in self._entries.values())
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    # The inherited forms of these would make the entry that they look for.
+    def get(self, parameter: DTensor, default: Any = None) -> Any:
+        return self[parameter] if parameter in self else default
+
+    def setdefault(self, parameter: DTensor, default: Any = None) -> Any:
+        if parameter not in self:
+            self[parameter] = default
+        return self[parameter]
+
+    def pop(self, parameter: DTensor, *default: Any) -> Any:  # type: ignore[override]
+        return self._entries.pop(self._key(parameter), *((None, x) for x in default))[1]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+        made = State()
+        made.update(copy.deepcopy(list(self._entries.values()), memo))
+        return made
+
+
+class Optimizer:
+    """The base class of optimizers. A subclass defines ``step``, under ``ht.no_grad()``.
+
+    Parameters
+    ----------
+    params : iterable
+        Leaf tensors, (name, tensor) pairs, or dicts that hold them under ``"params"`` beside the
+        options in which that group differs. The order must be the same on all ranks.
+    defaults : dict
+        The options of groups that don't give their own.
+
+    Attributes
+    ----------
+    param_groups : list of dict
+        Each group's ``"params"`` and options. The options may be changed between steps.
+    state : mapping
+        ``state[p]`` is a dict for whatever the optimizer keeps about parameter ``p``.
+    """
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        self.defaults = defaults
+        self.state = State()
+        self.param_groups: list[Group] = []
+        given = self._listed(params)
+        if not given:
+            raise ValueError(f"{type(self).__name__} got an empty parameter list")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def _listed(self, params: Any) -> list[Any]:
+        if isinstance(params, DTensor | np.ndarray | set | frozenset | Mapping):
+            raise TypeError(
+                f"{type(self).__name__} takes an ordered iterable of tensors or of dicts, such as "
+                f"a list, not a {type(params).__name__}"
+            )
+        return list(params)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a dict with ``"params"``, and the options in which they differ from the defaults."""
+        name = type(self).__name__
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise TypeError(f"{name}: a parameter group is a dict with the key 'params'")
+        params = param_group["params"]
+        params = [params] if isinstance(params, DTensor) else self._listed(params)
+        group = {"params": params, **self.defaults, **param_group}
+        if params and all(isinstance(p, tuple) for p in params):
+            group["param_names"], params = map(list, zip(*params, strict=True))
+        group["params"] = params
+        known = {id(p) for p in self._parameters()}
+        for p in params:
+            if not isinstance(p, DTensor):
+                raise TypeError(f"{name} optimizes tensors, not a {type(p).__name__}")
+            if not p.is_leaf:
+                raise ValueError(
+                    f"{name} can't optimize a tensor that was computed from another, as it gets no "
+                    ".grad: pass the leaf, or t.detach().requires_grad_()"
+                )
+            if not p._writeable:
+                raise ValueError(f"{name} can't change a scalar or a read-only tensor: pass a copy")
+            if id(p) in known:
+                raise ValueError(f"{name} was given a parameter of shape {p.shape} more than once")
+            known.add(id(p))
+        self._check(group)
+        self.param_groups.append(group)
+
+    def _check(self, group: Group) -> None:
+        """Raise if a group's options are invalid."""
+
+    def _parameters(self) -> list[DTensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _state_spec(self, parameter: DTensor) -> DTensorSpec:
+        """Return the layout of state that has a parameter's shape."""
+        return parameter.spec.replace(partial=())
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient, after calling ``closure``. Return its result."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(closure=None)")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the parameters' gradients, or else fill them with zeros. Nothing communicates."""
+        for p in self._parameters():
+            if set_to_none:
+                p.grad = None
+            elif p.grad is not None:
+                p.grad[...] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return ``"state"`` and ``"param_groups"``, with parameters replaced by their positions.
+
+        As in PyTorch, the tensors are the optimizer's own, not copies. Nothing communicates.
+        """
+        params = self._parameters()
+        positions = {id(p): at for at, p in enumerate(params)}
+        return {
+            "state": {at: dict(self.state[p]) for at, p in enumerate(params) if p in self.state},
+            "param_groups": [
+                {**group, "params": [positions[id(p)] for p in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy in a ``state_dict``. Its tensors or arrays move to this optimizer's layouts. Collective."""
+        name, saved = type(self).__name__, state_dict["param_groups"]
+        theirs, ours = ([len(g["params"]) for g in groups] for groups in (saved, self.param_groups))
+        if theirs != ours:
+            raise ValueError(
+                f"{name}.load_state_dict: the saved groups hold {theirs} parameters, but this "
+                f"optimizer's hold {ours}"
+            )
+        groups = [
+            {**mine, **copy.deepcopy(dict(group)), "params": mine["params"]}
+            for group, mine in zip(saved, self.param_groups, strict=True)
+        ]
+        for group in groups:
+            self._check(group)
+        # Formats such as JSON turn the positions into strings.
+        positions = (str(at) for group in saved for at in group["params"])
+        params, state = dict(zip(positions, self._parameters(), strict=True)), State()
+        for at, entries in state_dict["state"].items():
+            if str(at) not in params:
+                raise ValueError(f"{name}.load_state_dict: no saved group has the parameter {at!r}")
+            state[params[str(at)]] = self._loaded(params[str(at)], entries)
+        self.state, self.param_groups = state, groups
+
+    def _loaded(self, parameter: DTensor, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a copy of a parameter's state, in the layout that its updates want."""
+        spec = self._state_spec(parameter)
+
+        def place(value: Any) -> Any:
+            if not isinstance(value, DTensor | np.ndarray):
+                return copy.deepcopy(value)
+            layout = spec if value.shape == spec.shape else None
+            if layout is None and isinstance(value, DTensor) and value.mesh is spec.mesh:
+                return value.copy()
+            placed = shard_tensor(value, spec.mesh, layout)  # type: ignore[arg-type]
+            inexact = layout is not None and placed.dtype.kind == spec.dtype.kind
+            return placed.astype(spec.dtype, copy=False) if inexact else placed
+
+        with no_grad():
+            return {key: map_leaves(place, value) for key, value in entries.items()}
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  {len(group['params'])} parameters: "
+            + ", ".join(f"{k}={v}" for k, v in group.items() if k not in ("params", "param_names"))
+            for group in self.param_groups
+        ]
+        return "\n".join([f"{type(self).__name__}(", *lines, ")"])
