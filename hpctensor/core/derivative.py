@@ -1,7 +1,7 @@
 """How an operator declares its gradient."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
@@ -11,8 +11,8 @@ class Derivative(NamedTuple):
     Its first parameter is that gradient, or for several results a tuple with None for unused ones.
     The names of the others say what it needs, and only that is saved:
 
-    - an operand's name, or ``operands`` for all of them; with ``_spec`` added, just the spec, and
-      with ``_order``, the dims in memory order;
+    - an operand's name, that of the planner's ``*args``, or ``operands`` for all of them; with
+      ``_spec`` added, just the spec, and with ``_order``, the dims in memory order;
     - ``out`` for the result, and ``out_spec``;
     - a static argument's name, for which it needs a default if callers may leave that out;
     - ``needs``, which tells for each of ``places`` whether that gradient is wanted.
@@ -28,10 +28,16 @@ class Derivative(NamedTuple):
     #: Whether it returns a sequence, with an entry for each of ``places``.
     joint: bool
     wants: tuple[str, ...]
+    #: It is for the calls whose static arguments have these values, where None is one left out.
+    case: Mapping[str, Any]
 
     @staticmethod
-    def of(function: Callable[..., Any], places: tuple[int, ...], joint: bool) -> "Derivative":
+    def of(
+        function: Callable[..., Any],
+        places: tuple[int, ...],
+        joint: bool,
+        case: Mapping[str, Any] | None,
+    ) -> "Derivative":
         """Read what a function needs from its parameters."""
-        return Derivative(
-            function, places, joint, tuple(inspect.signature(function).parameters)[1:]
-        )
+        wants = tuple(inspect.signature(function).parameters)[1:]
+        return Derivative(function, places, joint, wants, case or {})

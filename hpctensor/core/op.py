@@ -100,19 +100,29 @@ class Op:
         self.info = RuntimeSchemaInfo(1 << 62, static)
         #: As the planner names them. Those that it takes as ``*args`` are a, b and c.
         self.operand_names = (*code.co_varnames[:first], *"abc" * bool(code.co_flags & CO_VARARGS))
+        #: The name of the planner's ``*args``, and the operands that it takes.
+        self.rest = (
+            {code.co_varnames[first + len(static)]: slice(first, None)}
+            if code.co_flags & CO_VARARGS
+            else {}
+        )
         self.derivatives: list[Derivative] = []
 
-    def differentiate(self, **functions: Callable[..., Any]) -> None:
+    def differentiate(
+        self, *, case: Mapping[str, Any] | None = None, **functions: Callable[..., Any]
+    ) -> None:
         """Declare a gradient for each named operand. See :class:`Derivative` for the functions."""
         for name, function in functions.items():
             self.derivatives.append(
-                Derivative.of(function, (self.operand_names.index(name),), False)
+                Derivative.of(function, (self.operand_names.index(name),), False, case)
             )
 
-    def differentiate_jointly(self, function: Callable[..., Any], *names: str) -> None:
+    def differentiate_jointly(
+        self, function: Callable[..., Any], *names: str, case: Mapping[str, Any] | None = None
+    ) -> None:
         """Declare one function that returns the gradients of the named operands, by default of all."""
         self.derivatives.append(
-            Derivative.of(function, tuple(map(self.operand_names.index, names)), True)
+            Derivative.of(function, tuple(map(self.operand_names.index, names)), True, case)
         )
 
     def plan(self, schema: OpSchema) -> Plan:

@@ -281,6 +281,7 @@ def _prepared(
 
     known = {
         **dict(zip(op.operand_names, operands, strict=False)),
+        **{name: tuple(operands[part]) for name, part in op.rest.items()},
         "operands": tuple(operands),
         "out": made,
     }
@@ -288,7 +289,9 @@ def _prepared(
     missing = {place for place, edge in enumerate(edges) if edge is not None}
     for derivative in op.derivatives:
         places = derivative.places or range(len(edges))
-        if missing.isdisjoint(places):
+        if missing.isdisjoint(places) or any(
+            static.get(k) != v for k, v in derivative.case.items()
+        ):
             continue
         given = {}
         for name in derivative.wants:
@@ -309,7 +312,8 @@ def _prepared(
     def backward(*gradients: Any) -> list[Any]:
         if missing:
             raise NotImplementedError(
-                f"{name} has no gradient with respect to operand {min(missing)}"
+                f"{name} has no gradient with respect to operand {min(missing)}, as it was called: "
+                ".detach() that operand if it is meant to be a constant"
             )
         found: list[Any] = [None] * count
         for derivative, places, given in calls:

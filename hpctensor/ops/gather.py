@@ -209,13 +209,7 @@ def SCATTER(
     if combine is not None:  # NumPy's error for these dtypes, on ranks without rows too.
         combine.at(np.ones(1, x.dtype), [0], *(np.ones(1, v.dtype) for v in given[: -len(indices)]))
     table = _working(lookup, x, indices)
-    axes = [axis for spec in given for axis in spec.tiling.axes]
-    if sum(spec.nbytes for spec in given) <= min(cost.GATHER_BYTES, x.nbytes):
-        # Every replica of the table needs every update, and these are few.
-        axes = [axis for axis in axes if axis in table.tiling.axes]
-    selected = lookup.selected(table, given, axes)
-    listing = [axis for r in lookup.listed for axis in selected.splits[r].axes]
-    replicas = [axis for axis in listing if axis not in table.tiling.axes]
+    selected, listing, replicas = _updates(lookup, table, given, min(cost.GATHER_BYTES, x.nbytes))
     sums = combine is np.add and given[0].dtype == x.dtype and x.dtype.char not in "e?" and replicas
     if not sums:  # The replicas share out the rows for now, and then collect them.
         table = lookup.deepened(table, replicas)
@@ -226,6 +220,39 @@ def SCATTER(
     if table is not x:
         write = _recutting(write, x, table)
     return Plan(write, None, [x, *(aligned(spec, selected) for spec in given)])
+
+
+@operator("scatter")
+def SCATTER_SUM(values: DTensorSpec, *indices: DTensorSpec, kept: Kept, spec: DTensorSpec) -> Plan:
+    """Add values into zeros with a spec. Where its replicas get different ones, the result is Partial."""
+    lookup = Lookup.of(spec.shape, kept, broadcast_shape([index.shape for index in indices]))
+    table, given = _working(lookup, spec, indices), [values, *indices]
+    # The sum of a small table costs next to nothing, since it travels with other gradients.
+    few = cost.GATHER_BYTES * (spec.nbytes > cost.GATHER_BYTES)
+    selected, listing, replicas = _updates(lookup, table, given, few)
+    router = _Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
+    write = _writer(router, selected, values, np.add)
+
+    def kernel(*blocks: Array) -> Array:
+        total = table.mesh.backend.empty(table.local_shape, table.dtype)
+        total.fill(0)
+        write(total, *blocks)
+        return total
+
+    return Plan(kernel, table.replace(partial=replicas), [aligned(s, selected) for s in given])
+
+
+def _updates(
+    lookup: Lookup, table: DTensorSpec, given: Sequence[DTensorSpec], few: int
+) -> tuple[DTensorSpec, list[int], list[int]]:
+    """Lay out updates. Return their spec, the mesh axes of their list, and those of these that the table lacks."""
+    axes = [axis for spec in given for axis in spec.tiling.axes]
+    if sum(spec.nbytes for spec in given) <= few:
+        # Every replica of the table needs every update, and these are few.
+        axes = [axis for axis in axes if axis in table.tiling.axes]
+    selected = lookup.selected(table, given, axes)
+    listing = [axis for r in lookup.listed for axis in selected.splits[r].axes]
+    return selected, listing, [axis for axis in listing if axis not in table.tiling.axes]
 
 
 Write = Callable[..., None]
