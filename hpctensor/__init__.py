@@ -35,6 +35,7 @@ from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 if _typing.TYPE_CHECKING:
     from hpctensor import fft as fft
     from hpctensor import linalg as linalg
+    from hpctensor import nn as nn
     from hpctensor import optim as optim
     from hpctensor import random as random
     from hpctensor import testing as testing
@@ -94,7 +95,7 @@ globals().update(_table.FUNCTIONS)
 
 
 #: Subpackages that load on first use.
-_LAZY = ("fft", "linalg", "optim", "random", "testing")
+_LAZY = ("fft", "linalg", "nn", "optim", "random", "testing")
 #: Functions that load on first use, and the subpackages that they are in.
 _LAZY_FUNCTIONS: dict[str, str] = {}
 

@@ -37,6 +37,13 @@ class Expr:
             return self
         return self.ne(0) if dtype == BOOL else self.call("cast", dtype=dtype)
 
+    def polynomial(self, coefficients: Sequence[float]) -> "Expr":
+        """Evaluate a polynomial, constant term first, by Horner's rule."""
+        total = self.like(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = total.call("fma", self, coefficient)
+        return total
+
     def eq(self, other: "Expr | float") -> "Expr":
         """Compare for equality."""
         return self.call("eq", other, dtype=BOOL)

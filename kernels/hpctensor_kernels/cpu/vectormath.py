@@ -1,7 +1,7 @@
 """exp, log and tanh as straight-line arithmetic, which vectorises where calls to libm don't."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,13 +29,6 @@ _FORMATS = {
 }
 
 
-def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.call("fma", x, coefficient)
-    return total
-
-
 def _reduce(x: Expr) -> tuple[Expr, Expr]:
     """Return the integer n and the float p, small in size, with ``exp(x) = 2**n * (1 + p)``."""
     form = _FORMATS[x.dtype.itemsize]
@@ -44,7 +37,7 @@ def _reduce(x: Expr) -> tuple[Expr, Expr]:
     shifted = x.call("fma", 1 / math.log(2), rounder)
     n = shifted - rounder
     r = n.call("fma", -form.ln2[1], n.call("fma", -form.ln2[0], x))
-    series = _horner(r, [1 / math.factorial(k) for k in range(2, form.exp_degree + 1)])
+    series = r.polynomial([1 / math.factorial(k) for k in range(2, form.exp_degree + 1)])
     bits = shifted.call("bitcast", dtype=form.integer) - rounder.call("bitcast", dtype=form.integer)
     return bits, (r * r).call("fma", series, r)
 
@@ -82,7 +75,7 @@ def log(x: Expr) -> Expr:
     f = (bits - n.call("shl", form.fraction_bits)).call("bitcast", dtype=x.dtype) - 1
     power = where(tiny, n - form.fraction_bits, n).cast(np.int32).cast(x.dtype)
     s = f / (f + 2)
-    tail = s * s * _horner(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    tail = s * s * (s * s).polynomial([2 / (2 * k + 3) for k in range(form.log_terms)])
     # 2s = f - sf, so the leading term f is exact.
     value = power.call("fma", form.ln2[0], power.call("fma", form.ln2[1], s * (tail - f)) + f)
     return where(

@@ -1,0 +1,44 @@
+"""Elementwise operators that are one compiled loop eagerly, and fuse with their neighbours under jit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hpctensor.core.op import Op, Plan, Pointwise
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.sharding.planner import choose
+from hpctensor.sharding.rule import broadcast_rule
+from hpctensor_kernels import Array
+from hpctensor_kernels.expr import Expr
+from hpctensor_kernels.formula import Formula
+
+
+def float_type(*specs: DTensorSpec | None) -> "np.dtype[Any]":
+    """Return the dtype of a result from these operands, of which the first must be floating-point."""
+    dtype = np.result_type(*(spec.dtype for spec in specs if spec is not None))
+    assert specs[0] is not None
+    for found in (specs[0].dtype, dtype):
+        if found.char not in "efd":
+            raise TypeError(f"the input must be float16, float32 or float64, not {found}")
+    return dtype
+
+
+def pointwise(name: str, build: Callable[..., Expr]) -> Op:
+    """Declare the operator that applies an expression to tensors, which broadcast, and to scalars."""
+    formula = Formula(lambda x, *others: build(x, *(other.cast(x.dtype) for other in others)))
+
+    def plan(*kinds: Any) -> Plan:
+        specs = [kind for kind in kinds if isinstance(kind, DTensorSpec)]
+        dtype, backend = float_type(*specs), specs[0].mesh.backend
+        operands, result = choose(broadcast_rule([spec.shape for spec in specs]), specs, dtype)
+
+        def kernel(x: Array, *others: Any) -> Array:
+            block = formula(backend, x.astype(dtype, copy=False), *others)
+            return block.astype(dtype, copy=False)
+
+        compiles = all(spec.dtype.char != "e" for spec in specs)
+        fused = Pointwise((dtype,) * len(kinds), build) if compiles else None
+        return Plan(kernel, result, operands, trusted=True, pointwise=fused)
+
+    return Op(name, plan)

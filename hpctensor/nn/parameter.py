@@ -1,0 +1,133 @@
+"""Parameter: a tensor that modules own and optimizers change."""
+
+from typing import Any, Self
+
+from hpctensor.comm.mesh import ProcessMesh, default_mesh
+from hpctensor.core.assign import assign
+from hpctensor.core.autograd import no_grad
+from hpctensor.core.distribute import layout_for, shard_tensor
+from hpctensor.core.operands import as_tensor
+from hpctensor.core.tape import Track, set_track
+from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.layout.dist_attr import DistAttr
+from hpctensor.layout.placements import Replicate
+from hpctensor.layout.spec import DTensorSpec, as_shape
+from hpctensor.ops.creation import empty
+
+
+class Parameter(DTensor):
+    """A leaf tensor that a module lists among its parameters when it is made an attribute.
+
+    Parameters
+    ----------
+    data : array_like
+        A tensor keeps its placements, and shares its memory. Anything else is copied, and
+        replicated on the default mesh.
+    requires_grad : bool, optional
+    mesh : ProcessMesh, optional
+    placements : sequence of placements or DistAttr, optional
+        With either of these, the parameter is a copy that is placed so.
+    """
+
+    __slots__ = ()
+    _guarded = True
+
+    def __init__(
+        self, data: Any, requires_grad: bool = True, *, mesh: Any = None, placements: Any = None
+    ) -> None:
+        if not isinstance(data, DTensor) or mesh is not None or placements is not None:
+            data = as_tensor(data, _home(mesh, placements))
+            with no_grad():
+                data = shard_tensor(data, None, state_spec(data.shape, data.dtype, mesh, placements))
+        data._require_values("making a Parameter")
+        self._track = None
+        self._take(data.reshard([Replicate()] * data.mesh.ndim) if type(data) is Scalar else data)
+        self.requires_grad = requires_grad
+
+    @property
+    def data(self) -> DTensor:
+        """The values, without a history. Setting it copies values in, and keeps the layout."""
+        values: DTensor = self.detach()
+        return values
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        values = as_tensor(values, self.mesh)
+        if values.shape != self.shape:
+            raise ValueError(
+                f"a Parameter of shape {self.shape} can't take data of shape {values.shape}: make a new one"
+            )
+        with no_grad():
+            assign(self, values if values.mesh is self.mesh else values.reshard(self.spec))
+
+    def place_(self, placements: Any, mesh: ProcessMesh | None = None) -> Self:
+        """Move the values, and any gradient, to other placements. Collective over both meshes.
+
+        The parameter stays the same object, so tied weights and optimizers follow it. Views that
+        were taken of it before must not be used again.
+        """
+        spec = layout_for(mesh, placements, self.shape, self.dtype, self.mesh)
+        self._become(_without_partial(spec))
+        return self
+
+    def _become(self, spec: DTensorSpec) -> None:
+        """Change the layout or the dtype in place."""
+        if spec is self.spec:
+            return
+        self._require_values("placing a Parameter")
+        leaf = self._track and self._track.leaf
+        self._take(converted(self, spec))
+        if leaf is not None:
+            # The leaf lives on, so that a backward pass that is still to come reaches it.
+            leaf.specs, leaf.grad_spec = (spec,), spec
+            leaf.grad = None if leaf.grad is None else converted(leaf.grad, spec)
+            set_track(self, Track(leaf, 0, leaf))
+
+    def _take(self, tensor: DTensor) -> None:
+        twin = tensor.detach()
+        self._local, self._spec = twin._local, twin._spec
+        self._buffer, self._view = twin._buffer, twin._view
+
+    def __deepcopy__(self, memo: object) -> "Parameter":
+        return Parameter(self.data.copy(), self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+def converted(tensor: DTensor, spec: DTensorSpec) -> DTensor:
+    """Return a C-ordered copy with another layout or dtype, and no history."""
+    with no_grad():
+        return tensor.astype(spec.dtype, copy=False).reshard(spec)
+
+
+def state_spec(shape: Any, dtype: Any, mesh: Any, placements: Any) -> DTensorSpec:
+    """Return the spec that a layer's arguments ask for: by default float32, and replicated."""
+    shape, dtype = as_shape(shape), "float32" if dtype is None else dtype
+    if placements is None and not isinstance(mesh, DistAttr | DTensorSpec):
+        return DTensorSpec.replicated(_home(mesh, None), shape, dtype)
+    return _without_partial(layout_for(mesh, placements, shape, dtype))
+
+
+def blank(spec: DTensorSpec) -> Parameter:
+    """Return a parameter whose values are not set."""
+    return Parameter(empty(spec.shape, spec.dtype, placements=spec))
+
+
+def bias_for(weight: DTensor) -> Parameter:
+    """Return a blank parameter that is cut as a weight's first dim is."""
+    return blank(weight.spec.replace(splits=weight.spec.splits[:1]))
+
+
+def _home(mesh: Any, placements: Any) -> ProcessMesh:
+    named = next((x.mesh for x in (placements, mesh) if hasattr(x, "mesh")), mesh)
+    named = default_mesh() if named is None else named
+    if not isinstance(named, ProcessMesh):
+        raise TypeError(f"mesh must be a ProcessMesh, not {named!r}")
+    return named
+
+
+def _without_partial(spec: DTensorSpec) -> DTensorSpec:
+    if spec.partial:
+        raise ValueError("a Parameter holds values, not a pending sum: use Shard or Replicate")
+    return spec

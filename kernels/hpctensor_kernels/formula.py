@@ -1,0 +1,124 @@
+"""Formulas: scalar expressions that run as one generated kernel over blocks that broadcast."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from hpctensor_kernels import Array, Backend
+from hpctensor_kernels.expr import Expr, Kernel, Store
+from hpctensor_kernels.loops import Nest, Place
+
+#: Every nest is padded to this many loops, so that a formula compiles once for most shapes.
+_LOOPS = 3
+_IDENTITIES = {"add": 0, "maximum": -math.inf}
+
+_Shape = tuple[int, ...]
+#: The shape, strides and dtype of a block, or None for a scalar.
+_Kind = tuple[_Shape, _Shape, "np.dtype[Any]"] | None
+
+
+class Formula:
+    """A function from expressions to one expression, or to a tuple with one for each of ``folds``.
+
+    A fold is None for a value at each point, and "add" or "maximum" for a reduction.
+    """
+
+    def __init__(self, build: Callable[..., Any], *folds: str | None) -> None:
+        self.build, self.folds = build, folds or (None,)
+
+    def __call__(self, backend: Backend, *operands: Any, dims: _Shape = ()) -> Any:
+        """Return new C-ordered blocks. Reductions are over ``dims``, which they keep with extent 1.
+
+        The first operand is a block, whose dtype the scalars take. Half precision is read as single.
+        """
+        values = [
+            x.astype(np.float32) if _is_block(x) and x.dtype.char == "e" else x
+            for x in operands
+        ]
+        kinds = [(x.shape, x.strides, x.dtype) if _is_block(x) else None for x in values]
+        results = _prepare(self, backend, dims, *kinds)(values)
+        return results[0] if len(results) == 1 else results
+
+
+@lru_cache(maxsize=1024)
+def _prepare(
+    formula: Formula, backend: Backend, dims: _Shape, *kinds: _Kind
+) -> Callable[[Sequence[Any]], list[Array]]:
+    blocks = [kind for kind in kinds if kind is not None]
+    dtypes = [dtype for *_, dtype in blocks]
+    loads = (Expr("load", dtype, value=k) for k, dtype in enumerate(dtypes))
+    params = [Expr("param", dtypes[0], value=k) for k in range(len(kinds) - len(blocks))]
+    unused = iter(params)
+    built = formula.build(*(next(unused if kind is None else loads) for kind in kinds))
+    values = built if isinstance(built, tuple) else (built,)
+
+    shape = np.broadcast_shapes(*(block[0] for block in blocks))
+    kept = tuple(1 if dim in dims else n for dim, n in enumerate(shape))
+    made = [(kept if f else shape, v.dtype, f) for v, f in zip(values, formula.folds, strict=True)]
+
+    def allocate() -> list[Array]:
+        results = [backend.empty(extents, dtype) for extents, dtype, _ in made]
+        for result, fold in zip(results, formula.folds, strict=True):
+            if fold:
+                result.fill(_IDENTITIES[fold])
+        return results
+
+    if 0 in shape:
+        return lambda operands: allocate()
+
+    blocks += [(extents, _dense(extents, dtype.itemsize), dtype) for extents, dtype, _ in made]
+    loops, steps = _joined(shape, [_steps(shape, *block[:2]) for block in blocks])
+    views = [tuple(n if by else 1 for n, by in zip(loops, row, strict=True)) for row in steps]
+    axes = tuple(tuple(row) for row in np.eye(len(loops), dtype=int).tolist())
+    nest = Nest(loops, tuple(Place(k, (0,) * len(loops), axes) for k in range(len(blocks))))
+    arrays = tuple(dtype for *_, dtype in blocks)
+    stores = (Store(len(dtypes) + k, v, formula.folds[k]) for k, v in enumerate(values))
+    kernel = Kernel(arrays, tuple(param.dtype for param in params), arrays, tuple(stores))
+    launch = backend.bind(kernel, [nest], steps)
+    # A block that repeats its elements with a zero stride has to be cut before it is reshaped.
+    cuts = [
+        (*(slice(None if by else 1) for by in strides), ...) if 0 in strides else None
+        for _, strides, _ in blocks
+    ]
+    where = [k for k, kind in enumerate(kinds) if kind is not None]
+    others, scalar = [k for k, kind in enumerate(kinds) if kind is None], dtypes[0].type
+
+    def run(operands: Sequence[Any]) -> list[Array]:
+        results = allocate()
+        given = zip([*(operands[k] for k in where), *results], cuts, views, strict=True)
+        launch(
+            *[(x if cut is None else x[cut]).reshape(view) for x, cut, view in given],
+            *[scalar(operands[k]) for k in others],
+        )
+        return results
+
+    return run
+
+
+def _is_block(value: Any) -> bool:
+    return hasattr(value, "strides") and not isinstance(value, np.generic)
+
+
+def _dense(shape: _Shape, itemsize: int) -> _Shape:
+    return tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _steps(shape: _Shape, extents: _Shape, strides: _Shape) -> _Shape:
+    """Return a block's strides along the dims of the shape that it is broadcast to."""
+    own = (by if n > 1 else 0 for n, by in zip(extents, strides, strict=True))
+    return (*[0] * (len(shape) - len(extents)), *own)
+
+
+def _joined(shape: _Shape, steps: Sequence[_Shape]) -> tuple[_Shape, list[_Shape]]:
+    """Join neighbouring dims that are one run of memory in every block. Return extents and strides."""
+    loops: list[tuple[int, list[int]]] = []
+    for n, *by in zip(shape, *steps, strict=True):
+        if n > 1 and loops and loops[-1][1] == [n * stride for stride in by]:
+            loops[-1] = loops[-1][0] * n, by
+        elif n > 1:
+            loops.append((n, by))
+    loops = [(1, [0] * len(steps))] * (_LOOPS - len(loops)) + loops
+    return tuple(n for n, _ in loops), list(zip(*(by for _, by in loops), strict=True))
