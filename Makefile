@@ -29,6 +29,7 @@ export HPCTENSOR_CACHE_DIR ?= $(CURDIR)/.kernel-cache
 test: $(VENV)/.test
 	$(MAKE) --no-print-directory -j2 -O test-serial test-1
 	$(MAKE) --no-print-directory test-2 test-3 test-4
+	$(MAKE) --no-print-directory test-7 ARGS=tests/test_hard_cases.py
 
 test-serial: $(VENV)/.test
 	$(PYTEST) $(ARGS)

@@ -27,6 +27,8 @@ VALUES = {
     "scalar rounded to float32": (lambda: ht.ones(3) * 0.1, [0.1] * 3),
     "argmax with ties": (lambda: columns([[0, 1, 9, 2], [9, 3, 9, 4]]).argmax(), 2),
     "flatten of uneven shards": (lambda: rows(np.arange(12).reshape(6, 2)).reshape(-1), list(range(12))),
+    "halo wider than a shard": (lambda: sum(ht.roll(ht.arange(5) ** 2, k) for k in (3, -3)),
+                                [13, 25, 16, 1, 5]),
     "shifted slices": (lambda: (x := ht.arange(7) ** 2)[1:] - x[:-1], [1, 3, 5, 7, 9, 11]),
 }  # fmt: skip
 

@@ -5,14 +5,39 @@ Parameters are float32 and replicated on the default mesh, unless a layer is giv
 """
 
 from hpctensor.nn import functional, init
-from hpctensor.nn.activations import GELU, Dropout, Flatten, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
+from hpctensor.nn.activations import (
+    GELU,
+    Dropout,
+    Flatten,
+    Identity,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Tanh,
+)
 from hpctensor.nn.containers import ModuleDict, ModuleList, Sequential
 from hpctensor.nn.linear import Embedding, Linear
 from hpctensor.nn.module import Module
 from hpctensor.nn.parameter import Parameter
 
 __all__ = [
-    "Dropout", "Embedding", "Flatten", "GELU", "Identity", "LeakyReLU", "Linear", "Module",
-    "ModuleDict", "ModuleList", "Parameter", "ReLU", "Sequential", "SiLU", "Sigmoid", "Tanh",
-    "functional", "init",
+    "GELU",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "Identity",
+    "LeakyReLU",
+    "Linear",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "Parameter",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Tanh",
+    "functional",
+    "init",
 ]  # fmt: skip

@@ -116,7 +116,10 @@ def xavier_normal_(tensor: DTensor, gain: float = 1.0, generator: Any = None) ->
 
 
 def kaiming_uniform_(
-    tensor: DTensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu",
+    tensor: DTensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
     generator: Any = None,
 ) -> DTensor:
     """Fill a weight with uniform values of variance ``gain**2 / fan``."""
@@ -125,7 +128,10 @@ def kaiming_uniform_(
 
 
 def kaiming_normal_(
-    tensor: DTensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu",
+    tensor: DTensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
     generator: Any = None,
 ) -> DTensor:
     """Fill a weight with normal values of variance ``gain**2 / fan``."""

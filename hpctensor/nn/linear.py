@@ -14,7 +14,9 @@ from hpctensor.nn.parameter import Parameter, bias_for, blank, state_spec
 class Affine(Module):
     """A layer with a weight, whose first dim is the output's, and perhaps a bias that is cut alike."""
 
-    def __init__(self, shape: tuple[int, ...], bias: bool, dtype: Any, mesh: Any, placements: Any) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], bias: bool, dtype: Any, mesh: Any, placements: Any
+    ) -> None:
         self.weight = blank(state_spec(shape, dtype, mesh, placements))
         self.bias = bias_for(self.weight) if bias else None
         self.reset_parameters()
@@ -38,8 +40,14 @@ class Linear(Affine):
     _shown = ("in_features", "out_features", "bias")
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, dtype: Any = None,
-        mesh: Any = None, placements: Any = None,
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        dtype: Any = None,
+        mesh: Any = None,
+        placements: Any = None,
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
         super().__init__((out_features, in_features), bias, dtype, mesh, placements)
@@ -55,8 +63,14 @@ class Embedding(Module):
     _shown = ("num_embeddings", "embedding_dim", "padding_idx")
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *,
-        dtype: Any = None, mesh: Any = None, placements: Any = None,
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        dtype: Any = None,
+        mesh: Any = None,
+        placements: Any = None,
     ) -> None:
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = padding_row(padding_idx, num_embeddings)

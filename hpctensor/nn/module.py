@@ -107,7 +107,9 @@ class Module:
                     f"{name!r} is a {kinds[0].__name__}, so it takes another or None, not a {type(value).__name__}"
                 )
             if name in self._persistent and not isinstance(value, DTensor):
-                raise TypeError(f"the buffer {name!r} takes a tensor or None, not a {type(value).__name__}")
+                raise TypeError(
+                    f"the buffer {name!r} takes a tensor or None, not a {type(value).__name__}"
+                )
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -116,7 +118,9 @@ class Module:
 
     def _add(self, name: str, value: Any, kind: type) -> None:
         if value is not None and not isinstance(value, kind):
-            raise TypeError(f"{name!r} must be a {kind.__name__} or None, not a {type(value).__name__}")
+            raise TypeError(
+                f"{name!r} must be a {kind.__name__} or None, not a {type(value).__name__}"
+            )
         if not isinstance(name, str):
             raise TypeError(f"a name must be a string, not {name!r}")
         old = getattr(self, name, None)
@@ -271,9 +275,13 @@ class Module:
 
         for parameter in self.parameters():
             parameter._become(wanted(parameter))
-        moved = {id(x): (x, converted(x, wanted(x))) for x in self.buffers() if wanted(x) is not x.spec}
+        moved = {
+            id(x): (x, converted(x, wanted(x))) for x in self.buffers() if wanted(x) is not x.spec
+        }
         for module in self.modules():
-            vars(module).update({k: moved[id(x)][1] for k, x in module._own_buffers() if id(x) in moved})
+            vars(module).update(
+                {k: moved[id(x)][1] for k, x in module._own_buffers() if id(x) in moved}
+            )
         return self
 
     def double(self) -> Self:
@@ -297,7 +305,9 @@ class Module:
         named = self._members(own, "", True, False)
         return {prefix + name: x if keep_vars else x.detach() for name, x in named}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
         """Copy values in, from NumPy arrays or tensors in any layout. The module keeps its layouts.
 
         Everything is checked first, so after an error nothing has changed. Tensors that are laid
@@ -307,7 +317,8 @@ class Module:
             raise TypeError(f"load_state_dict takes a mapping, not a {type(state_dict).__name__}")
         own = self.state_dict(keep_vars=True)
         keys = IncompatibleKeys(
-            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
+            [key for key in own if key not in state_dict],
+            [key for key in state_dict if key not in own],
         )
         faults = [
             f"{what} keys: {', '.join(map(repr, names))}"
@@ -319,14 +330,20 @@ class Module:
             target, value = own[key], state_dict[key]
             value = value if isinstance(value, DTensor) else np.asarray(value)
             if value.shape != target.shape:
-                faults.append(f"{key!r} has shape {value.shape}, but the module's has {target.shape}")
+                faults.append(
+                    f"{key!r} has shape {value.shape}, but the module's has {target.shape}"
+                )
             elif not np.can_cast(value.dtype, target.dtype, "same_kind"):
-                faults.append(f"{key!r} has dtype {value.dtype}, but the module's has {target.dtype}")
+                faults.append(
+                    f"{key!r} has dtype {value.dtype}, but the module's has {target.dtype}"
+                )
             elif not target._writeable:
                 faults.append(f"the module's {key!r} is read-only")
             pairs.append((target, as_tensor(value, target.mesh) if not faults else value))
         if faults:
-            raise RuntimeError("\n  ".join([f"can't load this state into {type(self).__name__}:", *faults]))
+            raise RuntimeError(
+                "\n  ".join([f"can't load this state into {type(self).__name__}:", *faults])
+            )
         ours = {target._shared().family for target, _ in pairs}
         with no_grad():
             # A value that is part of the module's own state must be read before anything is written.
@@ -351,7 +368,9 @@ class Module:
         return f"{name}(\n{body}\n)"
 
 
-def _register(hooks: list[RemovableHandle], hook: Hook, first: bool, kwargs: bool) -> RemovableHandle:
+def _register(
+    hooks: list[RemovableHandle], hook: Hook, first: bool, kwargs: bool
+) -> RemovableHandle:
     hooks.insert(0 if first else len(hooks), handle := RemovableHandle(hooks, hook, kwargs))
     return handle
 

@@ -38,7 +38,9 @@ class Parameter(DTensor):
         if not isinstance(data, DTensor) or mesh is not None or placements is not None:
             data = as_tensor(data, _home(mesh, placements))
             with no_grad():
-                data = shard_tensor(data, None, state_spec(data.shape, data.dtype, mesh, placements))
+                data = shard_tensor(
+                    data, None, state_spec(data.shape, data.dtype, mesh, placements)
+                )
         data._require_values("making a Parameter")
         self._track = None
         self._take(data.reshard([Replicate()] * data.mesh.ndim) if type(data) is Scalar else data)

@@ -50,7 +50,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> DTensor:
         assign(result, roll(x.reshape(-1), shift, 0).reshape(x.shape))
         return result
     dims = normalize_axis_tuple(0 if axis is None else axis, x.ndim, allow_duplicate=True)
-    pairs: Any = [(shift, dims[0])]
+    pairs: Any = [(shift, dim) for dim in dims]
     if type(shift) is not int or len(dims) != 1:
         pairs = np.broadcast(shift.numpy() if isinstance(shift, DTensor) else shift, dims)
         if pairs.ndim > 1:

@@ -35,8 +35,7 @@ class Formula:
         The first operand is a block, whose dtype the scalars take. Half precision is read as single.
         """
         values = [
-            x.astype(np.float32) if _is_block(x) and x.dtype.char == "e" else x
-            for x in operands
+            x.astype(np.float32) if _is_block(x) and x.dtype.char == "e" else x for x in operands
         ]
         kinds = [(x.shape, x.strides, x.dtype) if _is_block(x) else None for x in values]
         results = _prepare(self, backend, dims, *kinds)(values)

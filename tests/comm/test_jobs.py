@@ -121,6 +121,7 @@ def test_a_test_that_fails_on_one_rank_is_reported(tmp_path):
         "-p",
         "no:cacheprovider",
         "-v",
+        "--color=no",
         tmp_path,
     ]
     job = launch(2, *args, env={"HPCTENSOR_TEST_PATIENCE": "0.5"})

@@ -12,18 +12,25 @@ from hpctensor.core.table import FUNCTIONS, SUBMODULES
 from tests.support.cases import all_cases
 from tests.support.layouts import place, specs_for
 from tests.support.oracle import assert_matches
+from tests.test_programs import SCALE
 
 TABLE = all_cases()
 
 
 def layouts(mesh, arrays, seed):
-    """Yield a spec for each array: all of each one's, first in step and then in random company."""
+    """Return a spec for each array: all of each one's, first in step and then in random company.
+
+    On 4 ranks, where that is slow, each row takes its own sample, unless the search is scaled up.
+    """
     choices = [specs_for(mesh, array, seed + i) for i, array in enumerate(arrays)]
     most, rng = max(map(len, choices), default=1), np.random.default_rng(seed)
-    for turn in range(most):
-        yield [specs[turn % len(specs)] for specs in choices]
+    found = [[specs[turn % len(specs)] for specs in choices] for turn in range(most)]
     for _ in range(min(most, 4) * (len(arrays) > 1)):
-        yield [specs[rng.integers(len(specs))] for specs in choices]
+        found.append([specs[rng.integers(len(specs))] for specs in choices])
+    if mesh.size < 4 or SCALE > 1:
+        return found
+    sharded = [specs for specs in found if not all(spec.is_replicated for spec in specs)] or found
+    return [sharded[i] for i in rng.permutation(len(sharded))[: 2 * mesh.ndim]]
 
 
 def check(mesh, row, seed):

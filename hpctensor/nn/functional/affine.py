@@ -50,7 +50,9 @@ def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:
     """
     x, weight = as_tensors(input, weight)
     if bias is not None and np.shape(bias) not in (weight.shape[:1], (1,), ()):
-        raise ValueError(f"linear: a bias of shape {np.shape(bias)} doesn't fit a weight of shape {weight.shape}")
+        raise ValueError(
+            f"linear: a bias of shape {np.shape(bias)} doesn't fit a weight of shape {weight.shape}"
+        )
     product: DTensor = apply(LINEAR, x, weight)
     return product if bias is None else product + bias
 
