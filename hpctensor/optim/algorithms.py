@@ -136,9 +136,10 @@ class Adam(_Fused):
 
     def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
         lr, (beta1, beta2), step = float(group["lr"]), map(float, group["betas"]), state["step"]
-        (maximize, decay), shrink = _descent(group), None
+        maximize, decay = _descent(group)
+        shrink = None
         if decay and group["decoupled_weight_decay"]:
-            decay, shrink = None, 1 - lr * decay
+            shrink, decay = 1 - lr * decay, None
         _run(
             updates.adam, p, g, _kept(state, "exp_avg", p), _kept(state, "exp_avg_sq", p),
             _kept(state, "max_exp_avg_sq", p) if group["amsgrad"] else None, maximize, decay, shrink,

@@ -50,14 +50,14 @@ class State(MutableMapping[DTensor, dict[str, Any]]):
 
     # The inherited forms of these would make the entry that they look for.
     def get(self, parameter: DTensor, default: Any = None) -> Any:
-        return self[parameter] if parameter in self else default
+        return self._entries.get(self._key(parameter), (None, default))[1]
 
     def setdefault(self, parameter: DTensor, default: Any = None) -> Any:
         if parameter not in self:
             self[parameter] = default
         return self[parameter]
 
-    def pop(self, parameter: DTensor, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, parameter: DTensor, *default: Any) -> Any:
         return self._entries.pop(self._key(parameter), *((None, x) for x in default))[1]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":

@@ -1,0 +1,115 @@
+"""Clipping gradients in place, by their joint norm or by value."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.core.autograd import no_grad
+from hpctensor.core.dispatch import apply
+from hpctensor.core.op import Plan, operator
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.ops.creation import asarray
+from hpctensor.ops.elementwise import clip
+from hpctensor_kernels import Array
+
+#: Blocks are widened in pieces that stay in the cache.
+_PIECE = 1 << 15
+
+
+def _power_sum(block: Array, power: float) -> Any:
+    """Return the sum of ``|x| ** power`` in double precision, where narrower squares can't overflow."""
+    flat, total = block.ravel("K"), 0.0
+    for start in range(0, flat.size, _PIECE):
+        piece = flat[start : start + _PIECE].astype(np.result_type(flat, np.float64), copy=False)
+        total += np.vdot(piece, piece).real if power == 2 else (abs(piece) ** power).sum()
+    return total
+
+
+@operator("clip_grad_norm_")
+def _JOINT_NORM(*specs: DTensorSpec, power: float) -> Plan:
+    """Take the norm of all elements of several tensors, whatever their layouts, with one all-reduce."""
+    mesh, largest = specs[0].mesh, power == math.inf
+    axes = sorted({axis for spec in specs for axis in spec.tiling.axes})
+    # Of the members that hold the same block, only the first counts it.
+    counted = [
+        mesh.rank is not None and not mesh.part([a for a in axes if a not in spec.tiling.axes])
+        for spec in specs
+    ]
+    combine: np.ufunc = np.maximum if largest else np.add
+    reduce = Team(mesh, axes).all_reducer((), np.dtype(np.float64), combine)
+    dtype = np.finfo(np.result_type(np.float32, *(spec.dtype for spec in specs))).dtype
+
+    def kernel(*blocks: Array) -> Array:
+        total = 0.0
+        for block, counts in zip(blocks, counted, strict=True):
+            if counts and block.size:
+                total = combine(total, abs(block).max() if largest else _power_sum(block, power))
+        whole = reduce(np.asarray(total, np.float64))
+        return np.asarray(whole if largest else whole ** (1 / power), dtype)
+
+    return Plan(kernel, DTensorSpec.replicated(mesh, (), dtype))
+
+
+def _gradients(parameters: DTensor | Iterable[DTensor]) -> list[DTensor]:
+    tensors = [parameters] if isinstance(parameters, DTensor) else parameters
+    return list({id(p.grad): p.grad for p in tensors if p.grad is not None}.values())
+
+
+def clip_grad_norm_(
+    parameters: DTensor | Iterable[DTensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> DTensor:
+    """Scale gradients down until their joint norm is ``max_norm``. One all-reduce of one number.
+
+    Parameters
+    ----------
+    parameters : tensor or iterable of tensors
+        On one mesh. Those without a gradient are left out.
+    max_norm : float
+    norm_type : float, optional
+        The norm's order, above 0. It may be ``inf``.
+    error_if_nonfinite : bool, optional
+        Raise a RuntimeError, and change nothing, if the norm is NaN or infinite.
+
+    Returns
+    -------
+    DTensor
+        The norm before clipping, as a replicated scalar.
+    """
+    max_norm, power = float(max_norm), float(norm_type)
+    if not (max_norm >= 0 and power > 0):
+        raise ValueError(
+            f"clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}"
+        )
+    gradients = _gradients(parameters)
+    if not gradients:
+        return asarray(0.0)
+    with no_grad():
+        total: DTensor = apply(_JOINT_NORM, *gradients, power=power)
+        norm = 0.0 if total.mesh.rank is None else float(total)
+        if error_if_nonfinite and not math.isfinite(norm):
+            raise RuntimeError(
+                f"clip_grad_norm_: the gradients' norm is {norm}, so they can't be clipped"
+            )
+        if not (scale := max_norm / (norm + 1e-6)) >= 1:
+            for gradient in gradients:
+                gradient *= scale
+    return total
+
+
+def clip_grad_value_(parameters: DTensor | Iterable[DTensor], clip_value: float) -> None:
+    """Limit each element of the gradients to ``[-clip_value, clip_value]``. Nothing communicates."""
+    if not (limit := float(clip_value)) >= 0:
+        raise ValueError(f"clip_grad_value_ needs clip_value >= 0, not {clip_value}")
+    gradients = _gradients(parameters)
+    if any(gradient.dtype.kind == "c" for gradient in gradients):
+        raise TypeError("clip_grad_value_ can't order complex gradients: use clip_grad_norm_")
+    with no_grad():
+        for gradient in gradients:
+            clip(gradient, -limit, limit, out=gradient)
