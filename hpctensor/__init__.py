@@ -34,11 +34,14 @@ from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 # The table fills the namespace at run time. Type checkers and editors need to be told.
 if _typing.TYPE_CHECKING:
     from hpctensor import fft as fft
+    from hpctensor import io as io
     from hpctensor import linalg as linalg
     from hpctensor import nn as nn
     from hpctensor import optim as optim
     from hpctensor import random as random
     from hpctensor import testing as testing
+    from hpctensor.io import load as load
+    from hpctensor.io import save as save
     from hpctensor.ops.axes import *
     from hpctensor.ops.casts import *
     from hpctensor.ops.comparisons import *
@@ -95,9 +98,9 @@ globals().update(_table.FUNCTIONS)
 
 
 #: Subpackages that load on first use.
-_LAZY = ("fft", "linalg", "nn", "optim", "random", "testing")
+_LAZY = ("fft", "io", "linalg", "nn", "optim", "random", "testing")
 #: Functions that load on first use, and the subpackages that they are in.
-_LAZY_FUNCTIONS: dict[str, str] = {}
+_LAZY_FUNCTIONS: dict[str, str] = {"load": "io", "save": "io"}
 
 
 def __getattr__(name: str) -> _typing.Any:

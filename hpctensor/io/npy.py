@@ -1,0 +1,90 @@
+"""NumPy's .npy format: a header, then the array's bytes. Nothing is ever unpickled."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as numpy_format
+
+from hpctensor.comm.collectives import Team
+from hpctensor.core.tensor import DTensor
+from hpctensor.io.raw import Raw
+from hpctensor.io.staging import agree, led, replacing
+from hpctensor.io.stored import Stored, blaming
+from hpctensor.layout.split import Shape
+
+_LONGEST_HEADER = 1 << 16
+
+
+def header(shape: Shape, dtype: "np.dtype[Any]") -> bytes:
+    """Return the header of a C-ordered array, as ``np.save`` writes it."""
+    text = io.BytesIO()
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
+    numpy_format.write_array_header_1_0(text, fields)
+    return text.getvalue()
+
+
+def _parse(path: Path) -> tuple[Raw, bool, tuple[int, int]]:
+    """Return where the bytes are, whether they are in Fortran order, and the header's version."""
+    with open(path, "rb") as file:
+        start = io.BytesIO(file.read(_LONGEST_HEADER))
+        size = file.seek(0, io.SEEK_END)
+    with blaming(path, ".npy"), warnings.catch_warnings(action="ignore"):
+        version = numpy_format.read_magic(start)
+        if version not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError(f"its header has the unknown version {version[0]}.{version[1]}")
+        # Version 3 is version 2 in UTF-8, which only the names of fields need.
+        first, later = numpy_format.read_array_header_1_0, numpy_format.read_array_header_2_0
+        try:
+            shape, fortran, dtype = (first if version == (1, 0) else later)(start, _LONGEST_HEADER)
+        except Exception as error:
+            raise ValueError(f"its header is truncated or malformed ({error})") from None
+        if any(type(extent) is not int or extent < 0 for extent in shape):
+            raise ValueError(f"its header gives the impossible shape {shape}")
+        if dtype.hasobject:
+            raise ValueError("it holds pickled Python objects, which are never loaded")
+    raw = Raw(path, start.tell(), shape[::-1] if fortran else shape, dtype)
+    if size < raw.end:
+        raise ValueError(
+            f"{path} is truncated: its header claims shape {shape} of {dtype}, which needs "
+            f"{raw.end} bytes, but the file has {size}"
+        )
+    return raw, fortran, version
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """See :func:`hpctensor.io.describe`."""
+    raw, fortran, version = _parse(path)
+    shape, order = (raw.shape[::-1], "F") if fortran else (raw.shape, "C")
+    array = {"shape": shape, "dtype": str(raw.dtype), "order": order}
+    return {"version": "{}.{}".format(*version), "arrays": {"": array}}
+
+
+@contextmanager
+def opened(path: Path, name: str | None) -> Iterator[Stored]:
+    """Open the file's array."""
+    if name:
+        raise ValueError(f"{path} is a .npy file, whose one array has no name: leave out name=")
+    raw, fortran, _ = _parse(path)
+    if fortran:
+        yield Stored(raw.shape[::-1], raw.dtype, lambda box, out: raw.read(box[::-1], out.T))
+    else:
+        yield Stored(raw.shape, raw.dtype, raw.read)
+
+
+def save(team: Team, path: Path, tensors: Mapping[str, DTensor]) -> None:
+    """Write the bytes that ``np.save`` would write for the C-ordered array."""
+    if list(tensors) != [""]:
+        raise ValueError(
+            f"{path} is a .npy file, which holds one array with no name: save named arrays as "
+            ".h5, .zarr or .safetensors"
+        )
+    tensor = tensors[""]
+    text = header(tensor.shape, tensor.dtype)
+    with replacing(team, path) as draft:
+        led(team, draft.write_bytes, text)
+        agree(team, Raw(draft, len(text), tensor.shape, tensor.dtype).write(tensor))

@@ -1,0 +1,88 @@
+"""Steps that one rank takes for all, and replacing a file only once its successor is whole."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hpctensor.comm.collectives import Team
+
+T = TypeVar("T")
+
+
+def led(team: Team, step: Callable[..., T], *args: Any) -> T:
+    """Run a step on the first rank, and return its result, or raise its error, on all."""
+    result = None
+    with team.agreement():
+        if team.rank == 0:
+            result = step(*args)
+    first: Any = team.share(result)[0]
+    return first  # type: ignore[no-any-return]
+
+
+def agree(team: Team, failure: Exception | None) -> None:
+    """Raise on every rank the first error that any of them has kept."""
+    with team.agreement():
+        if failure is not None:
+            raise failure
+
+
+def require_same(team: Team, what: str, value: object) -> None:
+    """Raise on every rank unless all have the same small value."""
+    values = team.share(value)
+    for rank, other in enumerate(values):
+        if other != values[0]:
+            raise ValueError(
+                f"{what} must be the same on every rank, but rank 0 has {values[0]} and rank "
+                f"{rank} has {other}"
+            )
+
+
+@contextmanager
+def draft_beside(team: Team, path: Path) -> Iterator[Path]:
+    """Give all ranks one unused path beside another, and remove whatever is left there afterwards."""
+    draft = led(team, _unused, path)
+    try:
+        yield draft
+    finally:
+        if team.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _unused(path: Path) -> Path:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder to save in", str(path.parent))
+    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(8)}.partial")
+
+
+@contextmanager
+def replacing(team: Team, path: Path) -> Iterator[Path]:
+    """Give the path of a draft, which replaces a file in one rename if the body succeeds.
+
+    The body must fail on all ranks or on none.
+    """
+    led(team, _check_replaceable, path)
+    with draft_beside(team, path) as draft:
+        yield draft
+        led(team, _replace, draft, path)
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file, so it is not replaced")
+    if path.exists() and not os.access(path, os.W_OK):  # A rename would not ask.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+
+
+def _replace(draft: Path, path: Path) -> None:
+    with suppress(OSError):
+        shutil.copymode(path, draft)
+    os.replace(draft, path)
