@@ -33,6 +33,7 @@ from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 
 # The table fills the namespace at run time. Type checkers and editors need to be told.
 if _typing.TYPE_CHECKING:
+    from hpctensor import checkpoint as checkpoint
     from hpctensor import fft as fft
     from hpctensor import io as io
     from hpctensor import linalg as linalg
@@ -98,7 +99,7 @@ globals().update(_table.FUNCTIONS)
 
 
 #: Subpackages that load on first use.
-_LAZY = ("fft", "io", "linalg", "nn", "optim", "random", "testing")
+_LAZY = ("checkpoint", "fft", "io", "linalg", "nn", "optim", "random", "testing")
 #: Functions that load on first use, and the subpackages that they are in.
 _LAZY_FUNCTIONS: dict[str, str] = {"load": "io", "save": "io"}
 

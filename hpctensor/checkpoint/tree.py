@@ -1,0 +1,117 @@
+"""Nested state as JSON, exactly. What JSON lacks is an object whose one key names its type."""
+
+import base64
+import math
+import struct
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hpctensor.core.tensor import DTensor
+
+#: The keys and indices that lead from the top of the state to a value.
+Place = tuple[Any, ...]
+
+_DEEPEST = 100
+
+
+def spell(place: Place) -> str:
+    """Return a place as Python would index it."""
+    return "state" + "".join(f"[{_spell_key(key)}]" for key in place)
+
+
+def _spell_key(key: Any) -> str:
+    # Python refuses to print very long integers in decimal.
+    return hex(key) if type(key) is int and key.bit_length() > 64 else repr(key)
+
+
+class Encoding:
+    """A state as ``tree``, which refers by number to its ``arrays``. One object is stored once."""
+
+    def __init__(self, state: Any) -> None:
+        self.arrays: list[tuple[Place, Any]] = []
+        #: Every place with what is there, to show where two states differ.
+        self.leaves: list[tuple[str, Any]] = []
+        self._numbers: dict[int, int] = {}
+        self.tree = self._encode(state, ())
+
+    def _encode(self, value: Any, place: Place) -> Any:
+        if len(place) > _DEEPEST:
+            raise ValueError(f"{spell(place[:4])}... contains itself, or is nested too deeply")
+        kind = type(value)
+        if kind in (list, tuple):
+            items = [self._encode(item, (*place, i)) for i, item in enumerate(value)]
+            return items if kind is list else {"tuple": items}
+        if kind in (dict, OrderedDict):
+            pairs = value.items()
+            return {"dict": [[_plain(k, place), self._encode(v, (*place, k))] for k, v in pairs]}
+        if isinstance(value, DTensor) or (kind is np.ndarray and not value.dtype.hasobject):
+            if id(value) not in self._numbers:
+                self._numbers[id(value)] = len(self.arrays)
+                self.arrays.append((place, value))
+            node = {"array": self._numbers[id(value)]}
+            self.leaves.append((spell(place), (kind is np.ndarray, value.shape, str(value.dtype))))
+            return node
+        self.leaves.append((spell(place), node := _plain(value, place)))
+        return node
+
+
+def _plain(value: Any, place: Place) -> Any:
+    kind = type(value)
+    if value is None or kind is bool:
+        return value
+    if kind is int:  # Many readers of JSON have only doubles.
+        return value if abs(value) < 1 << 53 else {"int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+    if kind is complex:
+        return {"complex": [_plain(value.real, place), _plain(value.imag, place)]}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind is str:  # JSON would join two lone surrogates into one character.
+        data = value.encode("utf-8", "surrogatepass")
+        return value if data == value.encode("utf-8", "ignore") else {"str": _plain(data, place)}
+    if kind is tuple:
+        return {"tuple": [_plain(item, place) for item in value]}
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcmMSU":
+        array = np.asarray(value)
+        return {"numpy": [array.dtype.str, array.tobytes().hex()]}
+    what = "an array of objects" if kind is np.ndarray else f"a {kind.__qualname__}"
+    raise TypeError(
+        f"can't save {what} at {spell(place)}: a checkpoint holds dicts, lists and tuples of tensors, "
+        "NumPy arrays and scalars, numbers, text, bytes and None"
+        + ". Save its .state_dict()"
+        * hasattr(value, "state_dict")
+    )
+
+
+def decode(node: Any, array: Callable[[int, Place], Any], place: Place = ()) -> Any:
+    """Return the state that a tree encodes, with ``array(number, place)`` for each array."""
+    if isinstance(node, list):
+        return [decode(item, array, (*place, i)) for i, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    ((tag, body),) = node.items()
+    match tag:
+        case "array":
+            return array(body, place)
+        case "dict":
+            pairs = ((decode(key, array, place), item) for key, item in body)
+            return {key: decode(item, array, (*place, key)) for key, item in pairs}
+        case "tuple":
+            return tuple(decode(body, array, place))
+        case "int":
+            return int(body, 16)
+        case "float":
+            return struct.unpack(">d", bytes.fromhex(body))[0]
+        case "complex":
+            return complex(*decode(body, array, place))
+        case "bytes":
+            return base64.b64decode(body, validate=True)
+        case "str":
+            return decode(body, array, place).decode("utf-8", "surrogatepass")
+        case "numpy":
+            return np.frombuffer(bytes.fromhex(body[1]), body[0])[0]
+    raise ValueError(f"unknown type {tag!r} at {spell(place)}")
