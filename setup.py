@@ -15,6 +15,7 @@ setup(
     packages=[*find_packages(include=["hpctensor", "hpctensor.*"]), *find_packages("kernels")],
     package_dir={"hpctensor_kernels": "kernels/hpctensor_kernels"},
     package_data={"hpctensor": ["py.typed"], "hpctensor_kernels": ["py.typed"]},
+    entry_points={"console_scripts": ["hpctensor = hpctensor.cli:main"]},
     install_requires=[
         "numpy>=2.3,<3",
         "mpi4py>=4.1",

@@ -13,6 +13,7 @@ import numpy as _numpy
 from hpctensor import ops as _ops  # noqa: F401
 from hpctensor.comm import failure as _failure
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
+from hpctensor.comm.signals import watch_signals
 from hpctensor.core import borrowed as _borrowed
 from hpctensor.core import table as _table
 from hpctensor.core.autograd import enable_grad, grad, no_grad, value_and_grad
@@ -92,7 +93,7 @@ __all__ = [
     "DTensor", "DTensorSpec", "DistAttr", "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
     "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
     "enable_grad", "from_local", "grad", "init_mesh", "jit", "ndarray", "no_grad", "print0",
-    "profile", "recompute", "shard_tensor", "value_and_grad",
+    "profile", "recompute", "shard_tensor", "value_and_grad", "watch_signals",
 ]  # fmt: skip
 __all__ += sorted([*_table.FUNCTIONS, *_borrowed.__all__])
 globals().update(_table.FUNCTIONS)

@@ -12,18 +12,24 @@ _LOCAL_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _applied = False
 
 
+def allowed_cores() -> set[int]:
+    """Return the cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def share_node(node: Any) -> None:
     """Set this process's thread counts, once. Collective over the ranks of one node."""
     global _applied
-    everything = range(os.cpu_count() or 1)
-    mine = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else everything)
+    mine = allowed_cores()
     cores = len(set().union(*node.allgather(mine)))
     if _applied:
         return
     _applied = True
     ranks = max(node.size, _ranks_on_node())
     if ranks > node.size:  # A sub-communicator doesn't see where the other ranks are bound.
-        cores = len(everything)
+        cores = os.cpu_count() or 1
     share = max(1, min(len(mine), cores // ranks))
     kernel_threads = _count("NUMBA_NUM_THREADS") or _count("OMP_NUM_THREADS") or share
     cpu.configure(threads=kernel_threads, ranks_on_node=ranks)

@@ -14,6 +14,7 @@ from hpctensor.comm.runtime import enabled, launched_size, mpi
 _GRACE_SECONDS = 2.0
 
 _installed = False
+_stood_down = False
 _rendezvous: Any = None
 
 
@@ -31,6 +32,12 @@ def guard(private: Any) -> None:
         _install()
         if _rendezvous is None and private.size == world.size:
             _rendezvous = private.Dup()
+
+
+def stand_down() -> None:
+    """Let this process fail without starting MPI: the caller knows that no rank waits for it."""
+    global _stood_down
+    _stood_down = True
 
 
 def _install() -> None:
@@ -88,6 +95,8 @@ def _watch_exit() -> None:
 def _end_job(cause: str, status: int, *, origin: Any = (), wait: bool = True) -> None:
     """Abort, unless every rank is failing too: then each can shut down in good order."""
     _flush()
+    if _stood_down:
+        return
     try:
         module = mpi()
     except ImportError:

@@ -4,9 +4,13 @@ import os
 from functools import cache
 from typing import Any
 
-#: Where launchers put the job's size, most trustworthy first. SLURM_NTASKS is not among them:
-#: it is also set for a plain `python` inside a batch script.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+#: Where launchers put the job's size and the process's rank, most trustworthy first. SLURM_NTASKS
+#: is not among them: it is also set for a plain `python` inside a batch script.
+_LAUNCHERS = {
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
+}
 
 
 def enabled(variable: str) -> bool:
@@ -16,10 +20,16 @@ def enabled(variable: str) -> bool:
 
 def launched_size() -> tuple[str, int]:
     """Return the launcher's variable for the size of the job, and its value."""
-    for variable in _SIZE_VARIABLES:
+    for variable in _LAUNCHERS:
         if os.environ.get(variable, "").isdigit():
             return variable, int(os.environ[variable])
     return "", 1
+
+
+def launched_rank() -> int:
+    """Return this process's rank according to the launcher, which needs no working MPI."""
+    rank = os.environ.get(_LAUNCHERS.get(launched_size()[0], ""), "")
+    return int(rank) if rank.isdigit() else 0
 
 
 @cache
@@ -34,6 +44,14 @@ def mpi() -> Any:
             'brings one: `pip install ".[mpich]"` in the hpctensor source folder.'
         ) from error
     return MPI
+
+
+def unstarted_mpi() -> Any:
+    """Return ``mpi4py.MPI``, leaving ``Init_thread`` to the caller if this is what loads it."""
+    import mpi4py
+
+    mpi4py.rc(initialize=False, finalize=True)
+    return mpi()
 
 
 def running_mpi() -> Any:

@@ -1,0 +1,23 @@
+"""The ``hpctensor`` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from hpctensor import __version__
+from hpctensor.cli import doctor
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = argparse.ArgumentParser("hpctensor", description="Check a set-up, or look at a file.")
+    parser.add_argument("--version", action="version", version=f"hpctensor {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser(
+        "doctor",
+        help="check MPI, the launcher, cores, threads and the network",
+        description="Report how this job is set up, and how to fix what is wrong. Launch it as you "
+        "would your program: alone, or under mpirun or srun. The exit status is 1 after an error.",
+    )
+    check.add_argument("--strict", action="store_true", help="exit with 1 after a warning too")
+    args = parser.parse_args(argv)
+    return doctor.run(strict=args.strict)
