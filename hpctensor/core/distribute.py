@@ -118,6 +118,8 @@ def from_local(
     """
     if STATE.tracer is not None:
         raise STATE.tracer.refuse("from_local")
+    if isinstance(block, np.generic):  # Such as a rank's own total, as a Partial addend.
+        block = np.asarray(block)
     if spec is not None:
         if mesh is not None or placements is not None or not isinstance(spec, DTensorSpec):
             raise TypeError(

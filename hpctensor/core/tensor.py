@@ -331,6 +331,9 @@ class Scalar(DTensor):
     def _writeable(self) -> bool:
         return False
 
+    def __repr__(self) -> str:
+        return f"DTensor({self._shown}, shape=(), dtype={self.dtype}, placements={list(self.placements)})"
+
     def __hash__(self) -> int:
         return hash(self.item())
 

@@ -31,3 +31,15 @@ class Partial:
 
 
 Placement = Shard | Replicate | Partial
+
+
+class PlacementList(tuple[Placement, ...]):
+    """A tensor's placements. They are given as lists, so this tuple also equals a list."""
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__

@@ -11,7 +11,7 @@ import numpy as np
 
 from hpctensor.layout.dist_attr import DistAttr, Placements, assign_axes
 from hpctensor.layout.grid import Grid
-from hpctensor.layout.placements import Partial, Placement, Replicate, Shard
+from hpctensor.layout.placements import Partial, Placement, PlacementList, Replicate, Shard
 from hpctensor.layout.split import Box, Shape, Split, Tiling, box_shape
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class DTensorSpec:
     def placements(self) -> tuple[Placement, ...]:
         """One placement for each mesh axis: a summary, which omits ranges and nesting order."""
         dims = {axis: dim for dim, split in enumerate(self.splits) for axis in split.axes}
-        return tuple(
+        return PlacementList(
             Shard(dims[axis])
             if axis in dims
             else Partial()

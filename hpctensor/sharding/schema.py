@@ -124,4 +124,6 @@ def _dynamic_key(value: Any) -> Hashable:
         return type(value), *map(_dynamic_key, value)
     if isinstance(value, dict):
         return dict, frozenset((static_key(k), _dynamic_key(v)) for k, v in value.items())
-    return value if value is None or isinstance(value, DTensorSpec | type) else type(value)
+    if isinstance(spec := getattr(value, "spec", value), DTensorSpec):  # A tensor counts as its spec.
+        return spec
+    return value if value is None or isinstance(value, type) else type(value)
