@@ -20,12 +20,14 @@ from hpctensor_kernels import Array
 def assign(target: DTensor, value: Any) -> None:
     """Do ``target[...] = value``. All reads finish before any write."""
     if isinstance(value, DTensor):
-        same = value._buffer is target._buffer and value._view and target._view
-        if (
-            same
-            and target._writeable
-            and (value._spec, value._geometry) == (target._spec, target._geometry)
-        ):
+        ours, theirs = target._view, value._view
+        same = (
+            ours
+            and theirs
+            and ours.selection
+            and (ours.selection, id(ours.base)) == (theirs.selection, id(theirs.base))
+        )
+        if same and target._writeable:
             return  # `x[i] += y` ends by assigning the view that it changed to itself.
     elif not isinstance(value, SCALARS):
         plain = first_symbolic(value) is None

@@ -120,7 +120,7 @@ def _step(node: Node, totals: dict[int, Sum], may_own: bool) -> list[tuple[Any, 
         if node.edges[0] is None:
             return [(None, False), (follow(gradient, node.path), False)]
         before, part = unwrite(gradient, owned and may_own, node.path)
-        return [(before, True), (part, before is not None and len(node.path) == 1)]
+        return [(before, True), (part, owned and may_own and len(node.path) == 1)]
     assert node.backward is not None
     results = node.backward(*(given[i][0] if i in given else None for i in range(len(node.specs))))
     others = [g for g, owned in given.values() if not (owned and may_own)] + [

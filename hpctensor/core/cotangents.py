@@ -113,10 +113,10 @@ def unwrite(gradient: DTensor, owned: bool, path: Sequence[Hop]) -> tuple[DTenso
     if how == "reshape" or (isinstance(how, Selection) and _inverse(how, base)):
         before, part = unwrite(follow(gradient, path[:1]), False, rest)
         return None if before is None else _unview(before, path[0]), part
-    gradient = gradient if owned else spread(gradient, base)
     view = follow(gradient, path[:1])
-    before, part = unwrite(view.copy(), True, rest)
-    assign(view, 0 if before is None else before)
+    before, part = unwrite(view.copy() if owned else view, owned, rest)
+    gradient = gradient if owned else spread(gradient, base)
+    assign(follow(gradient, path[:1]), 0 if before is None else before)
     return gradient, part
 
 

@@ -124,6 +124,8 @@ def _dynamic_key(value: Any) -> Hashable:
         return type(value), *map(_dynamic_key, value)
     if isinstance(value, dict):
         return dict, frozenset((static_key(k), _dynamic_key(v)) for k, v in value.items())
-    if isinstance(spec := getattr(value, "spec", value), DTensorSpec):  # A tensor counts as its spec.
+    if isinstance(
+        spec := getattr(value, "spec", value), DTensorSpec
+    ):  # A tensor counts as its spec.
         return spec
     return value if value is None or isinstance(value, type) else type(value)

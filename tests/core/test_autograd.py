@@ -101,6 +101,14 @@ def test_the_heat_loop_differentiates_as_written(mesh, stepper):
         )
 
 
+def test_assigning_a_detached_view_cuts_the_gradient(line):
+    x = leaf(FIELD)
+    y = x * 2
+    y[1:] = y.detach()[1:]
+    y.backward()
+    assert x.grad.sum(1).tolist() == [12, 0, 0, 0, 0, 0, 0]
+
+
 def test_the_backward_of_a_jit_function_is_fused(line):
     x, fused = leaf(FIELD), ht.jit(lambda x: ht.tanh(2 * x) * x + 1)
     y = fused(x)
