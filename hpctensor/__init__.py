@@ -83,6 +83,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.ops.sorting import *
     from hpctensor.ops.splitting import *
     from hpctensor.ops.takes import *
+    from hpctensor.parallel import shard_optimizer as shard_optimizer
 
 __version__ = "0.1.0"
 __array_api_version__ = _API_VERSIONS[-1]
@@ -102,7 +103,7 @@ globals().update(_table.FUNCTIONS)
 #: Subpackages that load on first use.
 _LAZY = ("checkpoint", "fft", "io", "linalg", "nn", "optim", "random", "testing")
 #: Functions that load on first use, and the subpackages that they are in.
-_LAZY_FUNCTIONS: dict[str, str] = {"load": "io", "save": "io"}
+_LAZY_FUNCTIONS: dict[str, str] = {"load": "io", "save": "io", "shard_optimizer": "parallel"}
 
 
 def __getattr__(name: str) -> _typing.Any:

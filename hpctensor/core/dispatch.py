@@ -11,6 +11,7 @@ from hpctensor.core.buffer import UNSHARED
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.profile import attributed
 from hpctensor.core.state import STATE, WATCHERS, Symbol
+from hpctensor.core.stowed import as_read
 from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec
@@ -21,22 +22,26 @@ from hpctensor_kernels import Array
 
 def apply(op: Op, *operands: Any, **static: Any) -> Any:
     """Run an operator, and return its new tensor or tuple of tensors."""
-    if WATCHERS and (tracer := STATE.tracer) is not None:
+    tracer = STATE.tracer if WATCHERS else None
+    if tracer is not None:
         operands = tuple(map(tracer.adopt, operands))
-        made = tracer.record(apply, op, prepare(op, operands, static), operands, static)
-    else:
-        plan = prepare(op, operands, static)
-        blocks = [x._local if isinstance(x, DTensor) else x for x in operands]
-        made = results(
-            plan,
-            operands,
-            attributed(op.name, plan.run, *blocks) if WATCHERS else plan.run(*blocks),
-        )
-    if STATE.recording:
-        for x in operands:
-            if isinstance(x, DTensor) and not x._buffer.plain:
-                tape.record(op, operands, static, made)
+    read, plain = operands, True
+    for x in operands:
+        if isinstance(x, DTensor) and not x._buffer.plain:
+            plain = False
+            if x._buffer.family.stowed is not None:
+                read = as_read(op, operands, static)
                 break
+    plan = prepare(op, read, static)
+    if tracer is not None:
+        made = tracer.record(apply, op, plan, read, static)
+    else:
+        blocks = [x._local if isinstance(x, DTensor) else x for x in read]
+        made = results(
+            plan, read, attributed(op.name, plan.run, *blocks) if WATCHERS else plan.run(*blocks)
+        )
+    if not plain and STATE.recording:
+        tape.record(op, operands, static, made)
     return made
 
 

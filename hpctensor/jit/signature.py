@@ -82,5 +82,6 @@ def _tensor_key(tensor: DTensor, seen: dict[int, int]) -> tuple[Any, ...]:
         buffer.dense,
         buffer.foreign,
         buffer.tied,
+        buffer.family.stowed,
         tensor._track is None,
     )

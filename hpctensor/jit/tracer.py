@@ -97,7 +97,7 @@ class Tracer:
     def _buffer(self, real: Buffer) -> Buffer:
         if real not in self._buffers:
             made = self._buffers[real] = Buffer(foreign=real.foreign, dense=real.dense)
-            made.tied, made.plain = real.tied, False
+            made.tied, made.stowed, made.plain = real.tied, real.stowed, False
             made.parent = None if real.parent is None else self._buffer(real.family)
         return self._buffers[real]
 

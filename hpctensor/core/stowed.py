@@ -1,0 +1,55 @@
+"""Stowed tensors: cut along a mesh axis only to save memory, as fully sharded parameters are.
+
+An operator gets such an operand gathered along that axis, so it plans as if that had never been
+cut. The gathered copy lasts for that one call. The mark is on the buffer, so views have it, and so
+does what autograd saves: backward gathers again.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from hpctensor.core.op import Op
+from hpctensor.core.state import GradMode
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import EMPTY, Split
+
+
+def as_read(op: Op, operands: tuple[Any, ...], static: dict[str, Any]) -> tuple[Any, ...]:
+    """Return an operator's operands, with the stowed ones gathered. Copies and moves need no gather."""
+    if op.name == "reshard" or (op.name == "astype" and static["dtype"] == operands[0].dtype):
+        return operands
+    with GradMode(False):
+        found = {id(x): x for x in operands if isinstance(x, DTensor)}
+        found = {key: _gathered(x) for key, x in found.items()}
+    return tuple(found.get(id(x), x) for x in operands)
+
+
+def _gathered(tensor: DTensor) -> DTensor:
+    axis = tensor._buffer.family.stowed
+    if axis is None or axis not in tensor._spec.tiling.axes:
+        return tensor
+    if not tensor._geometry.permuted:
+        return tensor.reshard(_joined(tensor._spec, axis))
+    order = tensor._geometry.order  # A transposed weight travels as it lies in memory.
+    turned = tensor.transpose(order)
+    whole: DTensor = turned.reshard(_joined(turned._spec, axis)).transpose(np.argsort(order))
+    return whole
+
+
+@lru_cache(maxsize=2048)
+def _joined(spec: DTensorSpec, axis: int) -> DTensorSpec:
+    """Return a spec that is replicated along an axis, with the ranges that it had before the cut."""
+    splits = list(spec.splits)
+    dim, split = next((d, s) for d, s in enumerate(splits) if axis in s.axes)
+    others, n = [a for a in split.axes if a != axis], spec.mesh.shape[axis]
+    runs = [
+        [r for r in split.ranges[at : at + n] if r != EMPTY] or [EMPTY]
+        for at in range(0, len(split.ranges), n)
+    ]
+    joined = Split(others, [(min(run)[0], max(run)[1]) for run in runs])
+    adjacent = split.axes[-1] == axis and joined.extent == split.extent
+    splits[dim] = joined if adjacent else Split.balanced(spec.mesh, others, split.extent)
+    return spec.replace(splits=splits)

@@ -1,0 +1,228 @@
+"""Sharding an optimizer's state, gradients and parameters over a data-parallel axis.
+
+While it steps, the optimizer's groups hold stand-ins for the parameters: tensors that are sharded
+over that axis, whose blocks are views of the parameters' own. So any optimizer makes sharded state
+and does only its share of the arithmetic, without knowing it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from hpctensor.comm.moves import mover
+from hpctensor.core.assign import assign
+from hpctensor.core.autograd import leaf_of, no_grad
+from hpctensor.core.buffer import Buffer
+from hpctensor.core.dispatch import refresh, settle
+from hpctensor.core.tensor import DTensor, wrap
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split
+from hpctensor.nn.parameter import Parameter
+from hpctensor.optim.optimizer import Group, Optimizer
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+def shard_optimizer(optimizer: AnyOptimizer, stage: int = 1, axis: int | str = 0) -> AnyOptimizer:
+    """Spread an optimizer's memory and work over a mesh axis on which parameters are replicated.
+
+    In stages 1 and 2, a step ends with an all-gather of each parameter. From stage 2 on, backward
+    reduce-scatters gradients. In stage 3 a step sends nothing, and each operator that reads a
+    parameter, forward or backward, gathers it and drops the copy afterwards.
+
+    Parameters
+    ----------
+    optimizer : Optimizer
+        Of any class. It is changed in place, and returned. Scalar parameters, and those that are
+        already sharded over the axis, stay as they are.
+    stage : {1, 2, 3}, optional
+        1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too. There, a
+        plain leaf tensor becomes a Parameter, and earlier views of parameters must not be used.
+    axis : int or str, optional
+        The data-parallel axis of the parameters' mesh.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"shard_optimizer takes an optim.Optimizer, not a {type(optimizer).__name__}"
+        )
+    if stage not in (1, 2, 3):
+        raise ValueError(f"shard_optimizer: stage must be 1, 2 or 3, not {stage!r}")
+    if "_state_spec" in vars(optimizer):
+        raise ValueError("shard_optimizer: this optimizer is already sharded")
+    params = optimizer._parameters()
+    free = [
+        (at := p.mesh.axis_index(axis)) not in p.spec.tiling.axes or p._buffer.stowed == at
+        for p in params
+    ]
+    if params and not any(free):
+        raise ValueError(
+            f"shard_optimizer: every parameter is already sharded over mesh axis {axis!r}: name "
+            "the data-parallel axis, on which they are replicated"
+        )
+    sharding = _Sharding(optimizer, stage, axis)
+    sharding.adopt()
+    vars(optimizer).update(
+        step=sharding.step, add_param_group=sharding.add_group, _state_spec=sharding.spec_of
+    )
+    return optimizer
+
+
+@functools.lru_cache(maxsize=2048)
+def _cut(spec: DTensorSpec, axis: int) -> DTensorSpec:
+    """Return the spec in which the ranks along an axis share out each block of another."""
+    if axis in spec.tiling.axes or not spec.ndim:
+        return spec
+
+    def along(dim: int) -> DTensorSpec:
+        split = spec.splits[dim]
+        ranges = [
+            part
+            for start, stop in split.ranges
+            for part in Split.balanced(spec.mesh, [axis], stop - start).shifted(start).ranges
+        ]
+        return spec.replace(
+            splits=spec.tiling.replace(dim, Split((*split.axes, axis), ranges)).splits
+        )
+
+    choices = [along(dim) for dim in range(spec.ndim)]
+    # A cut of an earlier dim keeps more of a block contiguous, which is worth a little imbalance.
+    least = min(choice.largest_block for choice in choices)
+    return next(choice for choice in choices if 16 * choice.largest_block <= 17 * least)
+
+
+class _Part(NamedTuple):
+    """This rank's share of a tensor, in the same memory, as a tensor of its own."""
+
+    whole: DTensor
+    share: DTensor
+
+    @staticmethod
+    def of(whole: DTensor, spec: DTensorSpec) -> "_Part":
+        settle(whole)
+        refresh(whole)
+        buffer = Buffer(dense=False)
+        buffer.saved = whole._shared().family.saved  # So that backward learns of writes.
+        return _Part(whole, wrap(mover(whole.spec, spec)(whole._local), spec, DTensor, buffer))
+
+    @property
+    def written(self) -> bool:
+        return self.share._buffer.contents.version > 0
+
+    def publish(self) -> None:
+        """Send each rank's share to the others that hold it."""
+        if self.whole.spec is self.share.spec:
+            self.whole._buffer.written()
+        else:
+            assign(self.whole, self.share)
+
+
+class _Sharding:
+    """The methods that replace a sharded optimizer's."""
+
+    def __init__(self, optimizer: Optimizer, stage: int, axis: int | str) -> None:
+        self._optimizer, self._stage, self._axis = optimizer, stage, axis
+        self._step, self._add_group = optimizer.step, optimizer.add_param_group
+        #: By the id of each parameter. They last, so that an inner optimizer can keep state by them.
+        self._stand_ins: dict[int, Parameter] = {}
+        #: While the groups hold stand-ins: each, with the parts of its parameter and gradient.
+        self._lent: list[tuple[Parameter, _Part, _Part | None]] = []
+
+    def spec_of(self, p: DTensor) -> DTensorSpec:
+        """Return the layout in which a parameter is updated."""
+        return _cut(
+            p.spec.replace(partial=()) if p.spec.partial else p.spec, p.mesh.axis_index(self._axis)
+        )
+
+    def add_group(self, param_group: Group) -> None:
+        """See :meth:`Optimizer.add_param_group`."""
+        self._add_group(param_group)
+        self.adopt()
+
+    def adopt(self) -> None:
+        """Shard whatever is not yet, such as a parameter that has been unfrozen or placed anew."""
+        state = self._optimizer.state
+        with no_grad():
+            for p in self._optimizer._parameters():
+                spec = self.spec_of(p)
+                if self._stage == 3 and spec is not p.spec:
+                    p.__class__ = type(p) if isinstance(p, Parameter) else Parameter
+                    assert isinstance(p, Parameter)
+                    p.place_(spec)
+                    p._buffer.stowed, p._buffer.plain = p.mesh.axis_index(self._axis), False
+                if self._stage > 1 and (leaf := leaf_of(p)) and leaf.grad_spec is not spec:
+                    leaf.grad_spec = spec
+                    p.grad = leaf.grad
+                for key, value in state.get(p, {}).items():
+                    alike = isinstance(value, DTensor) and value.shape == p.shape
+                    if alike and value.spec.tiling != spec.tiling:
+                        state[p][key] = value.reshard(spec)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the optimizer's own step on this rank's shares. A closure sees the real parameters."""
+        if args and callable(args[0]):
+            args = self._outside(args[0]), *args[1:]
+        elif callable(kwargs.get("closure")):
+            kwargs["closure"] = self._outside(kwargs["closure"])
+        self.adopt()
+        try:
+            self._lend()
+            result = self._step(*args, **kwargs)
+        except BaseException as error:
+            # The error may be this rank's alone, so sending the shares now could hang.
+            if any(p.written and p.whole.spec is not p.share.spec for _, p, _ in self._lent):
+                error.add_note(
+                    "The sharded step was cut short, so replicas differ: reload the parameters."
+                )
+            self._restore()
+            raise
+        self._collect()
+        return result
+
+    def _outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._collect()
+            try:
+                return closure(*args, **kwargs)
+            finally:
+                self._lend()
+
+        return call
+
+    def _lend(self) -> None:
+        """Put the stand-ins in the groups."""
+        owners = self._optimizer.state.owners
+        for group in self._optimizer.param_groups:
+            for at, p in enumerate(group["params"]):
+                spec, whole_gradient = self.spec_of(p), p.grad
+                values = _Part.of(p, spec)
+                gradient = None if whole_gradient is None else _Part.of(whole_gradient, spec)
+                if id(p) not in self._stand_ins:
+                    self._stand_ins[id(p)] = Parameter(values.share, False)
+                stand_in = self._stand_ins[id(p)]
+                stand_in._take(values.share)
+                stand_in.requires_grad = p.requires_grad
+                stand_in.grad = gradient and gradient.share
+                owners[id(stand_in)], group["params"][at] = p, stand_in
+                self._lent.append((stand_in, values, gradient))
+
+    def _collect(self) -> None:
+        """Give the parameters, and their gradients, what the step did to the stand-ins."""
+        with no_grad():
+            for stand_in, values, gradient in self._lent:
+                # Writes through .local are not counted, so a gradient is taken as a sign of one.
+                if values.written or gradient is not None:
+                    values.publish()
+                if gradient is None or stand_in.grad is not gradient.share:
+                    values.whole.grad = stand_in.grad
+                elif gradient.written:
+                    gradient.publish()
+        self._restore()
+
+    def _restore(self) -> None:
+        owners = self._optimizer.state.owners
+        for group in self._optimizer.param_groups:
+            group["params"][:] = [owners.get(id(p), p) for p in group["params"]]
+        for stand_in, _, _ in self._lent:
+            stand_in.requires_grad = False  # That drops its gradient.
+        owners.clear()
+        self._lent = []
