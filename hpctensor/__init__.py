@@ -12,6 +12,7 @@ import numpy as _numpy
 
 from hpctensor import ops as _ops  # noqa: F401
 from hpctensor.comm import failure as _failure
+from hpctensor.comm.meetings import DivergenceError
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
 from hpctensor.comm.signals import watch_signals
 from hpctensor.core import borrowed as _borrowed
@@ -36,12 +37,15 @@ from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 if _typing.TYPE_CHECKING:
     from hpctensor import checkpoint as checkpoint
     from hpctensor import fft as fft
+    from hpctensor import inspection as inspection
     from hpctensor import io as io
     from hpctensor import linalg as linalg
     from hpctensor import nn as nn
     from hpctensor import optim as optim
     from hpctensor import random as random
     from hpctensor import testing as testing
+    from hpctensor.inspection import explain as explain
+    from hpctensor.inspection import visualize as visualize
     from hpctensor.io import load as load
     from hpctensor.io import save as save
     from hpctensor.ops.axes import *
@@ -91,7 +95,8 @@ __array_api_version__ = _API_VERSIONS[-1]
 ndarray = DTensor
 
 __all__ = [
-    "DTensor", "DTensorSpec", "DistAttr", "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
+    "DTensor", "DTensorSpec", "DistAttr", "DivergenceError",
+    "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
     "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
     "enable_grad", "from_local", "grad", "init_mesh", "jit", "ndarray", "no_grad", "print0",
     "profile", "recompute", "shard_tensor", "value_and_grad", "watch_signals",
@@ -101,9 +106,15 @@ globals().update(_table.FUNCTIONS)
 
 
 #: Subpackages that load on first use.
-_LAZY = ("checkpoint", "fft", "io", "linalg", "nn", "optim", "random", "testing")
+_LAZY = ("checkpoint", "fft", "inspection", "io", "linalg", "nn", "optim", "random", "testing")
 #: Functions that load on first use, and the subpackages that they are in.
-_LAZY_FUNCTIONS: dict[str, str] = {"load": "io", "save": "io", "shard_optimizer": "parallel"}
+_LAZY_FUNCTIONS: dict[str, str] = {
+    "explain": "inspection",
+    "visualize": "inspection",
+    "load": "io",
+    "save": "io",
+    "shard_optimizer": "parallel",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hpctensor.comm.counters import LISTENERS, report
+from hpctensor.comm.counters import LISTENERS, Event, report
+from hpctensor.comm.meetings import Fact
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.runtime import mpi
+from hpctensor.comm.runtime import DEBUG, mpi
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import Route, route
@@ -64,11 +65,13 @@ class Team:
             small or ALLREDUCE == "mpi" or (ALLREDUCE == "auto" and not self.mesh.context.one_node)
         )
         if vendor and combine is np.add and dtype.char in _MPI_SUMS and nbytes <= MESSAGE_BYTES:
-            return self._mpi_sum(shape, dtype, nbytes)
+            return _costing(self._mpi_sum(shape, dtype, nbytes), nbytes, nbytes)
         if small or math.prod(shape) == 1:
-            return lambda block: np.asarray(
-                combine.reduce(self.all_gather(block, "all_reduce"), dtype=dtype)
-            )
+
+            def fold(block: Array) -> Array:
+                return np.asarray(combine.reduce(self.all_gather(block, "all_reduce"), dtype=dtype))
+
+            return _costing(fold, nbytes, nbytes * (self.size - 1))
         return self._scatter_gather(shape, dtype, combine)
 
     def all_reduce(self, block: Array, combine: np.ufunc = np.add) -> Array:
@@ -81,6 +84,8 @@ class Team:
         block = np.asarray(block, order="C")
         if self.size == 1:
             return block[None]
+        if DEBUG:
+            self._meet(kind, block.nbytes)
         stack, byte = np.empty((self.size, *block.shape), block.dtype), mpi().BYTE
         self._comm.Allgather((block, byte), (stack, byte))
         if LISTENERS:
@@ -91,6 +96,8 @@ class Team:
         """Return every member's small Python value."""
         if self.size == 1:
             return [value]
+        if DEBUG:
+            self._meet("metadata")
         values: list[T] = self._comm.allgather(value)
         if LISTENERS:
             report("metadata", 1, 0, 0)
@@ -140,6 +147,8 @@ class Team:
     def broadcast(self, block: Array, root: int) -> Array:
         """Overwrite every member's C-contiguous ``block`` with that of member ``root``."""
         if self.size > 1 and block.size:
+            if DEBUG:
+                self._meet("broadcast", block.nbytes)
             raw, byte = block.reshape(-1, copy=False).view(np.uint8), mpi().BYTE
             for at in range(0, raw.size, MESSAGE_BYTES):
                 self._comm.Bcast(
@@ -149,6 +158,11 @@ class Team:
                 mine = self.rank == root
                 report("broadcast", mine, raw.size * mine, raw.size * (not mine))
         return block
+
+    def _meet(self, kind: str, nbytes: int = 0) -> None:
+        """Compare a collective that may be outside any operator."""
+        size = Fact("its size", f"{nbytes} bytes")
+        self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
 
     def _mpi_sum(
         self, shape: Shape, dtype: "np.dtype[Any]", nbytes: int
@@ -176,6 +190,7 @@ class Team:
         )
         scatter = Transfer(self.mesh, route(whole, cut, summed=[0]), "all_reduce", combine)
         gather = Transfer(self.mesh, route(cut, whole), "")
+        scatter.itemsize = gather.itemsize = dtype.itemsize
         mine, empty = slice(*cut.box[0]), self.mesh.backend.empty
 
         def reduce(block: Array) -> Array:
@@ -183,6 +198,12 @@ class Team:
             return gather(scatter(block.reshape(-1), result[mine]), result).reshape(shape)
 
         return reduce
+
+
+def _costing(reducer: T, sent: int, received: int) -> T:
+    """Label an all-reduce that is one call to MPI with its traffic, for ht.explain."""
+    vars(reducer)["event"] = Event("all_reduce", 1, sent, received)
+    return reducer
 
 
 def _portable(error: Exception | None) -> Exception | None:

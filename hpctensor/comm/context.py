@@ -9,7 +9,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from hpctensor.comm import cores, failure
-from hpctensor.comm.runtime import mpi, running_mpi
+from hpctensor.comm.meetings import Meetings, await_arrival
+from hpctensor.comm.runtime import DEBUG, mpi, running_mpi
 
 
 class Group(NamedTuple):
@@ -30,10 +31,16 @@ class Context:
         self._groups: dict[tuple[int, ...], Group] = {}
         self.world_ranks = _world_ranks(comm)
         failure.guard(self.comm)
+        if DEBUG:
+            self.meetings = Meetings(self.comm, self.world_ranks)
         node = self.comm.Split_type(module.COMM_TYPE_SHARED)
         self.one_node = node.size == comm.size
         cores.share_node(node)
         node.Free()
+
+    def has_group(self, ids: tuple[int, ...]) -> bool:
+        """Tell whether ``group`` would be local."""
+        return ids in self._groups
 
     def group(self, ids: tuple[int, ...]) -> Group:
         """Return the communicators over these ids. The first call is collective over just them."""
@@ -68,6 +75,8 @@ def context_of(comm: Any = None) -> Context:
         key = _attribute_key()
     context: Context | None = comm.Get_attr(key)
     if context is None:
+        if DEBUG:
+            await_arrival(comm)
         context = _adopt_or_create(comm)
         comm.Set_attr(key, context)
     return context

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import sys
 import threading
 import time
@@ -108,12 +109,19 @@ def _end_job(cause: str, status: int, *, origin: Any = (), wait: bool = True) ->
     world = module.COMM_WORLD
     if world.size == 1 or (wait and _all_arrive()):
         return
-    report = f"{''.join(origin)}hpctensor: rank {world.rank} is ending the job after {cause}\n"
+    abort(
+        f"{''.join(origin)}hpctensor: rank {world.rank} is ending the job after {cause}\n", status
+    )
+
+
+def abort(report: str, status: int) -> NoReturn:
+    """Write a report to stderr, and end every rank of the job."""
     with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(report)
     _flush()
     time.sleep(0.2)  # Launchers drop output that they have not yet forwarded.
-    world.Abort(status % 256 or 1)
+    mpi().COMM_WORLD.Abort(status % 256 or 1)
+    os._exit(status % 256 or 1)  # Some libraries' Abort returns before the process is ended.
 
 
 def _all_arrive() -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.context import Context, context_of
-from hpctensor.comm.runtime import mpi
+from hpctensor.comm.meetings import Fact
+from hpctensor.comm.runtime import DEBUG, mpi
 from hpctensor.layout.grid import Grid, axis_names
 from hpctensor.layout.spec import as_ints
 from hpctensor_kernels import Backend, backend_for
@@ -70,6 +71,9 @@ class ProcessMesh(Grid):
                 f"the communicator has {context.comm.size}"
             )
         names = axis_names(dim_names, ids.ndim)
+        if DEBUG:
+            wanted = Fact("the mesh", f"{ids.tolist()} with axes {names} on {device}")
+            context.meetings.meet(range(context.comm.size), "building a mesh", [wanted])
         return cls._build(context, ids.shape, tuple(ids.ravel().tolist()), names, device, None)
 
     def __init__(
@@ -200,7 +204,17 @@ def init_mesh(
 
 def default_mesh() -> ProcessMesh:
     """Return the innermost ``with mesh:``, else the last ``init_mesh``, else the world."""
-    return _defaults.stack[-1] if _defaults.stack else _defaults.last or init_mesh()
+    return _defaults.stack[-1] if _defaults.stack else _defaults.last or _world()
+
+
+def _world() -> ProcessMesh:
+    """Make the world the default. That is local if its communicators exist, for debugging too."""
+    context = context_of()
+    ids = tuple(range(context.comm.size))
+    if not context.has_group(ids):
+        return init_mesh()
+    _defaults.last = ProcessMesh._build(context, (len(ids),), ids, axis_names(None, 1), "cpu", None)
+    return _defaults.last
 
 
 def known_default() -> ProcessMesh | None:

@@ -78,6 +78,7 @@ def _relocation(
     kind = "reduce_scatter" if mesh.parts(summed) > 1 else kind_of(have, want)
     carry = Transfer(mesh, route(have, want, summed=summed), kind, np.add if summed else None)
     shape, dtype, empty = target.local_shape, target.dtype, target.mesh.backend.empty
+    carry.itemsize = dtype.itemsize
     if not copy and not summed and kind is None and carry.kept:
         index = carry.kept[0][0]
         return lambda block: block[index]

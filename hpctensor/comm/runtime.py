@@ -13,9 +13,14 @@ _LAUNCHERS = {
 }
 
 
-def enabled(variable: str) -> bool:
-    """Tell whether a switch that is on by default has been left on."""
-    return os.environ.get(variable, "1").strip().lower() not in ("0", "false", "no", "off")
+def enabled(variable: str, *, default: bool = True) -> bool:
+    """Tell whether a switch in the environment is on."""
+    value = os.environ.get(variable, "").strip().lower()
+    return value not in ("0", "false", "no", "off") if value else default
+
+
+#: Whether ranks compare their calls. It must be the same on all of them.
+DEBUG = enabled("HPCTENSOR_DEBUG", default=False)
 
 
 def launched_size() -> tuple[str, int]:

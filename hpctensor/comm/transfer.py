@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.counters import LISTENERS, report
+from hpctensor.comm.counters import LISTENERS, Event, report
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import mpi
 from hpctensor.layout.routes import Route
@@ -49,6 +49,10 @@ class Transfer:
         self.kept = list(zip(given, taken, strict=True))
         #: Whether this rank exchanges nothing.
         self.local = not (self._sends or self._receives)
+        #: Whether profiles leave it out, since it moves nothing between any ranks.
+        self.hidden = kind is None
+        #: For ht.explain: the size of the elements, if the planner has said.
+        self.itemsize: int | None = None
         self._sums = _sums(route, me) if combine else []
 
     def __call__(self, source: Array, target: Array) -> Array:
@@ -86,7 +90,7 @@ class Transfer:
         else:
             staged.append(source)
         if LISTENERS and self._kind is not None:
-            self._report(self._kind, source.itemsize)
+            report(*self.event(source.itemsize))
         return requests, staged, target
 
     def wait(self, pending: Pending) -> None:
@@ -111,7 +115,9 @@ class Transfer:
         raw, step = piece.reshape(-1).view(np.uint8), MESSAGE_BYTES
         return [post((raw[at : at + step], self._byte), peer, 0) for at in range(0, raw.size, step)]
 
-    def _report(self, kind: str, itemsize: int) -> None:
+    def event(self, itemsize: int) -> Event:
+        """Return what one run sends and receives on this rank."""
+
         def sizes(pieces: list[Any]) -> list[int]:
             spans = (
                 [len(range(s.start, s.stop, s.step or 1)) for s in index if isinstance(s, slice)]
@@ -121,7 +127,7 @@ class Transfer:
 
         sent = sizes(self._sends)
         messages = sum(-(-nbytes // MESSAGE_BYTES) for nbytes in sent)
-        report(kind, messages, sum(sent), sum(sizes(self._receives)))
+        return Event(self._kind or "", messages, sum(sent), sum(sizes(self._receives)))
 
 
 def _sums(route: Route, me: int) -> list[tuple[Index, list[int]]]:

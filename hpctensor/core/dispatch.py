@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.moves import mover
+from hpctensor.comm.runtime import DEBUG
 from hpctensor.core import tape
 from hpctensor.core.buffer import UNSHARED
+from hpctensor.core.lockstep import verify
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.profile import attributed
 from hpctensor.core.state import STATE, WATCHERS, Symbol
@@ -36,6 +38,8 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
     if tracer is not None:
         made = tracer.record(apply, op, plan, read, static)
     else:
+        if WATCHERS and DEBUG:
+            verify(op.name, read, static, plan.result)
         blocks = [x._local if isinstance(x, DTensor) else x for x in read]
         made = results(
             plan, read, attributed(op.name, plan.run, *blocks) if WATCHERS else plan.run(*blocks)
@@ -63,6 +67,8 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
     if tracer is not None:
         tracer.record(mutate, op, plan, operands, static)
     else:
+        if WATCHERS and DEBUG:
+            verify(op.name, operands, static)
         attributed(
             op.name, plan.run, *[x._local if isinstance(x, DTensor) else x for x in operands]
         )
@@ -151,6 +157,8 @@ def refresh(tensor: DTensor) -> None:
         if STATE.tracer is None:
             tensor._require_values("using a tensor")
     elif tensor._buffer.tied:
+        if DEBUG and tensor._buffer.stale:
+            verify("updating a reshaped copy", [tensor._spec])
         attributed("reshape", tensor._buffer.refresh)
 
 
@@ -164,6 +172,8 @@ def settle(tensor: DTensor) -> None:
         STATE.tracer.settle(tensor)
     else:
         tensor._require_values("using a tensor")
+        if DEBUG:
+            verify("sum of Partial", [tensor])
         block = attributed("sum of Partial", mover(spec, whole, copy=True), tensor._local)
         tensor._local = in_order(block, whole, tensor._geometry.order) if tensor._view else block
     tensor._spec = whole

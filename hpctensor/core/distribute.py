@@ -8,9 +8,10 @@ import numpy as np
 from hpctensor.comm.collectives import Team
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
 from hpctensor.comm.moves import gather_to, mover
-from hpctensor.comm.runtime import running_mpi
+from hpctensor.comm.runtime import DEBUG, running_mpi
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import apply, refresh, settle
+from hpctensor.core.lockstep import verify
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import replicated
 from hpctensor.core.profile import attributed
@@ -138,6 +139,8 @@ def from_local(
     mesh = _mesh_for(mesh, placements)
     mesh.require_member("from_local without spec=")
     team = Team(mesh)
+    if DEBUG:
+        mesh.context.meetings.meet(mesh.ids, "from_local")
     with team.agreement():
         _check_block(block)
     flags = block.flags
@@ -155,7 +158,10 @@ def from_local(
     geometry = Geometry.dense(spec.shape, block.itemsize, range(spec.ndim)[:: -1 if fortran else 1])
     buffer = Buffer(foreign=True, dense=fortran or all(c_order))
     buffer.plain = all(c_order)
-    return wrap(np.asarray(block), spec, DTensor, buffer, View(geometry, writeable=all(writeable)))
+    made = wrap(np.asarray(block), spec, DTensor, buffer, View(geometry, writeable=all(writeable)))
+    if DEBUG:
+        verify("from_local", [made], always=True)
+    return made
 
 
 def _check_block(block: object) -> None:
@@ -194,6 +200,8 @@ def to_numpy(tensor: DTensor, root: int | None) -> Any:
     mesh.require_member("reading a tensor's values")
     refresh(tensor)
     settle(tensor)
+    if DEBUG:
+        verify("numpy", [tensor], {"root": root})
     if root is not None:
         return attributed("numpy", gather_to, tensor._spec, root, tensor._local)
     if tensor._spec.is_replicated:

@@ -1,12 +1,13 @@
 """The state of this thread that dispatch depends on: its tracer, profile and grad mode."""
 
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
-from types import FrameType, NoneType
+from types import NoneType
 from typing import Any, Protocol
+
+from hpctensor.comm.runtime import DEBUG
+from hpctensor.comm.source import user_frame as user_frame
 
 
 class Symbol:
@@ -22,6 +23,9 @@ class Symbol:
 class Tracer(Protocol):
     """Records the primitives in place of running them."""
 
+    #: False while ht.explain follows code that would run eagerly.
+    replays: bool
+
     def adopt(self, tensor: Any) -> Any:
         """Return the stand-in for a tensor, which becomes an input if it comes from outside."""
 
@@ -36,6 +40,9 @@ class Tracer(Protocol):
 
     def defer(self, function: Callable[[], Any], kind: type) -> Symbol:
         """Record a call that every replay makes anew, such as advancing a random generator."""
+
+    def inline(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Record the call of a jitted function."""
 
     def refuse(self, action: str) -> Exception:
         """Return the error for something that needs values, which a trace doesn't have."""
@@ -71,11 +78,8 @@ class _State(threading.local):
 
 STATE = _State()
 
-#: Not empty while any thread traces or profiles. The fast paths look at nothing else.
-WATCHERS: list[object] = []
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_EXAMPLES = _PACKAGE + "examples"
+#: Not empty while any thread traces or profiles, or when debugging. The fast paths look at nothing else.
+WATCHERS: list[object] = ["debug"] if DEBUG else []
 
 
 @contextmanager
@@ -88,6 +92,11 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
     finally:
         WATCHERS.remove(tracer)
         STATE.tracer = previous
+
+
+def eager() -> bool:
+    """Tell whether to take the path of eager execution, where that differs from a replay's."""
+    return STATE.tracer is None or not STATE.tracer.replays
 
 
 def on_each_call(change: Callable[[], Any], kind: type = NoneType) -> Any:
@@ -103,14 +112,3 @@ def on_each_call(change: Callable[[], Any], kind: type = NoneType) -> Any:
     for log in STATE.draw_logs:
         log(value)
     return value
-
-
-def user_frame() -> tuple[FrameType, int]:
-    """Return the nearest frame outside the library, and its ``stacklevel`` as the caller sees it."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None:
-        name = frame.f_code.co_filename
-        if not name.startswith(_PACKAGE) or name.startswith(_EXAMPLES):
-            break
-        frame, level = frame.f_back, level + 1
-    return frame, level

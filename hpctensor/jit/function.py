@@ -50,7 +50,7 @@ class Trace:
             try:
                 result = function(*values[:count], **dict(zip(names, values[count:], strict=True)))
             finally:
-                rebound = _undo_rebinding(reached)
+                rebound = undo_rebinding(reached)
             self._result = self._fetcher(result)
             self._rebinds = [(path, self._fetcher(new)) for path, new in rebound]
             self._refills = [
@@ -147,7 +147,7 @@ class Trace:
         return self._result(slots)
 
 
-def _undo_rebinding(reached: list[tuple[Path, Any]]) -> list[tuple[Path, Any]]:
+def undo_rebinding(reached: list[tuple[Path, Any]]) -> list[tuple[Path, Any]]:
     """Put back what a traced function rebound, and return the new values, for each replay to bind."""
     rebound = []
     for path, old in reached:  # Outer containers come first, which restores the paths through them.
@@ -169,7 +169,7 @@ def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if WATCHERS and STATE.tracer is not None:
-            return function(*args, **kwargs)
+            return STATE.tracer.inline(function, args, kwargs)
         names, values = (tuple(kwargs), (*args, *kwargs.values())) if kwargs else ((), args)
         if fixed:
             values = tuple(

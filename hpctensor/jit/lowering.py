@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctensor.comm.counters import Event
 from hpctensor.comm.moves import mover
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.assign import assign
@@ -163,6 +164,20 @@ class FusedRun:
         if self._outputs:
             for output, array in zip(self._outputs, arrays[len(self._slots) :], strict=False):
                 output.finish(slots, array)
+
+    def tensors(self, slots: Slots) -> list[DTensor]:
+        """Return the existing tensors that the run reads or writes."""
+        return [slots[slot] for slot in self._slots]
+
+    @property
+    def finishers(self) -> list[Callable[..., Any]]:
+        """What runs after the kernel, to reduce or move each of its outputs."""
+        return [output.finish for output in self._outputs]
+
+    @property
+    def halos(self) -> list[Event]:
+        """This rank's part in each exchange."""
+        return [carry.event(dtype.itemsize) for carry, _, _, dtype in self._exchanges]
 
     def _bind(self, strides: tuple[Any, ...]) -> list[Any]:
         if len(self._bound) >= _BOUND_LAYOUTS:

@@ -4,17 +4,21 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
+from hpctensor.comm.runtime import DEBUG
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.dispatch import mutate
+from hpctensor.core.dispatch import mutate, refresh
+from hpctensor.core.lockstep import verify
 from hpctensor.core.profile import attributed
 from hpctensor.core.state import WATCHERS
 from hpctensor.core.tape import protect
-from hpctensor.jit.fusion import fuse
+from hpctensor.jit.fusion import Run, fuse
 from hpctensor.jit.lowering import FusedRun, like_stand_in
 from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher
+from hpctensor.jit.symbols import TracedScalar
 from hpctensor.jit.tracer import Tracer
 from hpctensor.layout.geometry import Geometry
 
@@ -43,6 +47,8 @@ class Program:
             if isinstance(unit, Step):
                 self._actions.append((_eager(unit), False, dead))
             elif not (fused := FusedRun(unit, escaping)).idle:
+                if DEBUG:
+                    self._actions.append((partial(_verify, self.name, unit, fused), False, []))
                 self._actions.append((fused, True, dead))
 
     def start(self, slots: Slots) -> None:
@@ -77,6 +83,24 @@ def _eager(step: Step) -> Action:
                 slots[slot] = like_stand_in(tensor, model)
 
     return action
+
+
+def _verify(name: str, run: Run, fused: FusedRun, slots: Slots) -> None:
+    """Compare a fused run between ranks: its tensors, and each statement with its scalars."""
+
+    def stated(x: Any) -> Any:
+        if isinstance(x, Access):
+            return x.spec.shape, x.geometry.offset, x.geometry.strides, x.shifts
+        return slots[x.slot] if isinstance(x, TracedScalar) else x
+
+    statements = {
+        f"of statement {i + 1}": (s.step.args[0].name, *map(stated, s.operands), s.step.static)
+        for i, s in enumerate(run.statements)
+    }
+    tensors = fused.tensors(slots)
+    for tensor in tensors:
+        refresh(tensor)
+    verify(name, tensors, statements, tuple(s.target.spec for s in run.statements))
 
 
 def _writes_to_inputs(tracer: Tracer) -> list[tuple[int, Geometry | None, bool]]:

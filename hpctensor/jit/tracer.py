@@ -31,6 +31,8 @@ class Tracer:
         The slots and the real tensors that the function reached other than through its arguments.
     """
 
+    replays = True
+
     def __init__(self, name: str, inputs: Sequence[Any]) -> None:
         self.name = name
         self.steps: list[Step] = []
@@ -150,6 +152,10 @@ class Tracer:
         self.steps.append(
             Step(function, (self.access(source), *args), results=[self._define(result)])
         )
+
+    def inline(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Record the call of a jitted function, whose steps become part of this trace."""
+        return function(*args, **kwargs)
 
     def compute(self, function: Callable[..., Any], args: tuple[Any, ...]) -> TracedScalar:
         """Record a call on scalars, and return the symbol for its result."""

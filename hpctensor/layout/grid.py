@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import groupby, pairwise
 
 
 class Grid:
@@ -79,6 +80,18 @@ class Grid:
         axes = ", ".join(f"{a}={n}" for a, n in zip(self.dim_names, self.shape, strict=True))
         ranks = "" if self.ids == tuple(range(self.size)) else f", ranks={list(self.ids)}"
         return f"{type(self).__name__}({axes}{ranks})"
+
+
+def rank_list(ranks: Iterable[int], most: int = 8) -> str:
+    """Name ranks briefly, as in ``0-3, 7`` or ``1, 5, ..., 61``, with at most ``most`` entries."""
+    ids = sorted(ranks)
+    if len(ids) > 4 and len(steps := {b - a for a, b in pairwise(ids)}) == 1 and steps != {1}:
+        return f"{ids[0]}, {ids[1]}, ..., {ids[-1]}"
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ids), lambda p: p[1] - p[0])]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    if len(texts) > most:
+        texts = [*texts[: most - 1], "...", f"{texts[-1]} ({len(ids)} in all)"]
+    return ", ".join(texts)
 
 
 def axis_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.comm.runtime import DEBUG
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.distribute import layout_for, reshard, shard_tensor
@@ -33,12 +34,14 @@ __all__ = [
 @operator("empty")
 def EMPTY(*, spec: DTensorSpec) -> Plan:
     """Allocate a tensor."""
-    return Plan(
-        lambda: spec.mesh.backend.empty(spec.local_shape, spec.dtype),
-        spec,
-        scalar=False,
-        trusted=True,
-    )
+
+    def allocate() -> Array:
+        block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+        if DEBUG:  # Replicas are compared, so they must be equal even where they are not set.
+            block.fill(0)
+        return block
+
+    return Plan(allocate, spec, scalar=False, trusted=True)
 
 
 @operator("create")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
-from hpctensor.core.state import STATE, user_frame
+from hpctensor.core.state import eager, user_frame
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops import elementwise
@@ -26,7 +26,7 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> An
 
 def _holds(condition: DTensor) -> bool:
     """Tell whether a fault occurs anywhere. A trace has no values, and leaves it to give NaN."""
-    return STATE.tracer is None and bool(condition.any())
+    return eager() and bool(condition.any())
 
 
 def _aligned(weights: DTensor, x: DTensor, dims: tuple[int, ...] | None) -> DTensor:

@@ -11,7 +11,7 @@ from hpctensor.core.cotangents import rearranged
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator, ruled
 from hpctensor.core.operands import as_tensors, is_operand
-from hpctensor.core.state import STATE
+from hpctensor.core.state import eager
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.selection import Selection
@@ -116,11 +116,7 @@ VDOT.differentiate(a=lambda g, b: _conj(g) * b, b=lambda g, a: g * a)
 
 def _fuses(a: DTensor, b: DTensor) -> bool:
     """Tell whether a full contraction should be a product and a sum, which jit joins to its neighbours."""
-    return (
-        STATE.tracer is not None
-        and a.shape == b.shape
-        and np.result_type(a.dtype, b.dtype).char in "fd"
-    )
+    return not eager() and a.shape == b.shape and np.result_type(a.dtype, b.dtype).char in "fd"
 
 
 def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTensor:

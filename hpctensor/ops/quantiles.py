@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.state import STATE, user_frame
+from hpctensor.core.state import eager, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.axes import moveaxis
 from hpctensor.ops.creation import full
@@ -66,7 +66,7 @@ def _count(lines: DTensor, skip_nan: bool) -> Any:
     if not skip_nan or lines.dtype.kind not in "fc":
         return lines.shape[-1]
     count = (lines == lines).sum(-1, keepdims=True)
-    if STATE.tracer is None and lines.mesh.rank is not None and (count == 0).any():
+    if eager() and lines.mesh.rank is not None and (count == 0).any():
         warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=user_frame()[1])
     return np.maximum(count, 1)
 

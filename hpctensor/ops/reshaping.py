@@ -6,8 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from hpctensor.comm.moves import kind_of, mover
+from hpctensor.comm.runtime import DEBUG
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import apply, plan_for
+from hpctensor.core.lockstep import verify
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.profile import attributed
@@ -113,6 +115,8 @@ def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -
         return mover(back.result, spec)(back.run(block))
 
     def copy(block: Array) -> Array:
+        if DEBUG and kept is None:
+            verify("reshape", [spec], {"shape": shape})
         return attributed("reshape", there.run, block)
 
     return Alias(copied, viewed, copy, "reshape", restore)

@@ -13,7 +13,7 @@ from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, binary_entry, kind_of, mutate, plan_for, unary_entry
 from hpctensor.core.op import Op, Plan, Pointwise
 from hpctensor.core.operands import as_operands, as_tensor, is_operand
-from hpctensor.core.state import STATE, Symbol
+from hpctensor.core.state import Symbol, eager
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.layout.geometry import result_order
@@ -195,7 +195,7 @@ class Ufunc:
         target = output(out, self.__name__)
         _, *operands = as_operands(target, *args)
         mask = None if where is True else as_tensor(where, target.mesh)
-        if STATE.tracer is None and self._native and not tape.wanted(target, *operands):
+        if eager() and self._native and not tape.wanted(target, *operands):
             mutate(self._into, target, mask, *operands, **static)
             return target
         # Traces and the tape see the plain operator and an assignment. The plan is for its checks.
