@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 NUMBA_NUM_THREADS=1
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-serial test-openmpi test-wheel lint format bench clean
+.PHONY: run test test-serial test-openmpi test-slurm test-wheel lint format bench clean
 
 run: $(VENV)/.run
 	$(MPIRUN) -n 2 $(BIN)/python -m hpctensor.examples.heat
@@ -51,12 +51,17 @@ test-openmpi: $(VENV)/.test
 	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/test_hard_cases.py
 	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_programs.py
 
+# Starts a two-node Slurm in a network namespace. Needs root, and the packages that .ci/run lists.
+test-slurm: $(VENV)/.test
+	$(PYTEST) tests/slurm/jobs.py $(ARGS)
+
 # Installs a built wheel in a new environment, and runs the example away from the checkout.
 test-wheel: $(VENV)/.lint
 	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	$(BIN)/python -m build --outdir "$$scratch" . >/dev/null; \
 	$(PYTHON) -m venv "$$scratch/env"; cd "$$scratch"; \
 	env/bin/python -m pip install --quiet --disable-pip-version-check "$$(echo *.whl)[mpich]"; \
+	env/bin/mpirun -n 2 env/bin/hpctensor doctor; \
 	env/bin/mpirun -n 2 env/bin/python -m hpctensor.examples.heat
 
 lint: $(VENV)/.test $(VENV)/.lint

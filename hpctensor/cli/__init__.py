@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from hpctensor import __version__
-from hpctensor.cli import doctor
+from hpctensor.cli import contents, doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,5 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "would your program: alone, or under mpirun or srun. The exit status is 1 after an error.",
     )
     check.add_argument("--strict", action="store_true", help="exit with 1 after a warning too")
+    look = commands.add_parser(
+        "inspect",
+        help="describe a checkpoint or an array file",
+        description="Describe a checkpoint, a folder of checkpoints, or a .npy, HDF5, Zarr or "
+        "safetensors file, from its metadata. This needs no MPI.",
+    )
+    look.add_argument("path", type=Path, metavar="PATH")
     args = parser.parse_args(argv)
-    return doctor.run(strict=args.strict)
+    return doctor.run(strict=args.strict) if args.command == "doctor" else contents.run(args.path)
