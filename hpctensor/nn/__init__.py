@@ -11,33 +11,52 @@ from hpctensor.nn.activations import (
     Flatten,
     Identity,
     LeakyReLU,
+    LogSoftmax,
     ReLU,
     Sigmoid,
     SiLU,
+    Softmax,
     Tanh,
 )
+from hpctensor.nn.attention import MultiheadAttention
 from hpctensor.nn.containers import ModuleDict, ModuleList, Sequential
+from hpctensor.nn.images import AvgPool2d, Conv2d, MaxPool2d, Upsample
 from hpctensor.nn.linear import Embedding, Linear
+from hpctensor.nn.losses import CrossEntropyLoss, MSELoss
 from hpctensor.nn.module import Module
+from hpctensor.nn.norms import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
 from hpctensor.nn.parameter import Parameter
 
 __all__ = [
     "GELU",
+    "AvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv2d",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "Flatten",
     "Identity",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool2d",
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "Parameter",
+    "RMSNorm",
     "ReLU",
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "Softmax",
     "Tanh",
+    "Upsample",
     "functional",
     "init",
 ]  # fmt: skip

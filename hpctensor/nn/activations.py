@@ -116,3 +116,29 @@ class Dropout(Module):
     def forward(self, input: Any) -> DTensor:
         """See :func:`functional.dropout`."""
         return F.dropout(input, self.p, self.training, self.inplace)
+
+
+class Softmax(Module):
+    """Exponentials that sum to one along a dim."""
+
+    _shown = ("dim",)
+
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+    def forward(self, input: Any) -> DTensor:
+        """See :func:`functional.softmax`."""
+        return F.softmax(input, self.dim)
+
+
+class LogSoftmax(Module):
+    """The logarithm of :class:`Softmax`."""
+
+    _shown = ("dim",)
+
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+    def forward(self, input: Any) -> DTensor:
+        """See :func:`functional.log_softmax`."""
+        return F.log_softmax(input, self.dim)

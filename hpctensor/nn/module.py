@@ -315,7 +315,9 @@ class Module:
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict takes a mapping, not a {type(state_dict).__name__}")
-        own = self.state_dict(keep_vars=True)
+        own, state_dict = self.state_dict(keep_vars=True), dict(state_dict)
+        for name, module in self.named_modules(remove_duplicate=False):
+            module._translate(state_dict, _dotted(name, ""))
         keys = IncompatibleKeys(
             [key for key in own if key not in state_dict],
             [key for key in state_dict if key not in own],
@@ -351,6 +353,9 @@ class Module:
             for target, value in pairs:
                 assign(target, value if value.mesh is target.mesh else value.reshard(target.spec))
         return keys
+
+    def _translate(self, state: dict[str, Any], prefix: str) -> None:
+        """Rewrite the entries that hold this module's state in another form than its own."""
 
     def extra_repr(self) -> str:
         """Return the settings that ``repr`` shows."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.op import Op, Plan, Pointwise
+from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
@@ -14,14 +15,28 @@ from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.formula import Formula
 
 
-def float_type(*specs: DTensorSpec | None) -> "np.dtype[Any]":
+def float_type(*specs: DTensorSpec) -> "np.dtype[Any]":
     """Return the dtype of a result from these operands, of which the first must be floating-point."""
-    dtype = np.result_type(*(spec.dtype for spec in specs if spec is not None))
-    assert specs[0] is not None
+    dtype = np.result_type(*(spec.dtype for spec in specs))
     for found in (specs[0].dtype, dtype):
         if found.char not in "efd":
             raise TypeError(f"the input must be float16, float32 or float64, not {found}")
     return dtype
+
+
+def widened(name: str, x: DTensor, *others: DTensor | None) -> tuple[list[Any], "np.dtype[Any]"]:
+    """Return operands in the one dtype that kernels compute in, and the dtype of the result."""
+    try:
+        dtype = float_type(x.spec, *(other.spec for other in others if other is not None))
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
+    work = np.promote_types(dtype, np.float32)
+    return [t if t is None or t.dtype == work else t.astype(work) for t in (x, *others)], dtype
+
+
+def narrowed(x: DTensor, dtype: "np.dtype[Any]") -> DTensor:
+    """Return a result in the dtype that :func:`widened` gave."""
+    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def pointwise(name: str, build: Callable[..., Expr]) -> Op:

@@ -1,0 +1,173 @@
+"""Losses. Scores stay where they are, even if the classes are sharded."""
+
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.collectives import Team
+from hpctensor.core.dispatch import apply
+from hpctensor.core.op import Plan, operator
+from hpctensor.core.operands import as_tensor, as_tensors
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.nn.functional.exponentials import log_softmax
+from hpctensor.nn.functional.lines import Lines
+from hpctensor.nn.functional.pointwise import narrowed, pointwise, widened
+from hpctensor.ops.elementwise import where
+from hpctensor.ops.takes import take
+from hpctensor_kernels import Array, statistics
+
+_SQUARED_ERROR = pointwise("mse_loss", lambda x, y: (x - y) * (x - y))
+_ERROR_BACK = pointwise("mse_loss backward", lambda x, y, g: (x - y) * g * 2)
+_SQUARED_ERROR.differentiate(
+    a=lambda g, a, b: apply(_ERROR_BACK, a, b, g), b=lambda g, a, b: apply(_ERROR_BACK, b, a, g)
+)
+
+
+def _check_reduction(name: str, reduction: str) -> None:
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"{name}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+
+
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
+    """Return the squared errors, or their mean or sum, which takes one all-reduce."""
+    _check_reduction("mse_loss", reduction)
+    x, y = as_tensors(input, target)
+    if x.shape != y.shape:
+        raise ValueError(
+            f"mse_loss: the input has shape {x.shape}, but the target {y.shape}: if they are meant "
+            "to broadcast, use ht.broadcast_to"
+        )
+    errors: Any = apply(_SQUARED_ERROR, x, y if y.dtype.kind in "fc" else y.astype(x.dtype))
+    result: DTensor = errors if reduction == "none" else getattr(errors, reduction)()
+    return result
+
+
+def _classes(x: DTensorSpec, target: Array, ignore_index: int) -> tuple[Array, Array]:
+    """Return this rank's classes, and the targets with -1 for the ignored, to broadcast against scores."""
+    narrow = np.int32 if x.shape[1] < 1 << 31 else np.int64
+    labels = np.arange(*x.box[1], dtype=narrow)[(..., *[None] * (x.ndim - 2))]
+    return labels, np.where(target == ignore_index, -1, target.astype(narrow))[:, None]
+
+
+@operator("cross_entropy")
+def CROSS_ENTROPY(x: DTensorSpec, target: DTensorSpec, *, ignore_index: int) -> Plan:
+    """Return each sample's loss, and for backward the maximum and the sum behind its softmax."""
+    lines, count = Lines(x, [1]), x.shape[1]
+    holders = Team(x.mesh, lines.dropped.tiling.axes)
+
+    def kernel(block: Array, given: Array) -> tuple[Array, ...]:
+        with holders.agreement():
+            bad = given[((given < 0) | (given >= count)) & (given != ignore_index)]
+            if bad.size:
+                raise IndexError(
+                    f"cross_entropy: target {bad[0]} is out of bounds for {count} classes"
+                )
+        labels, wanted = _classes(x, given, ignore_index)
+        top = lines.pooled(statistics.LARGEST, block)
+        total, score = lines.pooled(statistics.EXP_TOTAL_AND_PICK, block, top, labels, wanted)
+        with np.errstate(all="ignore"):
+            loss = np.where(wanted < 0, 0, np.log(total) - (score - top))
+        return loss[:, 0].astype(x.dtype), top, total.astype(x.dtype)
+
+    results = (lines.dropped, lines.kept, lines.kept)
+    return Plan(kernel, results, [x, lines.dropped.replace(dtype=target.dtype)])
+
+
+@operator("cross_entropy backward")
+def _BACKWARD(
+    g: DTensorSpec, x: DTensorSpec, target: DTensorSpec, *stats: DTensorSpec, ignore_index: int
+) -> Plan:
+    lines = Lines(x, [1])
+
+    def kernel(gradient: Array, block: Array, given: Array, *totals: Array) -> Array:
+        classes = _classes(x, given, ignore_index)
+        return lines.local(
+            statistics.CROSS_ENTROPY_BACK, block, *totals, *classes, gradient[:, None]
+        )
+
+    wanted = [lines.dropped, x, lines.dropped.replace(dtype=target.dtype), *stats]
+    return Plan(kernel, x, wanted, trusted=True)
+
+
+CROSS_ENTROPY.differentiate(
+    x=lambda g, x, target, out, ignore_index: apply(
+        _BACKWARD, g[0], x, target, *out[1:], ignore_index=ignore_index
+    )
+)
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> DTensor:
+    """Return the cross-entropy of scores with targets. Ranks exchange a few numbers per sample at most.
+
+    Parameters
+    ----------
+    input : array_like
+        Scores of shape ``(C,)`` or ``(N, C, ...)``.
+    target : array_like
+        Classes, shaped as ``input`` without ``C``; one out of range raises IndexError on every
+        rank. Or probabilities, shaped as ``input``.
+    weight : array_like, optional
+        One for each class.
+    ignore_index : int, optional
+        Samples with this target count for nothing.
+    reduction : {"mean", "sum", "none"}, optional
+    label_smoothing : float, optional
+        The share of each target that is spread evenly over all classes.
+    """
+    _check_reduction("cross_entropy", reduction)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(
+            f"cross_entropy: label_smoothing must lie between 0 and 1, not {label_smoothing}"
+        )
+    x, target = as_tensors(input, target)
+    soft, single = target.dtype.kind == "f", x.ndim == 1
+    expected = x.shape if soft else () if single else (*x.shape[:1], *x.shape[2:])
+    if not x.ndim or target.shape != expected or target.dtype.kind not in "iuf":
+        raise ValueError(
+            f"cross_entropy: a target of shape {target.shape} and dtype {target.dtype} doesn't fit scores "
+            f"of shape {x.shape}, whose classes are dim 1: give integers without that dim, or probabilities with it"
+        )
+    (x,), dtype = widened("cross_entropy", x)
+    x, target = (x[None], target[None]) if single else (x, target)
+    count, weights = x.shape[1], None
+    if weight is not None:
+        weight = narrowed(as_tensor(weight, x.mesh), x.dtype)
+        if weight.shape != (count,):
+            raise ValueError(
+                f"cross_entropy: {count} classes need as many weights, not shape {weight.shape}"
+            )
+        weights = weight[(..., *[None] * (x.ndim - 2))]
+
+    def against(shares: Any) -> Any:
+        return -(log_softmax(x, 1) * (shares if weights is None else shares * weights)).sum(1)
+
+    if soft:
+        target = narrowed(target, x.dtype)
+        loss = against(
+            target * (1 - label_smoothing) + label_smoothing / count if label_smoothing else target
+        )
+    else:
+        loss = apply(CROSS_ENTROPY, x, target, ignore_index=ignore_index)[0]
+        counted = target != ignore_index
+        if weight is not None:
+            mass = where(counted, take(weight, where(counted, target, 0)), 0)
+            loss = loss * mass
+        if label_smoothing:
+            loss = loss * (1 - label_smoothing) + where(
+                counted, against(label_smoothing / count), 0
+            )
+    if reduction == "none":
+        return narrowed(loss[0] if single else loss, dtype)
+    if reduction == "sum" or soft:
+        return narrowed(getattr(loss, reduction)(), dtype)
+    total = counted.sum().astype(x.dtype) if weight is None else mass.sum()
+    return narrowed(loss.sum() / total, dtype)
