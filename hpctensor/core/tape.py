@@ -232,9 +232,9 @@ def record_mutation(
 ) -> Callable[[], None] | None:
     """Prepare for an operator that changes its first operand. Return what records it, once it has run."""
     target, edges = operands[0], [edge_of(x) for x in operands]
-    if not any(edges) or target.dtype.kind not in "fc":
-        return None
     owner, path = owner_of(target)
+    if owner._track is None and (not any(edges) or target.dtype.kind not in "fc"):
+        return None
     check_writable(owner)
     if any(hop.how is None for hop in path):
         raise RuntimeError(

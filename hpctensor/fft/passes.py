@@ -31,6 +31,13 @@ class Pass(NamedTuple):
         """The extent of the result."""
         return self.n // 2 + 1 if self.kind == "r2c" else self.n
 
+    @property
+    def adjoint(self) -> "Pass":
+        """The pass in the other direction, with the same scale."""
+        kinds: dict[Kind, Kind] = {"c2c": "c2c", "r2c": "c2r", "c2r": "r2c"}
+        norm = {"backward": "forward", "forward": "backward"}.get(self.norm, self.norm)
+        return Pass(self.dim, self.n, kinds[self.kind], not self.forward, norm)
+
     def dtype(self, given: "np.dtype[Any]") -> "np.dtype[Any]":
         """Return the dtype that the pass computes its result in."""
         found = np.result_type(given, 1j)

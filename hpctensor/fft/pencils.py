@@ -1,12 +1,19 @@
 """The order of a transform's passes, and the transposes between them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from hpctensor.comm.moves import mover
+from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
+from hpctensor.core.tensor import DTensor
 from hpctensor.fft.lines import along_sharded_dim
 from hpctensor.fft.passes import Pass, Step, recut
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.ops.creation import arange
+from hpctensor.ops.elementwise import where
+from hpctensor.ops.joining import along
+from hpctensor.ops.padding import pad
 from hpctensor_kernels import Array
 
 #: Up to this many elements, gathering costs less than the four-step algorithm's three transposes.
@@ -45,6 +52,30 @@ def TRANSFORM(x: DTensorSpec, *, passes: tuple[Pass, ...]) -> Plan:
         return block
 
     return Plan(kernel, x, order=lambda geometries: geometries[0].order)
+
+
+def _from_transform(g: Any, x_spec: DTensorSpec, passes: tuple[Pass, ...]) -> Any:
+    """Run the adjoint passes, and undo the cropping or padding that ``n`` asked for."""
+    for work in passes:
+        if work.kind == "r2c":
+            g = g / _copies(g, work)
+    g = apply(TRANSFORM, g, passes=tuple(work.adjoint for work in reversed(passes)))
+    for work in passes:
+        if work.kind == "c2r":
+            g = g * _copies(g, work)
+        g = along(g, work.dim, 0, x_spec.shape[work.dim])
+    missing = [(0, n - have) for n, have in zip(x_spec.shape, g.shape, strict=True)]
+    return g if g.shape == x_spec.shape else pad(g, missing)
+
+
+def _copies(half: DTensor, work: Pass) -> Any:
+    """Return how many terms of the whole spectrum each of its first half stands for."""
+    k = arange(half.shape[work.dim], mesh=half.mesh)
+    counts = where((k > 0) & (2 * k < work.n), 2, 1).astype(half.real.dtype)
+    return counts[(..., *[None] * (half.ndim - 1 - work.dim))]
+
+
+TRANSFORM.differentiate(x=_from_transform)
 
 
 def _tiny(x: DTensorSpec, work: Pass) -> bool:

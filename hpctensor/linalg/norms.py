@@ -8,13 +8,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
 from hpctensor.core.operands import as_tensor
+from hpctensor.core.tape import wanted
 from hpctensor.core.tensor import DTensor
 from hpctensor.linalg.solvers import inv, slogdet
 from hpctensor.linalg.spectra import svdvals
 from hpctensor.linalg.stacks import in_double, matrices, rounded
 from hpctensor.ops.axes import expand_dims, moveaxis
 from hpctensor.ops.creation import arange
-from hpctensor.ops.elementwise import where
+from hpctensor.ops.elementwise import ROOT, where
 from hpctensor.ops.products import vdot
 
 
@@ -23,20 +24,29 @@ def _inexact(value: Any) -> DTensor:
     return x if x.dtype.kind in "fc" else x.astype(float)
 
 
+def _power(sizes: Any, exponent: float) -> Any:
+    """Raise sizes to a power. Where its slope at zero is infinite, the gradient is zero."""
+    if not (0 < exponent < 1 and wanted(sizes)):
+        return sizes**exponent
+    return (sizes + (sizes == 0)) ** exponent * (sizes != 0)
+
+
 def _of_vectors(x: DTensor, ord: Any, dims: tuple[int, ...]) -> Any:
     if isinstance(ord, str):
         raise ValueError(f"norm: invalid norm order {ord!r} for vectors")
     if ord is None or ord == 2:
         if len(dims) == x.ndim:
-            return np.sqrt(vdot(x, x).real)
+            return ROOT(vdot(x, x).real)
         squares = x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
-        return np.sqrt(squares.sum(dims))
+        return ROOT(squares.sum(dims))
     if ord == 0:
         return (x != 0).sum(dims).astype(np.finfo(x.dtype).dtype)
     sizes = abs(x)
     if math.isinf(ord):
         return sizes.max(dims, initial=0) if ord > 0 else sizes.min(dims)
-    return sizes.sum(dims) if ord == 1 else (sizes ** float(ord)).sum(dims) ** (1 / float(ord))
+    if ord == 1:
+        return sizes.sum(dims)
+    return _power(_power(sizes, float(ord)).sum(dims), 1 / float(ord))
 
 
 def _of_matrices(x: DTensor, ord: Any, dims: tuple[int, ...]) -> Any:

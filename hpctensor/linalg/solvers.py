@@ -12,6 +12,7 @@ from hpctensor.core.operands import as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling, box_shape
+from hpctensor.linalg.adjoints import H, from_cholesky
 from hpctensor.linalg.rows import Rows
 from hpctensor.linalg.stacks import (
     in_double,
@@ -24,6 +25,7 @@ from hpctensor.linalg.stacks import (
     row_split,
 )  # fmt: skip
 from hpctensor.ops.axes import moveaxis
+from hpctensor.ops.diagonals import tril, triu
 from hpctensor.ops.products import conjugated
 from hpctensor_kernels import Array
 
@@ -259,3 +261,39 @@ def cholesky(a: Any, /, *, upper: bool = False) -> DTensor:
     """Return the Cholesky factor, by a blocked algorithm that broadcasts one panel at a time."""
     (x,), dtype = in_double("cholesky", matrices(a, "cholesky", square=True))
     return rounded(matrixwise(CHOLESKY, x, upper=bool(upper)), dtype)
+
+
+def _from_solution(solver: Callable[[Any], Any], g: Any, x: Any, vector: bool, needs: Any) -> Any:
+    """Return the gradients of ``a`` and ``b``, given what solves the adjoint system."""
+    gb = solver(g[..., None] if vector else g)
+    ga = -gb @ H(x[..., None] if vector else x) if needs[0] else None
+    return ga, gb[..., 0] if vector else gb
+
+
+def _from_solve(g: DTensor, a: DTensor, out: DTensor, b_spec: DTensorSpec, needs: Any) -> Any:
+    return _from_solution(partial(solve, H(a)), g, out, b_spec.ndim == 1, needs)
+
+
+def _from_triangular(
+    g: DTensor, a: DTensor, out: DTensor, b_spec: DTensorSpec, needs: Any, lower: bool, unit: bool
+) -> Any:
+    solver = partial(
+        solve_triangular, a, trans="C", lower=lower, unit_diagonal=unit, check_finite=False
+    )
+    ga, gb = _from_solution(solver, g, out, b_spec.ndim == 1, needs)
+    return None if ga is None else tril(ga, -int(unit)) if lower else triu(ga, int(unit)), gb
+
+
+def _from_slogdet(g: Any, a: DTensor, out: Any) -> Any:
+    """Only a complex sign changes smoothly."""
+    factor = g[1]
+    if g[0] is not None and a.dtype.kind == "c":
+        factor = 1j * (g[0] * out[0].conj()).imag + (0 if factor is None else factor)
+    return None if factor is None else factor[..., None, None] * H(inv(a))
+
+
+SOLVE.differentiate_jointly(_from_solve)
+SOLVE_TRIANGULAR.differentiate_jointly(_from_triangular)
+INV.differentiate(a=lambda g, out: -H(out) @ g @ H(out))
+SLOGDET.differentiate(a=_from_slogdet)
+CHOLESKY.differentiate(a=from_cholesky)

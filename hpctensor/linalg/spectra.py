@@ -9,13 +9,16 @@ from numpy.linalg import LinAlgError
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
+from hpctensor.core.overrides import with_gradient
+from hpctensor.core.state import GradMode
+from hpctensor.core.tape import wanted
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.linalg.adjoints import H, folded, from_eig, from_eigh, from_pinv, from_svd
 from hpctensor.linalg.stacks import in_double, local_plan, matrices, real_of, rounded
 from hpctensor.linalg.tsqr import is_tall, qr
 from hpctensor.ops.creation import empty
 from hpctensor.ops.elementwise import where
-from hpctensor.ops.products import conjugated
 
 _UNSET: Any = object()
 
@@ -67,8 +70,50 @@ def EIG(a: DTensorSpec, *, vectors: bool) -> Plan:
     return local_plan("nn->n" + ",nn" * vectors, [a], [dtype] * (1 + vectors), kernel)
 
 
+def _from_svd(g: Any, out: Any, hermitian: bool) -> Any:
+    return folded(from_svd(g, *out)) if hermitian else from_svd(g, *out)
+
+
+def _from_eigh(g: Any, out: Any, triangle: str) -> Any:
+    return folded(from_eigh(*g, *out), triangle == "L")
+
+
+SVD.differentiate(case={"vectors": True}, a=_from_svd)
+EIGH.differentiate(case={"vectors": True}, a=_from_eigh)
+EIG.differentiate(case={"vectors": True}, a=lambda g, out: from_eig(*g, *out))
+# The values alone need the vectors too, which are worked out only if backward comes.
+SVD.differentiate(
+    a=lambda g, a, hermitian: _from_svd(
+        (None, g, None), _decomposed(a, False, True, hermitian), hermitian
+    )
+)
+EIGH.differentiate(a=lambda g, a, triangle: _from_eigh((g, None), eigh(a, triangle), triangle))
+EIG.differentiate(a=lambda g, a: from_eig(g, None, *apply(EIG, a, vectors=True)))
+
+# Through the factors, a matrix of low rank or with equal singular values would have no gradient.
+_singular_values = with_gradient(
+    "svd", lambda g, a, u, s, vh: [from_svd((None, g, None), u, s, vh), None, None, None]
+)
+_pseudo_inverses = {
+    False: with_gradient("pinv", lambda g, a, *parts: [from_pinv(g, *parts), *[None] * 4]),
+    True: with_gradient("pinv", lambda g, a, *parts: [folded(from_pinv(g, *parts)), *[None] * 4]),
+}
+
+
+def _from_lstsq(g: Any, a: DTensor, b: Any, u: Any, s: DTensor, vh: Any, f: DTensor) -> list[Any]:
+    outer = g[:, None] * b.conj() if b.ndim == 1 else g @ H(b)
+    return [from_pinv(outer, u, s, vh, f), (u * f) @ (vh @ g), *[None] * 4]
+
+
+_least_squares = with_gradient("lstsq", _from_lstsq)
+
+
 def _decomposed(x: DTensor, full: bool, vectors: bool, hermitian: bool) -> Any:
     thin = not (full and vectors)
+    if not vectors and wanted(x) and (is_tall(x.spec) or is_tall(x.mT.spec)):
+        with GradMode(False):
+            u, s, vh = _decomposed(x, False, True, False)
+        return _singular_values(s, x, u, s, vh)
     if thin and is_tall(x.spec):
         if not vectors:
             return _decomposed(qr(x, "r"), False, False, False)
@@ -132,13 +177,14 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNS
     """Return the pseudo-inverse. It communicates as :func:`svd` does."""
     if rcond is not None and rtol is not _UNSET:
         raise ValueError("pinv: rtol and rcond can't be both set")
-    u, s, vh = svd(matrices(a, "pinv"), full_matrices=False, hermitian=hermitian)
+    x = matrices(a, "pinv")
+    with GradMode(False):
+        u, s, vh = svd(x, full_matrices=False, hermitian=hermitian)
     if rcond is None:
         standard = max(u.shape[-2], vh.shape[-1]) * float(np.finfo(s.dtype).eps)
         rcond = 1e-15 if rtol is _UNSET else standard if rtol is None else rtol
-    scaled = conjugated(vh).mT * _reciprocals(s, s > _largest(s, rcond))[..., None, :]
-    inverse: DTensor = scaled @ conjugated(u).mT
-    return inverse
+    f = _reciprocals(s, s > _largest(s, rcond))
+    return _pseudo_inverses[bool(hermitian)]((H(vh) * f[..., None, :]) @ H(u), x, u, s, vh, f)
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[DTensor, DTensor, DTensor, DTensor]:
@@ -153,9 +199,12 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[DTensor, DTensor,
     (m, n), eps = a.shape, float(np.finfo(float).eps)
     # LAPACK takes a ratio outside (0, 1) to mean its own precision.
     rcond = eps * max(m, n) if rcond is None else rcond if 0 < rcond < 1 else eps / 2
-    u, s, vh = svd(a, full_matrices=False)
-    kept = s > _largest(s, rcond)
-    x = (conjugated(vh).T * _reciprocals(s, kept)) @ (conjugated(u).T @ b)
+    with GradMode(False):
+        u, s, vh = svd(a, full_matrices=False)
+        kept = s > _largest(s, rcond)
+        f = _reciprocals(s, kept)
+        x = (H(vh) * f) @ (H(u) @ b)
+    x, s = _least_squares(x, a, b, u, s, vh, f), _singular_values(s, a, u, s, vh)
     rank = kept.sum(dtype=np.int32)
     if m > n and int(rank) == n:
         misfit = abs(b - a @ x) ** 2

@@ -16,6 +16,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.routes import Piece, Route
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling
+from hpctensor.linalg.adjoints import filled, from_qr, leading
 from hpctensor.linalg.stacks import (
     in_double,
     is_spread,
@@ -139,3 +140,13 @@ def qr(a: Any, mode: str = "reduced") -> Any:
         return rounded(made, dtype)
     first, second = (rounded(part, dtype) for part in made)
     return (first, second) if mode == "raw" else QRResult(first, second)
+
+
+def _from_factors(g: Any, out: Any) -> Any:
+    (gq, gr), (q, r), k = filled(g, out), out, min(out[1].shape[-2:])
+    return from_qr(leading("qr", gq, k), gr[..., :k, :], q[..., :k], r[..., :k, :])
+
+
+QR.differentiate(case={"mode": "reduced"}, a=_from_factors)
+QR.differentiate(case={"mode": "complete"}, a=_from_factors)
+QR.differentiate(case={"mode": "r"}, a=lambda g, a: _from_factors((None, g), qr(a)))

@@ -20,13 +20,18 @@ __all__ = ["convolve", "correlate"]
 _PANEL = 1024
 
 
+def _reach(result: DTensorSpec, start: int, count: int, length: int) -> tuple[Split, Split]:
+    """Return the ranges of the signal that a result's blocks read, and the parts of them that exist."""
+    reach = result.splits[0].shifted(start).widened(count - 1, 0)
+    return reach, Split(reach.axes, [(max(a, 0), min(b, length)) for a, b in reach.ranges])
+
+
 @operator("convolve")
 def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec) -> Plan:
     """Compute the full convolution from index ``start`` on, which may reach outside it, in ``spec``."""
-    length, count, empty = x.size, taps.size, x.mesh.backend.empty
-    reach = spec.splits[0].shifted(start).widened(count - 1, 0)
+    count, empty = taps.size, x.mesh.backend.empty
     # Zeros in place of what lies outside would turn an infinite tap into NaN.
-    window = Split(reach.axes, [(max(a, 0), min(b, length)) for a, b in reach.ranges])
+    reach, window = _reach(spec, start, count, x.size)
     fetch = transfer(x.tiling, x.tiling.replace(0, window))
     share = mover(taps, DTensorSpec.replicated(x.mesh, taps.shape, taps.dtype))
     (low, high), (first, stop) = window.mine(x.mesh), reach.mine(x.mesh)
@@ -44,6 +49,31 @@ def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec
         return result
 
     return Plan(kernel, spec)
+
+
+@operator("convolve")
+def _TO_TAPS(g: DTensorSpec, x: DTensorSpec, *, start: int, count: int) -> Plan:
+    """Correlate the result's gradient with the signal, at a few lags. Each rank gives an addend."""
+    reach, window = _reach(g, start, count, x.size)
+    fetch = transfer(x.tiling, x.tiling.replace(0, window))
+    (low, high), (first, stop) = window.mine(x.mesh), reach.mine(x.mesh)
+
+    def kernel(gradient: Array, block: Array) -> Array:
+        values = np.zeros(stop - first, x.dtype)
+        fetch(block, values[low - first : high - first])
+        if low == high:
+            return np.zeros(count, x.dtype)
+        return np.correlate(values, gradient, "valid")[::-1].conj()
+
+    return Plan(kernel, DTensorSpec.of(x.mesh, [Split.whole(count)], x.dtype, g.tiling.axes))
+
+
+CONVOLVE.differentiate(
+    x=lambda g, taps, x_spec, start: apply(
+        CONVOLVE, g, taps[::-1].conj(), start=taps.size - 1 - start, spec=x_spec
+    ),
+    taps=lambda g, x, taps_spec, start: apply(_TO_TAPS, g, x, start=start, count=taps_spec.size),
+)
 
 
 def _convolved(name: str, a: DTensor, v: DTensor, mode: Any, centre: int) -> DTensor:

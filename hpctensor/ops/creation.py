@@ -16,6 +16,7 @@ from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.distribute import layout_for, reshard, shard_tensor
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import SCALARS, as_operands, as_tensor, first_symbolic, mesh_of
+from hpctensor.core.overrides import without_gradient
 from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import as_array
@@ -380,7 +381,8 @@ def arange(
         values[: max(2 - low, 0)] = head[low : min(high, 2)]
         return values.astype(dtype, copy=False)
 
-    return generate(new_spec(length, dtype, mesh, placements, device), make)
+    made = generate(new_spec(length, dtype, mesh, placements, device), make)
+    return without_gradient("arange has no gradient, although linspace has", made, given)
 
 
 def linspace(

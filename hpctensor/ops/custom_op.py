@@ -45,7 +45,7 @@ def _batch(term: str, shape: Shape) -> Shape:
 class CustomOp:
     """An operator that :func:`custom_op` declared. ``op`` is what dispatch and the cache know it by."""
 
-    def __init__(self, rule: str, function: Any, whole: str, dtype: Any) -> None:
+    def __init__(self, rule: str, function: Any, whole: str, dtype: Any, gradient: Any) -> None:
         self.name = user.name_of(function, "custom_op")
         left, arrow, right = rule.replace(" ", "").partition("->")
         self._inputs, self._outputs = left.split(","), right.split(",")
@@ -61,6 +61,12 @@ class CustomOp:
         repeated = [f for term in map(_letters, terms) for f in term if term.count(f) > 1]
         self._whole = frozenset([*whole, *repeated, *self._new])
         self.op = Op(self.name, lambda *kinds, options: self._plan(kinds, options))
+        self.gradient = user.checked_gradient(gradient, "custom_op")
+        self.op.differentiate_jointly(
+            lambda g, out, operands, options: user.gradients(
+                self.name, self.gradient, g, out, operands, options
+            )
+        )
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         """Apply the operator. Keyword arguments are static: each new value makes a new plan."""
@@ -167,7 +173,13 @@ class CustomOp:
 
 
 def custom_op(
-    rule: str, function: Callable[..., Any] | None = None, /, *, whole: str = "", dtype: Any = None
+    rule: str,
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    whole: str = "",
+    dtype: Any = None,
+    gradient: Callable[..., Any] | None = None,
 ) -> Any:
     """Declare an operator from a function of blocks and an einsum-like rule. A call moves operands
     to the cheapest layout that the rule allows, and makes one exchange of status.
@@ -189,9 +201,12 @@ def custom_op(
         The factors that the function needs in full, as a sort or a maximum does.
     dtype : dtype, tuple of dtypes, or function of the operands' dtypes, optional
         The results'. By default the function must return the dtype that the operands promote to.
+    gradient : callable, optional
+        ``gradient(g, out, *operands, **keywords)`` takes whole tensors, where ``g`` is the gradient of
+        the result ``out``, and returns a gradient or None for each operand. Without it, backward raises.
     """
     if not isinstance(rule, str):
         raise TypeError(f"custom_op takes the rule first, such as 'mk,kn->mn', not {rule!r}")
     if function is None:
-        return lambda later: CustomOp(rule, later, whole, dtype)
-    return CustomOp(rule, function, whole, dtype)
+        return lambda later: CustomOp(rule, later, whole, dtype, gradient)
+    return CustomOp(rule, function, whole, dtype, gradient)

@@ -87,6 +87,8 @@ reciprocal = Ufunc(
 )
 square = Ufunc(np.square, lambda a: a * a, grad=[lambda g, a: 2 * g * a])
 sqrt = Ufunc(np.sqrt, _call("sqrt"), "f", grad=[lambda g, out: g / (2 * out)])
+#: The root of a sum of squares. Where that is zero so are their gradients, which must not become NaN.
+ROOT = Ufunc(np.sqrt, _call("sqrt"), "f", grad=[lambda g, out: g / (2 * _nonzero(out))])
 power = pow = Ufunc(np.power, may_fail=_signed_exponent, grad=_POWER)
 float_power = Ufunc(np.float_power, grad=_POWER)
 floor_divide = Ufunc(np.floor_divide, grad=_FLAT)

@@ -12,6 +12,7 @@ from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
+from hpctensor.core.overrides import without_gradient
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.layout.split import Shape
@@ -144,6 +145,7 @@ class vectorize:
             firsts = first if isinstance(first, tuple) else (first,)
             dtypes = tuple(as_dtype(np.asarray(value).dtype) for value in firsts)
         results = apply(EACH, call, *tensors, dtypes=dtypes)
+        results = tuple(without_gradient("vectorize has no gradient", y, given) for y in results)
         return results if len(results) > 1 else results[0]
 
 
@@ -183,4 +185,4 @@ def apply_along_axis(
     result: DTensor = apply(
         LINES, call, x, axis=axis, shape=first.shape, dtype=as_dtype(first.dtype)
     )
-    return result
+    return without_gradient("apply_along_axis has no gradient", result, args, kwargs)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_tensors
+from hpctensor.core.overrides import without_gradient
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -113,12 +114,17 @@ def _progression(span: Any) -> tuple[Any, Any, int, "np.dtype[Any]"]:
     return start, (stop - start) / (count - 1) if count != 1 else 1, count, dtype
 
 
+def _of_bounds(values: DTensor, span: slice) -> DTensor:
+    message = "a slice's grid has no gradient, although linspace has"
+    return without_gradient(message, values, span.start, span.stop, span.step)
+
+
 def spaced(span: slice, mesh: Any = None) -> Any:
     """Return the vector that a slice stands for in ``mgrid`` and ``r_``."""
     start, step, count, dtype = _progression(span)
     if np.iscomplexobj(span.step):
-        return arange(count, mesh=mesh).astype(dtype) * step + start
-    return arange(start, span.stop, step, mesh=mesh)
+        return _of_bounds(arange(count, mesh=mesh).astype(dtype) * step + start, span)
+    return _of_bounds(arange(start, span.stop, step, mesh=mesh), span)
 
 
 class _SlicedGrid:
@@ -139,8 +145,8 @@ class _SlicedGrid:
         weak = [0.0 if dtype.kind == "f" else 0 for dtype in dtypes]
         grid = new_spec(shape, np.result_type(*weak, *(x.real for x in bounds)), None, None)
         lines = [
-            (counts * step + start).astype(grid.dtype, copy=False)
-            for counts, start, step in zip(_counts(grid), starts, steps, strict=True)
+            _of_bounds((counts * step + start).astype(grid.dtype, copy=False), span)
+            for counts, start, step, span in zip(_counts(grid), starts, steps, key, strict=True)
         ]
         return _spread(lines, grid, self._sparse)
 

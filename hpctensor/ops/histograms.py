@@ -11,6 +11,7 @@ from hpctensor.comm.collectives import Team
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
+from hpctensor.core.overrides import without_gradient
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
@@ -59,6 +60,13 @@ def BINCOUNT(x: DTensorSpec, weights: DTensorSpec | None, *, length: int) -> Pla
     return Plan(kernel, DTensorSpec.of(x.mesh, [split], dtype), operands)
 
 
+def _to_weights(g: DTensor, cell: DTensor, inside: DTensor) -> Any:
+    return where(inside, g[cell.clip(0, g.size - 1)], 0) if g.size else None
+
+
+BINCOUNT.differentiate(weights=lambda g, x, length: _to_weights(g, x, x < length))
+
+
 def _bincount(x: DTensor, weights: Any, length: int) -> DTensor:
     if weights is not None:
         weights = as_tensor(weights, x.mesh).astype(float, casting="safe", copy=False)
@@ -101,6 +109,22 @@ def HISTOGRAM(x: DTensorSpec, weights: DTensorSpec | None, edges: DTensorSpec) -
         return team.all_reduce(counts)
 
     return Plan(kernel, DTensorSpec.replicated(x.mesh, (n,), dtype), [*operands, edges])
+
+
+HISTOGRAM.differentiate(
+    x=lambda g: None,
+    edges=lambda g: None,
+    weights=lambda g, x, edges: _to_weights(
+        g, searchsorted(edges, x, "right") - 1, (edges[0] <= x) & (x <= edges[-1])
+    ),
+)
+
+
+def _of_edges(result: DTensor, x: DTensor, bins: Any, span: Any) -> DTensor:
+    """Mark a result that depends on edges, which are found on the host from these."""
+    message = "a histogram's edges and densities have no gradient with respect to the bins"
+    explicit = isinstance(bins, list | tuple) or getattr(bins, "ndim", 0)
+    return without_gradient(message, result, bins if explicit else x if span is None else span)
 
 
 def _on_host(value: Any) -> Any:
@@ -187,7 +211,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     The estimators take more reductions, and "fd" and "auto" a :func:`sort`.
     """
     x, weights = _samples(a, weights, bins)
-    return _everywhere(_edges(x, bins, range, weights), x)
+    return _of_edges(_everywhere(_edges(x, bins, range, weights), x), x, bins, range)
 
 
 def histogram(
@@ -215,8 +239,8 @@ def histogramdd(
         )[1:]
     if any(x.ndim != 1 or x.shape != columns[0].shape for x in columns):
         raise ValueError("histogramdd: the sample must be an (N, D) array, or D arrays of length N")
-    bins, spans = _on_host(bins), [None] * len(columns) if range is None else _on_host(range)
-    bins = bins if isinstance(bins, list) or np.ndim(bins) else [bins] * len(columns)
+    spans = [None] * len(columns) if range is None else range
+    bins = bins if isinstance(bins, list | tuple) or np.ndim(bins) else [bins] * len(columns)
     if not len(bins) == len(spans) == len(columns):
         raise ValueError(
             "histogramdd: bins and range must have one entry for each dim of the sample"
@@ -224,8 +248,9 @@ def histogramdd(
     dtype, edges = np.result_type(*(x.dtype for x in columns)), []
     cell: Any = 0
     inside: Any = True
-    for column, count, span in zip(columns, bins, spans, strict=True):
-        x = column.astype(dtype, copy=False)
+    sources = list(zip(columns, bins, spans, strict=True))
+    for column, *given in sources:
+        x, (count, span) = column.astype(dtype, copy=False), _on_host(given)
         ends = _extremes(x) if span is None and not np.ndim(count) else np.zeros(0, dtype)
         cuts = np.histogramdd(ends[:, None], [count], None if span is None else [span])[1][0]
         cell = cell * (cuts.size - 1) + (searchsorted(cuts, x, "right") - 1).clip(0, cuts.size - 2)
@@ -236,9 +261,10 @@ def histogramdd(
     counts = _bincount(where(inside, cell, size), weights, size).reshape(shape).astype(float)
     if density:
         counts = counts / counts.sum()
-        for widths in np.ix_(*map(np.diff, edges)):
-            counts = counts / widths
-    return counts, [_everywhere(cuts, counts) for cuts in edges]
+        for widths, source in zip(np.ix_(*map(np.diff, edges)), sources, strict=True):
+            counts = _of_edges(counts / widths, *source)
+    pairs = zip(edges, sources, strict=True)
+    return counts, [_of_edges(_everywhere(cuts, counts), *source) for cuts, source in pairs]
 
 
 def histogram2d(
@@ -250,8 +276,7 @@ def histogram2d(
     weights: Any = None,
 ) -> tuple[DTensor, DTensor, DTensor]:
     """Return the counts and edges of points in a plane. It communicates as :func:`bincount` does."""
-    bins = _on_host(bins)
-    if (isinstance(bins, list) or np.ndim(bins)) and len(bins) not in (1, 2):
+    if (isinstance(bins, list | tuple) or np.ndim(bins)) and len(bins) not in (1, 2):
         bins = [bins, bins]
     counts, edges = histogramdd([x, y], bins, range, density, weights)
     return counts, edges[0], edges[1]

@@ -127,12 +127,23 @@ def LOCAL_MAP(
     return Plan(kernel, results if several else results[0], operands, trusted=True)
 
 
+LOCAL_MAP.differentiate_jointly(
+    lambda g, out, mapped, kinds: [
+        None,
+        None,
+        *user.gradients(mapped.name, mapped.gradient, g, out, kinds, {}),
+    ]
+)
+
+
 class LocalMap:
     """A function of blocks, made a function of tensors by :func:`local_map`."""
 
     op = LOCAL_MAP
 
-    def __init__(self, function: Any, halo: Any, periodic: Any, boundary: Any, dtype: Any) -> None:
+    def __init__(
+        self, function: Any, halo: Any, periodic: Any, boundary: Any, dtype: Any, gradient: Any
+    ) -> None:
         name = user.name_of(function, "local_map")
         if not (boundary in _MODES if isinstance(boundary, str) else isinstance(boundary, SCALARS)):
             raise ValueError(
@@ -141,6 +152,7 @@ class LocalMap:
         functools.update_wrapper(self, function, updated=())
         self.name, self.function = f"local_map({name})", function
         self.halo, self.periodic, self.boundary, self.dtype = halo, periodic, boundary, dtype
+        self.gradient = user.checked_gradient(gradient, "local_map")
 
     def __call__(self, *args: Any) -> Any:
         """Run the function on the operands' blocks."""
@@ -206,6 +218,7 @@ def local_map(
     periodic: bool | Sequence[bool] = False,
     boundary: complex | str = 0,
     dtype: Any = None,
+    gradient: Callable[..., Any] | None = None,
 ) -> Any:
     """Run a NumPy or Numba function on each rank's blocks. One halo exchange for each tensor, after
     aligning their layouts, and one exchange of status.
@@ -227,8 +240,11 @@ def local_map(
     dtype : dtype, tuple of dtypes, or function of the operands' dtypes, optional
         The result's. A tuple declares several results. By default the function must return the
         dtype that the operands promote to.
+    gradient : callable, optional
+        ``gradient(g, out, *operands)`` takes whole tensors, where ``g`` is the gradient of
+        the result ``out``, and returns a gradient or None for each operand. Without it, backward raises.
     """
     if function is None and not operands:
-        return lambda later: LocalMap(later, halo, periodic, boundary, dtype)
-    mapped = LocalMap(function, halo, periodic, boundary, dtype)
+        return lambda later: LocalMap(later, halo, periodic, boundary, dtype, gradient)
+    mapped = LocalMap(function, halo, periodic, boundary, dtype, gradient)
     return mapped(*operands) if operands else mapped

@@ -143,7 +143,7 @@ def nanstd(
     variance = nanvar(
         a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction
     )
-    root = elementwise.sqrt(variance).astype(variance.dtype, copy=False)
+    root = elementwise.ROOT(variance).astype(variance.dtype, copy=False)
     return deliver(root, out, "nanstd", "unsafe")
 
 

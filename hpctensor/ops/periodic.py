@@ -38,6 +38,13 @@ def ROLL(x: DTensorSpec, *, shifts: tuple[int, ...]) -> Plan:
     return Plan(kernel, x, scalar=False, trusted=True, order=result_order, pointwise=pointwise)
 
 
+ROLL.differentiate(
+    x=lambda g, shifts: apply(
+        ROLL, g, shifts=tuple(by and n - by for by, n in zip(shifts, g.shape, strict=True))
+    )
+)
+
+
 def roll(a: Any, shift: Any, axis: Any = None) -> DTensor:
     """Shift elements along dims, wrapping around. Only those that change rank are sent, in one transfer.
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hpctensor.core.operands import as_tensor, as_tensors
+from hpctensor.core.operands import as_tensor, as_tensors, first_symbolic
+from hpctensor.core.overrides import without_gradient
 from hpctensor.core.state import eager, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.axes import moveaxis
@@ -156,7 +157,7 @@ def _quantile(
     name: str, a: Any, q: Any, axis: Any, out: Any, method: str, keepdims: bool, weights: Any
 ) -> DTensor:
     x, skip_nan = as_tensor(a), name.startswith("nan")
-    q = q.numpy() if isinstance(q, DTensor) else q
+    given, q = q, q if first_symbolic(q) is None else as_tensor(q, x.mesh).numpy()
     dims = reduced_dims(axis, x.ndim)
     # NumPy checks the arguments and picks the dtype, on one element.
     probe = np.ones([min(n, 1) for n in x.shape], x.dtype)
@@ -173,6 +174,7 @@ def _quantile(
             ordered, _count(ordered, skip_nan), levels.ravel(), method, model.dtype
         )
         values = _poisoned(values, ordered, skip_nan)
+        values = without_gradient(f"{name} has no gradient with respect to q", values, given)
     else:
         values = _weighted(x, axis, weights, levels.ravel(), skip_nan)
     values = moveaxis(values.astype(model.dtype, copy=False), -1, 0)

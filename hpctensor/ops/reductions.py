@@ -208,7 +208,7 @@ def unreduced(result: DTensor, x: DTensorSpec, axis: Any) -> Any:
     return result[tuple(None if dim in dims else slice(None) for dim in range(x.ndim))]
 
 
-def _to_extremes(g: DTensor, x: DTensor, out: DTensor, axis: Any = None) -> Any:
+def to_extremes(g: DTensor, x: DTensor, out: DTensor, axis: Any = None) -> Any:
     """Share the gradient equally among the elements that tie."""
     found = unreduced(out, x.spec, axis)
     chosen = (x == found) | ((x != x) & (found != found))
@@ -231,8 +231,8 @@ SUM.op.differentiate(
     x=lambda g, x_spec, axis=None: spread(unreduced(g, x_spec, axis), x_spec.replace(dtype=g.dtype))
 )
 PROD.op.differentiate(x=_to_factors)
-MAX.op.differentiate(x=_to_extremes)
-MIN.op.differentiate(x=_to_extremes)
+MAX.op.differentiate(x=to_extremes)
+MIN.op.differentiate(x=to_extremes)
 
 
 def sum(
@@ -389,7 +389,7 @@ def std(
         a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction
     )
     return deliver(
-        elementwise.sqrt(variance).astype(variance.dtype, copy=False), out, "std", "unsafe"
+        elementwise.ROOT(variance).astype(variance.dtype, copy=False), out, "std", "unsafe"
     )
 
 

@@ -8,9 +8,12 @@ from hpctensor.comm.collectives import Team
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, gathers, operator
 from hpctensor.core.operands import as_tensors
+from hpctensor.core.overrides import with_gradient
+from hpctensor.core.state import GradMode
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops.elementwise import where
+from hpctensor.ops.creation import zeros_like
+from hpctensor.ops.elementwise import add, where
 from hpctensor.ops.joining import concatenate
 from hpctensor.ops.sorting import argsort
 from hpctensor_kernels import Array
@@ -103,9 +106,36 @@ def INTERP(x: DTensorSpec, xp: DTensorSpec, fp: DTensorSpec) -> Plan:
     return Plan(np.interp, x.replace(dtype=fp.dtype), [x, *tables])
 
 
-def _interp_sharded(x: DTensor, xp: DTensor, fp: DTensor) -> DTensor:
+def _cells(x: DTensor, xp: DTensor, fp: DTensor) -> tuple[Any, ...]:
+    """Return the cell of each query, and the points at its two ends."""
     cell = (searchsorted(xp, x, "right") - 1).clip(0, xp.size - 2)
-    x0, x1, y0, y1 = xp[cell], xp[cell + 1], fp[cell], fp[cell + 1]
+    return cell, xp[cell], xp[cell + 1], fp[cell], fp[cell + 1]
+
+
+def _from_interp(g: DTensor, x: DTensor, xp: DTensor, fp: DTensor) -> list[Any]:
+    """A query that lies on a point has the slope to its right."""
+    if xp.size == 1:
+        return [None, None, g.sum()]
+    cell, x0, x1, y0, y1 = _cells(x, xp, fp)
+    inside = (x0 <= x) & (x < x1)
+    width = where(inside, x1 - x0, 1)
+    part = where(inside | (x != x), (x - x0) / width, x >= x1)
+    gx = (g * where(inside, y1 - y0, 0).conj()).real / width
+
+    def at_ends(values: Any, table: DTensor) -> DTensor:
+        total = zeros_like(table)
+        add.at(total, cell, values * (1 - part))
+        add.at(total, cell + 1, values * part)
+        return total
+
+    return [gx, at_ends(-gx, xp), at_ends(g, fp)]
+
+
+_interpolated = with_gradient("interp", _from_interp)
+
+
+def _interp_sharded(x: DTensor, xp: DTensor, fp: DTensor) -> DTensor:
+    _, x0, x1, y0, y1 = _cells(x, xp, fp)
     with np.errstate(all="ignore"):
         slope = (y1 - y0) / (x1 - x0)
         y = slope * (x - x0) + y0
@@ -140,7 +170,9 @@ def interp(
         xp = concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = concatenate([fp[-1:], fp, fp[:1]])
     whole = xp.size == 1 or (xp.spec.is_replicated and fp.spec.is_replicated)
-    y: DTensor = apply(INTERP, x, xp, fp) if whole else _interp_sharded(x, xp, fp)
+    with GradMode(False):
+        y: DTensor = apply(INTERP, x, xp, fp) if whole else _interp_sharded(x, xp, fp)
+    y = _interpolated(y, x, xp, fp)
     y = y if left is None else where(x < xp[0], left, y)
     y = y if right is None else where(x > xp[-1], right, y)
     return y if y.ndim else y[()]

@@ -20,7 +20,8 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.axes import flip
-from hpctensor.ops.takes import take_along_axis
+from hpctensor.ops.creation import empty_like
+from hpctensor.ops.takes import put_along_axis, take_along_axis
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu import brackets
 
@@ -165,6 +166,16 @@ def SORT(x: DTensorSpec, *, axis: int, stable: bool) -> Plan:
 def ARGSORT(x: DTensorSpec, *, axis: int) -> Plan:
     """Find the indices that stably sort along a dim, which gets balanced ranges."""
     return _plan_sort(x, axis, True, True)
+
+
+def _unsorted(g: DTensor, x: DTensor, axis: int) -> DTensor:
+    """Send each gradient back to where its value came from. Ties keep their order."""
+    result = empty_like(x)
+    put_along_axis(result, apply(ARGSORT, x, axis=axis), g, axis)
+    return result
+
+
+SORT.differentiate(x=_unsorted)
 
 
 def flat(a: Any) -> DTensor:

@@ -1,6 +1,7 @@
 """The ``reduce`` and ``outer`` methods of ufuncs."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ from hpctensor.comm.collectives import Team
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_operands, as_tensor, as_tensors
+from hpctensor.core.overrides import without_gradient
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops import reductions
 from hpctensor.ops.axes import broadcast_to
-from hpctensor.ops.reductions import DType, Reducer, checked_mask, extreme, reduced_dims
+from hpctensor.ops.reductions import DType, Reducer, checked_mask, extreme, reduced_dims, unreduced
 from hpctensor.ops.ufunc import Ufunc, deliver
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule
@@ -48,6 +50,20 @@ REDUCERS = {
         *map(_with_identity, (np.logaddexp, np.logaddexp2, np.hypot, np.gcd)),
     )
 }  # fmt: skip
+
+
+def _weighted(weight: Callable[[DTensor, DTensor], Any]) -> Callable[..., Any]:
+    """Return the derivative of a reduction whose slope is a function of an element and the result."""
+    return lambda g, x, out, axis=None: (
+        unreduced(g, x.spec, axis) * weight(x, unreduced(out, x.spec, axis))
+    )
+
+
+NANMAX.op.differentiate(x=reductions.to_extremes)
+NANMIN.op.differentiate(x=reductions.to_extremes)
+REDUCERS[np.logaddexp].op.differentiate(x=_weighted(lambda x, out: np.exp(x - out)))
+REDUCERS[np.logaddexp2].op.differentiate(x=_weighted(lambda x, out: np.exp2(x - out)))
+REDUCERS[np.hypot].op.differentiate(x=_weighted(lambda x, out: x / (out + (out == 0))))
 
 
 @operator("reduce")
@@ -120,6 +136,9 @@ def reduce(
         dims=reduced_dims(axis, x.ndim),
         dtype=None if dtype is None else np.dtype(dtype),
         keepdims=bool(keepdims),
+    )
+    result = without_gradient(
+        "this reduction has no gradient with respect to initial", result, initial
     )
     return deliver(result, out, f"{ufunc.__name__}.reduce", "unsafe")
 

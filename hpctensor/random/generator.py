@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.op import gathers, warn_of_gather
-from hpctensor.core.operands import as_tensor
+from hpctensor.core.operands import as_tensor, first_symbolic
+from hpctensor.core.overrides import without_gradient
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
@@ -251,7 +252,10 @@ class Generator(Picks):
             cov.spec, DTensorSpec.replicated(mesh, cov.shape, cov.dtype)
         ):
             warn_of_gather("multivariate_normal", cov.spec)
-        cov = cov.numpy() if isinstance(cov, DTensor) else np.asarray(cov)
+        given, cov = (
+            cov,
+            np.asarray(cov) if first_symbolic(cov) is None else as_tensor(cov, mesh).numpy(),
+        )
         if "c" in (mean.dtype.kind, cov.dtype.kind):
             raise TypeError("multivariate_normal: mean and cov must not be complex")
         if mean.ndim != 1 or cov.shape != mean.shape * 2:
@@ -262,7 +266,8 @@ class Generator(Picks):
         factor = _factor(cov.astype(float), method, check_valid, tol)
         shape = (*(() if size is None else as_shape(size)), len(cov))
         z = self.standard_normal(shape, mesh=mesh)
-        values: DTensor = z @ factor.T + mean.astype(float)
+        message = "multivariate_normal has no gradient with respect to cov"
+        values: DTensor = without_gradient(message, z @ factor.T, given) + mean.astype(float)
         return values.reshard(placements)
 
 

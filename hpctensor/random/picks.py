@@ -10,29 +10,16 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.core.dispatch import apply
 from hpctensor.core.distribute import layout_for, reshard
-from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor
+from hpctensor.core.overrides import PROVIDED
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.random import samplers
 from hpctensor.random.source import Source, home
-from hpctensor_kernels import Array
 
 #: Up to this many distinct values, from at least 16 times as many, are found without a sort.
 _FEW = 1 << 16
-
-
-@operator("choice")
-def PROVIDED(x: DTensorSpec, holds: DTensorSpec, *, message: str) -> Plan:
-    """Copy a tensor if a scalar is true, and otherwise raise. Unlike ``if``, this works under jit."""
-
-    def kernel(block: Array, holds: Array) -> Array:
-        if not holds:
-            raise ValueError(f"choice: {message}")
-        return block
-
-    return Plan(kernel, x)
 
 
 def _count(x: Any) -> int | None:
@@ -138,7 +125,13 @@ class Picks(Source):
         if p is not None:
             # The first arrivals of a race, in which each item runs at its own rate.
             enough = (p > 0).sum() >= k
-            p = apply(PROVIDED, p, enough, message="fewer non-zero entries in p than size")
+            p = apply(
+                PROVIDED,
+                p,
+                enough,
+                error=ValueError,
+                message="choice: fewer non-zero entries in p than size",
+            )
             times = self._draw(samplers.EXPONENTIAL, (1.0,), n, float, mesh, None)
             first = FUNCTIONS["argsort"](-p / times, kind="stable")[:k]
         elif k <= min(_FEW, n // 16):
@@ -155,5 +148,7 @@ def _probabilities(p: DTensor, n: int) -> DTensor:
     precision = max(np.finfo(p.dtype if p.dtype.kind == "f" else float).eps, np.finfo(float).eps)
     p = p.astype(float, casting="same_kind", copy=False)
     valid = (p >= 0).all() & (abs(p.sum() - 1) <= math.sqrt(precision))
-    checked: DTensor = apply(PROVIDED, p, valid, message="p must be non-negative and sum to 1")
+    checked: DTensor = apply(
+        PROVIDED, p, valid, error=ValueError, message="choice: p must be non-negative and sum to 1"
+    )
     return checked

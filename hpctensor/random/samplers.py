@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.random.stream import Bits, Sampler
+from hpctensor.core.dispatch import apply
+from hpctensor.random.stream import DRAW, Bits, Sampler
 from hpctensor_kernels import Array
 
 #: Below this mean, counts are found by inversion.
@@ -255,3 +256,33 @@ POISSON = Sampler(
 BINOMIAL = Sampler(_binomial, _check_binomial)
 INTEGERS = Sampler(_integers, _check_integers)
 DISTINCT = Sampler(_distinct)
+
+
+def _again(sampler: Sampler, ticket: Any, spec: Any, *parameters: Any) -> Any:
+    """Repeat a draw with other parameters. A gradient holds its bits fixed, and so needs no copy of them."""
+    return apply(DRAW, ticket, *parameters, sampler=sampler, spec=spec)
+
+
+for _sampler in (NORMAL, LAPLACE):
+    DRAW.differentiate(
+        case={"sampler": _sampler},
+        a=lambda g: g,
+        b=lambda g, sampler, ticket, spec: g * _again(sampler, ticket, spec, 0.0, 1.0),
+    )
+DRAW.differentiate(
+    case={"sampler": UNIFORM},
+    a=lambda g, ticket, spec: g * (1 - _again(DOUBLE, ticket, spec)),
+    b=lambda g, ticket, spec: g * _again(DOUBLE, ticket, spec),
+)
+DRAW.differentiate(
+    case={"sampler": LOGNORMAL},
+    a=lambda g, out: g * out,
+    b=lambda g, out, ticket, spec: g * out * _again(STANDARD_NORMAL, ticket, spec),
+)
+DRAW.differentiate(
+    case={"sampler": EXPONENTIAL},
+    a=lambda g, ticket, spec: g * _again(EXPONENTIAL, ticket, spec, 1.0),
+)
+DRAW.differentiate(
+    case={"sampler": GAMMA}, b=lambda g, a, ticket, spec: g * _again(GAMMA, ticket, spec, a, 1.0)
+)
