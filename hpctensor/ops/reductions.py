@@ -357,6 +357,8 @@ def var(
             sum(x, axis, work, keepdims=True, where=where), _count(x, axis, True, where)
         )
     gap = x - mean
+    if where is not True:  # A NaN that is left out must not reach the mean's gradient.
+        gap = elementwise.where(checked_mask(where, x), gap, 0)
     squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
     freedom = _count(x, axis, keepdims, where) - ddof
     if where is True and freedom <= 0:

@@ -119,7 +119,7 @@ def _from_interp(g: DTensor, x: DTensor, xp: DTensor, fp: DTensor) -> list[Any]:
     cell, x0, x1, y0, y1 = _cells(x, xp, fp)
     inside = (x0 <= x) & (x < x1)
     width = where(inside, x1 - x0, 1)
-    part = where(inside | (x != x), (x - x0) / width, x >= x1)
+    part = where(inside, (x - x0) / width, x >= x1)
     gx = (g * where(inside, y1 - y0, 0).conj()).real / width
 
     def at_ends(values: Any, table: DTensor) -> DTensor:

@@ -204,6 +204,8 @@ class Ufunc:
             for k in map(kind_of, (target, mask, *operands))
         ]
         plan_for(self._into, kinds, static)
+        if mask is not None:  # The gradients of masked elements, as of x / 0, may be NaN.
+            operands = [FUNCTIONS["where"](mask, x, x.detach()) if tape.wanted(x) else x for x in operands]
         value = self._call(*operands, **static)
         assign(
             target,

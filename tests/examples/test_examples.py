@@ -14,6 +14,7 @@ def run(name, ranks, *args):
     [
         ("heat", None, "--size 33 --steps 20"),
         ("heat", 3, "--size 32 --steps 20"),
+        ("inverse_heat", 2, "--size 17 --steps 4 --iterations 80"),
         ("poisson", 1, "--size 24"),
         ("poisson", 4, "--size 23"),
         ("cavity", 3, "--size 24"),
