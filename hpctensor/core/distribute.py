@@ -72,7 +72,7 @@ def reshard(tensor: DTensor, placements: Any, mesh: ProcessMesh | None) -> DTens
 def shard_tensor(
     array: Any,
     mesh: ProcessMesh | None = None,
-    placements: Placements | None = None,
+    placements: Placements | DTensorSpec | None = None,
     *,
     requires_grad: bool = False,
 ) -> DTensor:

@@ -75,7 +75,9 @@ def main() -> None:
     direction = ht.random.default_rng(0).standard_normal(k.shape)
     adjoint = float(ht.vdot(ht.grad(misfit)(k), direction))
     difference = float(misfit(k + 1e-5 * direction) - misfit(k - 1e-5 * direction)) / 2e-5
-    ht.print0(f"{args.size} x {args.size} points, {args.steps} steps, {mesh.size} rank{'s' * (mesh.size > 1)}")
+    ht.print0(
+        f"{args.size} x {args.size} points, {args.steps} steps, {mesh.size} rank{'s' * (mesh.size > 1)}"
+    )
     console.check("gradient against a finite difference", abs(adjoint / difference - 1), 1e-6)
 
     optimizer = ht.optim.Adam([k.requires_grad_()], lr=0.05)
@@ -98,7 +100,9 @@ def main() -> None:
             picture.savefig(args.plot)
     error = ht.linalg.norm((found - truth)[1:-1, 1:-1]) / ht.linalg.norm((1 - truth)[1:-1, 1:-1])
     console.check("error of the conductivity, relative to the first guess's", float(error), 0.05)
-    ht.print0(f"speed: {seconds / args.iterations * 1e3:.1f} ms for a run, its gradient and an update")
+    ht.print0(
+        f"speed: {seconds / args.iterations * 1e3:.1f} ms for a run, its gradient and an update"
+    )
 
 
 if __name__ == "__main__":

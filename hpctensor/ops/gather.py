@@ -245,7 +245,7 @@ def SCATTER_SUM(values: DTensorSpec, *indices: DTensorSpec, kept: Kept, spec: DT
 def _updates(
     lookup: Lookup, table: DTensorSpec, given: Sequence[DTensorSpec], few: int
 ) -> tuple[DTensorSpec, list[int], list[int]]:
-    """Lay out updates. Return their spec, the mesh axes of their list, and those of these that the table lacks."""
+    """Lay out updates. Return their spec, their list's mesh axes, and those that the table lacks."""
     axes = [axis for spec in given for axis in spec.tiling.axes]
     if sum(spec.nbytes for spec in given) <= few:
         # Every replica of the table needs every update, and these are few.

@@ -123,7 +123,7 @@ HISTOGRAM.differentiate(
 def _of_edges(result: DTensor, x: DTensor, bins: Any, span: Any) -> DTensor:
     """Mark a result that depends on edges, which are found on the host from these."""
     message = "a histogram's edges and densities have no gradient with respect to the bins"
-    explicit = isinstance(bins, list | tuple) or getattr(bins, "ndim", 0)
+    explicit = isinstance(bins, list | tuple) or np.ndim(bins) > 0
     return without_gradient(message, result, bins if explicit else x if span is None else span)
 
 

@@ -45,7 +45,9 @@ def _to_factors(g: DTensor, x: DTensor, axis: int) -> Any:
 def _to_quotients(g: DTensor, x: DTensor, out: DTensor, axis: int) -> Any:
     first = _positions(x, axis) == 0
     divisors = where(first, 1, x).conj()
-    return where(first, _later(g / cumprod(divisors, axis), axis), -_later(g * out.conj(), axis) / divisors)
+    return where(
+        first, _later(g / cumprod(divisors, axis), axis), -_later(g * out.conj(), axis) / divisors
+    )
 
 
 def _to_records(g: DTensor, x: DTensor, out: DTensor, axis: int) -> Any:

@@ -129,7 +129,9 @@ class Ufunc:
 
         self.op = Op(self.__name__, plan, takes_partial=linear)
         for operand, derivative in zip("abc", grad, strict=False):
-            self.op.differentiate(**{operand: _conjugating(derivative or (lambda g: None))})
+            self.op.differentiate(
+                case=None, **{operand: _conjugating(derivative or (lambda g: None))}
+            )
         self._into = Op(self.__name__, plan_into)
         self._entry: Any = self._call
         if self.nin == 1:
@@ -205,7 +207,9 @@ class Ufunc:
         ]
         plan_for(self._into, kinds, static)
         if mask is not None:  # The gradients of masked elements, as of x / 0, may be NaN.
-            operands = [FUNCTIONS["where"](mask, x, x.detach()) if tape.wanted(x) else x for x in operands]
+            operands = [
+                FUNCTIONS["where"](mask, x, x.detach()) if tape.wanted(x) else x for x in operands
+            ]
         value = self._call(*operands, **static)
         assign(
             target,

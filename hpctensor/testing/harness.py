@@ -111,7 +111,7 @@ def check_op(
             whole = DTensorSpec.replicated(spec.mesh, spec.shape, spec.dtype)
             return shard_tensor(
                 next(values), placements=spec if sharded else whole, requires_grad=backward
-            )  # type: ignore[arg-type]
+            )
 
         inputs = map_leaves(place, layouts)
         with mesh, enable_grad():
@@ -144,7 +144,7 @@ def _gradients(outputs: Any, inputs: list[Any], seed: int) -> Any:
     tracked = [x for x in leaves(outputs) if isinstance(x, DTensor) and x.requires_grad]
     if not tracked:
         raise ValueError("check_op: no result has a gradient: pass backward=False if none should")
-    weights = [shard_tensor(_noise(rng, x), placements=x.spec.replace(partial=())) for x in tracked]  # type: ignore[arg-type]
+    weights = [shard_tensor(_noise(rng, x), placements=x.spec.replace(partial=())) for x in tracked]
     found = iter(grad(tracked, leaves(inputs), weights))
     return map_leaves(lambda _: next(found), inputs)
 

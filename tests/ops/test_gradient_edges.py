@@ -64,7 +64,9 @@ def test_a_replicated_table_is_summed_once(line):
     assert {k: n for k, n in profile.collectives.items() if k != "status"} == {"all_reduce": 1}
 
 
-@pytest.mark.parametrize("name", ["normal", "uniform", "laplace", "lognormal", "exponential", "gamma"])
+@pytest.mark.parametrize(
+    "name", ["normal", "uniform", "laplace", "lognormal", "exponential", "gamma"]
+)
 def test_draws_are_reparameterised(line, name):
     def draw(x):
         given = {"exponential": [x], "gamma": [2.5, x]}.get(name, [x[0], x + 2])

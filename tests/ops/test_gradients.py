@@ -12,8 +12,8 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.core.trees import leaves
-from tests.ops.test_table import TABLE, layouts
 from tests.ops.gradient_cases import ROWS
+from tests.ops.test_table import TABLE, layouts
 from tests.support.layouts import place
 
 pytestmark = pytest.mark.mpi
@@ -32,7 +32,9 @@ NO_GRADIENT = (
     "svd has no gradient for the vectors that only complete a basis",
 )
 #: Rows that are moved a little, since their values are singular, or tie in ways that differences miss.
-KINKS = re.compile(r"^xp\.(sign|cbrt|copysign|remainder|mod|sort|linalg\.slogdet)\(a|linalg\.qr\(a\)")
+KINKS = re.compile(
+    r"^xp\.(sign|cbrt|copysign|remainder|mod|sort|linalg\.slogdet)\(a|linalg\.qr\(a\)"
+)
 #: Rows whose NaNs and infinities are replaced, since they spoil the gradients of finite results.
 NANS = re.compile(r"^xp\.(prod|var|std|remainder|mod|add\.reduce)\(a|nanvar\(a, 1, ddof=2")
 #: Rows that write to a float's bits, which a recorded tensor refuses.
@@ -122,18 +124,21 @@ def test_family_matches_finite_differences(mesh, family):
         if row.raises or all(d is None for d in directions) or BITS.search(row.text):
             continue
         if NANS.search(row.text):
-            row = row._replace(arrays=[np.nan_to_num(a, nan=0.7, posinf=3, neginf=-3) for a in row.arrays])
+            row = row._replace(
+                arrays=[np.nan_to_num(a, nan=0.7, posinf=3, neginf=-3) for a in row.arrays]
+            )
         if KINKS.search(row.text):
             row = row._replace(arrays=moved(row.arrays, nudges, 0.1))
         choices = list(layouts(mesh, row.arrays, seed))
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             written = written_by(row)
-            runs = [values_of(row, np, moved(row.arrays, directions, h), written) for h in (-STEP, 0, STEP)]
+            runs = [
+                values_of(row, np, moved(row.arrays, directions, h), written)
+                for h in (-STEP, 0, STEP)
+            ]
             for specs in choices if EVERY_LAYOUT else [choices[(seed + mesh.size) % len(choices)]]:
                 try:
                     check(row, written, specs, directions, zip(*runs, strict=True), rng)
                 except Exception as error:
-                    print("BAD", row.text, repr(error)[:150])  # DEBUG
-                    continue  # DEBUG
                     error.add_note(f"{row.text} on {specs}")
                     raise
