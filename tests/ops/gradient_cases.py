@@ -41,7 +41,8 @@ ROWS = [
         real(4, 5),
     ),
     case(
-        "[(f.reduce(a, 1), f.reduce(a, initial=2, where=b, keepdims=True)) for f in (xp.subtract, xp.divide)]",
+        "[(f.reduce(a, 1), "
+        "f.reduce(a, initial=2, where=b, keepdims=True)) for f in (xp.subtract, xp.divide)]",
         both(4, 3),
         real(4, 3) > 0,
     ),
@@ -73,7 +74,8 @@ ROWS = [
         both(4),
     ),
     case(
-        "[(lambda w, v: (w, abs(v)))(*xp.linalg.eigh(a, side)) for side in 'LU'], xp.linalg.eigvalsh(a, 'U'), "
+        "[(lambda w, v: (w, abs(v)))(*xp.linalg.eigh(a, side)) for side in 'LU'], "
+        "xp.linalg.eigvalsh(a, 'U'), "
         "xp.linalg.svd(a, compute_uv=False, hermitian=True), xp.linalg.pinv(a, hermitian=True), "
         "[xp.linalg.cholesky(a + 9 * np.eye(4), upper=upper) for upper in (True, False)]",
         both(4, 4),
@@ -82,7 +84,8 @@ ROWS = [
     case(f"[{_GAUGED}(*xp.linalg.svd(x, False)) for x in (a, a.mT, a[:, :3])]", both(2, 7, 3)),
     case("xp.linalg.qr(a), xp.linalg.qr(a.T), xp.linalg.qr(a, 'complete')[0][:, :3]", both(7, 3)),
     case(
-        f"xp.linalg.qr(a), {_GAUGED}(*xp.linalg.svd(a, False)), xp.linalg.svdvals(a.T), xp.linalg.lstsq(a, b)",
+        f"xp.linalg.qr(a), {_GAUGED}(*xp.linalg.svd(a, False)), xp.linalg.svdvals(a.T), "
+        "xp.linalg.lstsq(a, b)",
         real(140, 3),
         both(140, 2),
     ),

@@ -32,7 +32,7 @@ def outcome(check, *args, **options):
         return str(error)
 
 
-@pytest.mark.parametrize("name", ht.testing.__all__)
+@pytest.mark.parametrize("name", [name for name in ht.testing.__all__ if name.startswith("assert")])
 def test_verdicts_are_numpys(mesh, name):
     for pair in PAIRS:
         a, b = map(np.asarray, pair)
