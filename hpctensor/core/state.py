@@ -44,6 +44,9 @@ class Tracer(Protocol):
     def inline(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Record the call of a jitted function."""
 
+    def assume(self, holds: Callable[[], bool]) -> None:
+        """Record a fact about Python state, without which a call needs another trace."""
+
     def refuse(self, action: str) -> Exception:
         """Return the error for something that needs values, which a trace doesn't have."""
 

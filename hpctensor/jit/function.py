@@ -69,6 +69,7 @@ class Trace:
         self._paths = watched + [
             (Path(tensor), slot) for slot, tensor in tracer.captured if slot not in found
         ]
+        self._assumptions = tracer.assumptions
         self._blank = [None] * (tracer.size - len(inputs))
         self._captured_key = self._capture([None] * tracer.size, seen)
         self._program = Program(
@@ -127,6 +128,8 @@ class Trace:
 
     def slots_for(self, inputs: list[Any], seen: dict[int, int]) -> Slots | None:
         """Return the slots for a call, or None if the captured tensors no longer fit this trace."""
+        if self._assumptions and not all(holds() for holds in self._assumptions):
+            return None
         slots = inputs + self._blank
         return None if self._paths and self._capture(slots, seen) != self._captured_key else slots
 

@@ -42,6 +42,7 @@ class Tracer:
         self.inputs: list[Access] = []
         #: For each input that requires a gradient, by slot, where the trace's own tape ends.
         self.leaves: dict[int, Leaf] = {}
+        self.assumptions: list[Callable[[], bool]] = []
         self.size = len(inputs)
         self._given = {id(x): slot for slot, x in reversed(list(enumerate(inputs)))}
         self._stand_ins: dict[int, tuple[DTensor, DTensor]] = {}
@@ -60,6 +61,10 @@ class Tracer:
             self._given[id(tensor)] = self._new_slot()
             self.captured.append((self._given[id(tensor)], tensor))
         return self._stand_in(tensor, self._given[id(tensor)])
+
+    def assume(self, holds: Callable[[], bool]) -> None:
+        """Record a fact about Python state, without which a call needs another trace."""
+        self.assumptions.append(holds)
 
     def has_seen(self, tensor: Any) -> bool:
         """Tell whether a real tensor is among the inputs."""

@@ -10,6 +10,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.nn import functional as F
 from hpctensor.nn.functional.activations import probability
 from hpctensor.nn.module import Module
+from hpctensor.ops.reshaping import reshape
 
 
 class Identity(Module):
@@ -38,7 +39,7 @@ class Flatten(Module):
         if first > last:
             raise ValueError(f"Flatten: start_dim {first} comes after end_dim {last}")
         joined = math.prod(x.shape[first : last + 1])
-        return x.reshape(*x.shape[:first], joined, *x.shape[last + 1 :])
+        return reshape(x, (*x.shape[:first], joined, *x.shape[last + 1 :]))
 
 
 class ReLU(Module):

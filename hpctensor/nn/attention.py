@@ -96,11 +96,11 @@ class MultiheadAttention(Module):
             ):
                 state.update(zip(separate, _thirds(state.pop(packed)), strict=True))
         elif packed not in state and all(
-            np.shape(state.get(key)) == (self.embed_dim,) * 2 for key in separate
+            np.shape(state.get(key, 0)) == (self.embed_dim,) * 2 for key in separate
         ):
             state[packed] = concatenate([state.pop(key) for key in separate])
 
-    def _project(self, x: DTensor, weight: DTensor, bias: DTensor | None) -> DTensor:
+    def _project(self, x: DTensor, weight: DTensor, bias: DTensor | None) -> Any:
         """Return a projection as ``(N, H, L, D)``, computed by the ranks that will use each head."""
         axes = weight.spec.splits[0].axes or self.out_proj.weight.spec.splits[1].axes
         if axes and not set(axes) & {*x.spec.tiling.axes, *weight.spec.splits[1].axes}:
@@ -170,7 +170,7 @@ def _thirds(x: Any) -> list[Any]:
     return [x[len(x) * i // 3 : len(x) * (i + 1) // 3] for i in range(3)]
 
 
-def _mask(name: str, mask: DTensor, shapes: Mapping[Any, tuple[int, ...]]) -> DTensor:
+def _mask(name: str, mask: DTensor, shapes: Mapping[Any, tuple[int, ...]]) -> Any:
     """Return a mask in the form that ``attend`` takes. ``shapes`` maps those allowed to the scores' dims."""
     if mask.shape not in shapes:
         raise ValueError(

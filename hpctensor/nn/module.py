@@ -10,6 +10,7 @@ from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.assign import assign
 from hpctensor.core.autograd import no_grad
 from hpctensor.core.operands import as_tensor
+from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.parameter import Parameter, converted
@@ -52,10 +53,10 @@ class Module:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        vars(module).update(training=True, _persistent={}, _pre_hooks=[], _hooks=[])
+        vars(module).update(_training=True, _persistent={}, _pre_hooks=[], _hooks=[])
         return module
 
-    training: bool
+    _training: bool
     #: The names of the buffers, and whether each is in the state dict.
     _persistent: dict[str, bool]
     _pre_hooks: list[RemovableHandle]
@@ -65,6 +66,20 @@ class Module:
 
     def __init__(self) -> None:
         pass
+
+    @property
+    def training(self) -> bool:
+        """Whether the module is in training mode. A jitted function has a trace for each mode."""
+        mode, tracer = self._training, STATE.tracer
+        if tracer is not None:
+            tracer.assume(lambda: self._training == mode)
+        return mode
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        if STATE.tracer is not None:
+            raise STATE.tracer.refuse("switching between train and eval")
+        self._training = mode
 
     def _undefined(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
@@ -104,7 +119,7 @@ class Module:
         elif value is not None:
             if kinds:
                 raise TypeError(
-                    f"{name!r} is a {kinds[0].__name__}, so it takes another or None, not a {type(value).__name__}"
+                    f"{name!r} is a {kinds[0].__name__}, and can't become a {type(value).__name__}"
                 )
             if name in self._persistent and not isinstance(value, DTensor):
                 raise TypeError(
@@ -327,7 +342,7 @@ class Module:
             for what, names in zip(("missing", "unexpected"), keys, strict=True)
             if strict and names
         ]
-        pairs = []
+        pairs: list[tuple[DTensor, Any]] = []
         for key in (key for key in own if key in state_dict):
             target, value = own[key], state_dict[key]
             value = value if isinstance(value, DTensor) else np.asarray(value)

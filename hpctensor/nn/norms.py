@@ -135,9 +135,8 @@ class _BatchNorm(_Norm):
                 f"{self.num_features} channels in dim 1, not shape {shape}"
             )
         tracking = self.training and self.track_running_stats
-        running = (
-            (self.running_mean, self.running_var) if tracking or not self.training else (None, None)
-        )
+        used = tracking or not self.training
+        mean, variance = (self.running_mean, self.running_var) if used else (None, None)
         # Without a momentum, the running statistics are the plain average over all batches.
         momentum = (
             1 / (self.num_batches_tracked + 1)
@@ -145,7 +144,9 @@ class _BatchNorm(_Norm):
             else self.momentum
         )
         fresh = self.training or self.running_mean is None
-        result = F.batch_norm(input, *running, self.weight, self.bias, fresh, momentum, self.eps)
+        result = F.batch_norm(
+            input, mean, variance, self.weight, self.bias, fresh, momentum, self.eps
+        )
         if tracking:
             self.num_batches_tracked += 1
         return result

@@ -5,7 +5,7 @@ from typing import Any, Self
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.assign import assign
 from hpctensor.core.autograd import no_grad
-from hpctensor.core.distribute import layout_for, shard_tensor
+from hpctensor.core.distribute import layout_for
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tape import Track, set_track
 from hpctensor.core.tensor import DTensor, Scalar
@@ -38,9 +38,7 @@ class Parameter(DTensor):
         if not isinstance(data, DTensor) or mesh is not None or placements is not None:
             data = as_tensor(data, _home(mesh, placements))
             with no_grad():
-                data = shard_tensor(
-                    data, None, state_spec(data.shape, data.dtype, mesh, placements)
-                )
+                data = data.reshard(state_spec(data.shape, data.dtype, mesh, placements))
         data._require_values("making a Parameter")
         self._track = None
         self._take(data.reshard([Replicate()] * data.mesh.ndim) if type(data) is Scalar else data)

@@ -1,9 +1,9 @@
 """Formulas: scalar expressions that run as one generated kernel over blocks that broadcast."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Formula:
             x.astype(np.float32) if _is_block(x) and x.dtype.char == "e" else x for x in operands
         ]
         kinds = [(x.shape, x.strides, x.dtype) if _is_block(x) else None for x in values]
-        results = _prepare(self, backend, dims, *kinds)(values)
+        results = _prepare(self, cast(Hashable, backend), dims, *kinds)(values)
         return results[0] if len(results) == 1 else results
 
 

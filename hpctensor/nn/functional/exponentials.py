@@ -76,7 +76,7 @@ def _along(name: str, input: Any, dim: int | None, dtype: Any) -> DTensor:
         raise TypeError(f"{name} needs dim, the dim along which the values sum to one")
     x = as_tensor(input)
     if not x.ndim:
-        return _along(name, x[None], dim, dtype)[0]
+        return as_tensor(_along(name, x[None], dim, dtype)[0])
     (x,), dtype = widened(name, x if dtype is None else x.astype(dtype, copy=False))
     dim = normalize_axis_index(dim, x.ndim, name)
     return narrowed(apply(SOFTMAX, x, dim=dim, log=name == "log_softmax"), dtype)

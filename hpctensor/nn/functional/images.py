@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.dispatch import apply
-from hpctensor.core.distribute import shard_tensor
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_ints
@@ -65,7 +64,8 @@ def _windows(
 
 def _finished(result: DTensor, input: Any, dtype: Any) -> DTensor:
     """Turn ``(C, N, H, W)`` into a C-ordered image with the input's dims."""
-    return (result.swapaxes(0, 1) if np.ndim(input) == 4 else result[:, 0]).astype(dtype, "C")
+    image: DTensor = result.swapaxes(0, 1) if np.ndim(input) == 4 else result[:, 0]
+    return image.astype(dtype, "C")
 
 
 def conv2d(
@@ -91,7 +91,8 @@ def conv2d(
         or len(weight) % groups
     ):
         raise ValueError(
-            f"conv2d: an input of shape {np.shape(input)} doesn't fit a weight of shape {weight.shape} with groups={groups}"
+            f"conv2d: an input of shape {np.shape(input)} doesn't fit a weight of shape "
+            f"{weight.shape} with groups={groups}"
         )
     if bias is not None and np.shape(bias) != weight.shape[:1]:
         raise ValueError(
@@ -99,7 +100,7 @@ def conv2d(
         )
     windows = _windows("conv2d", x, weight.shape[2:], stride, padding, dilation)
     patches = apply(PATCHES, x, 0.0, windows=windows)
-    outputs, inputs, taps = *weight.shape[:2], patches.shape[1]
+    outputs, inputs, taps = len(weight), weight.shape[1], patches.shape[1]
     if groups == 1:
         result = apply(CONTRACT, weight.reshape(outputs, inputs, taps), patches, batch=0, summed=2)
     else:
@@ -218,6 +219,4 @@ def _lines(x: DTensor, dim: int, at: Any) -> DTensor:
     """Take the lines at or before some positions, spread over the ranks as the dim is."""
     index = np.minimum(at.astype(np.intp), x.shape[dim] - 1)
     split = Split.balanced(x.mesh, x.spec.splits[dim].axes, len(index))
-    return take(
-        x, shard_tensor(index, placements=DTensorSpec.of(x.mesh, [split], index.dtype)), dim
-    )
+    return take(x, as_tensor(index, x.mesh).reshard(DTensorSpec.of(x.mesh, [split], np.intp)), dim)

@@ -134,7 +134,8 @@ def cross_entropy(
     if not x.ndim or target.shape != expected or target.dtype.kind not in "iuf":
         raise ValueError(
             f"cross_entropy: a target of shape {target.shape} and dtype {target.dtype} doesn't fit scores "
-            f"of shape {x.shape}, whose classes are dim 1: give integers without that dim, or probabilities with it"
+            f"of shape {x.shape}, whose classes are dim 1: give integers without that dim, "
+            "or probabilities with it"
         )
     (x,), dtype = widened("cross_entropy", x)
     x, target = (x[None], target[None]) if single else (x, target)
