@@ -61,7 +61,10 @@ class Stage:
             for number, have, want in self.moves
             if have.placements != want.placements
         ]
-        notes += [f"{event.kind}: {_amounts(*event[1:])}" for event in self.transfers]
+        for kind in dict.fromkeys(event.kind for event in self.transfers):
+            alike = [event[1:] for event in self.transfers if event.kind == kind]
+            times = f"{len(alike)} x " * (len(alike) > 1)
+            notes.append(f"{times}{kind}: {_amounts(*map(sum, zip(*alike, strict=True)))}")
         notes += ["may send more, which is decided when it runs"] * (not self.exact)
         name, (first, *others) = self.operators[0], self.lines
         if len(self.operators) > 1:
