@@ -30,6 +30,9 @@ if pair.rank is not None:
 scaled(x, 2.0)
 (ht.jit(scaled.__wrapped__) if odd else scaled)(x, 2.0)  # Only one rank traces.
 ht.empty(9, placements=[Shard(0), Replicate()]).copy()
+apart = whole.copy()
+apart.local[...] = rank
+apart[...] = x  # As a sharded optimizer does.
 
 
 def work(comm, turns):
