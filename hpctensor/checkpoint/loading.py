@@ -19,6 +19,7 @@ from hpctensor.io import npy
 from hpctensor.io.files import PathLike, as_path, mesh_for, read_tensor, refuse_tracing
 from hpctensor.io.staging import led
 from hpctensor.layout.dist_attr import DistAttr
+from hpctensor.layout.spec import DTensorSpec
 
 
 def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = None) -> Any:
@@ -32,7 +33,8 @@ def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = No
     placements : sequence of placements or dict, optional
         By default each tensor gets its saved placements, as far as the mesh allows. A sequence is
         for all tensors that have dims. A dict has some of the state's keys or indices, and under
-        each what is meant for that part: placements, a DistAttr, a DTensorSpec or another dict.
+        each what is meant for that part: placements, another dict, or a DistAttr or DTensorSpec,
+        which may be on a part of the mesh.
 
     Raises
     ------
@@ -42,6 +44,8 @@ def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = No
         If a file is damaged or missing.
     """
     refuse_tracing("checkpoint.load")
+    if placements is None and isinstance(mesh, DistAttr | DTensorSpec):
+        mesh, placements = None, mesh
     team = Team(mesh_for(mesh, placements))
     return attributed("checkpoint.load", _load, team, as_path(folder), placements)
 
@@ -64,7 +68,7 @@ def _load(team: Team, folder: Path, placements: Any) -> Any:
             else:
                 spec = _spec(team.mesh, entry, place, placements)
                 _verify(team, path, entry, place)
-                tensor = read_tensor(team, path, lambda: npy.opened(path, None), spec)
+                tensor = read_tensor(team, path, lambda: npy.opened(path, None), None, spec)
                 if entry["kind"] == "scalar":
                     tensor = wrap(tensor._local, tensor.spec, Scalar)
                 loaded[number] = tensor.requires_grad_() if entry.get("requires_grad") else tensor
@@ -100,6 +104,8 @@ def _check_keys(placements: Any, state: Any, place: Place) -> None:
 def _spec(mesh: ProcessMesh, entry: dict[str, Any], place: Place, placements: Any) -> Any:
     for key in place:
         placements = placements.get(key) if isinstance(placements, Mapping) else placements
+    if isinstance(placements, DistAttr | DTensorSpec):
+        mesh = mesh_for(None, placements)
     if not entry["shape"]:
         placements = None
     elif placements is None:
@@ -113,9 +119,7 @@ def _spec(mesh: ProcessMesh, entry: dict[str, Any], place: Place, placements: An
 def _restored(mesh: ProcessMesh, entry: dict[str, Any]) -> list[list[Any]]:
     """Return the axes of each dim: matched by name, else by position, else over the same dims."""
     names, sharding = [name for name, _ in entry["mesh"]], entry["sharding"]
-    if set(names) == set(mesh.dim_names):
-        return list(sharding)
-    if set(names) < set(mesh.dim_names) and names != [f"d{a}" for a in range(len(names))]:
+    if set(names) <= set(mesh.dim_names):
         return list(sharding)
     if len(names) == mesh.ndim:
         return [[names.index(name) for name in axes] for axes in sharding]

@@ -166,7 +166,7 @@ def discard(arrays: Path) -> None:
     with suppress(OSError):
         for path in list(arrays.iterdir()):
             if path.name == _DRAFT or re.fullmatch(_ARRAY, path.name):
-                path.unlink()
+                path.unlink(missing_ok=True)
         arrays.rmdir()
 
 

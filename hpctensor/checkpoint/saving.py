@@ -87,8 +87,7 @@ def _save(team: Team, folder: Path, state: Any) -> None:
             entries.append({"place": spell(place), **stored, **_facts(array)})
         led(team, manifest.commit, folder, name, entries, encoding.tree)
     except Exception:
-        if team.rank == 0:
-            manifest.abandon(folder, name)
+        manifest.abandon(folder, name)  # On every rank: the first to raise may end the job.
         raise
 
 
@@ -115,7 +114,7 @@ def _differs(place: str) -> ValueError:
 
 
 def _facts(array: Any) -> dict[str, Any]:
-    facts = {"kind": "numpy", "shape": list(array.shape), "dtype": str(array.dtype)}
+    facts: dict[str, Any] = {"kind": "numpy", "shape": list(array.shape), "dtype": str(array.dtype)}
     if isinstance(array, Scalar):
         facts["kind"] = "scalar"
     elif isinstance(array, DTensor):
@@ -130,7 +129,8 @@ def _facts(array: Any) -> dict[str, Any]:
 def _write_headers(paths: list[Path], arrays: list[Any]) -> None:
     for path, array in zip(paths, arrays, strict=True):
         if isinstance(array, DTensor):
-            path.write_bytes(npy.header(array.shape, array.dtype))
+            header = npy.header(array.shape, array.dtype)
+            Raw(path, len(header), array.shape, array.dtype).create(header)
 
 
 def _write_arrays(team: Team, paths: list[Path], encoding: Encoding) -> list[tuple[int, int]]:

@@ -69,7 +69,7 @@ class Manager:
         team.share(None)  # Some of the ranks may still be saving.
         for step in reversed(led(team, self.steps)):
             try:
-                state = load(self.path(step), team.mesh, placements)
+                state = load(self.path(step), mesh, placements)
             except CheckpointError as error:
                 self._damaged.add(step)
                 errors.append(str(error))

@@ -121,20 +121,15 @@ def load(
         By default the contents decide.
     """
     refuse_tracing("load")
-    if placements is None and isinstance(mesh, DistAttr | DTensorSpec):
-        mesh, placements = None, mesh
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be text, not {name!r}")
     file, team = as_path(path), Team(mesh_for(mesh, placements))
     team.share(None)  # One of the ranks may just have written the file.
-    tensor: DTensor = attributed(
-        "load",
-        read_tensor,
-        team,
-        file,
-        lambda: _FORMATS[_format_of(file, format)].opened(file, name),
-        placements,
-    )
+
+    def opened() -> Any:
+        return _FORMATS[_format_of(file, format)].opened(file, name)
+
+    tensor: DTensor = attributed("load", read_tensor, team, file, opened, mesh, placements)
     return tensor
 
 
@@ -155,15 +150,19 @@ def describe(path: PathLike, *, format: str | None = None) -> dict[str, Any]:
 
 
 def read_tensor(
-    team: Team, path: Path, opened: Callable[[], AbstractContextManager[Stored]], placements: Any
+    team: Team,
+    path: Path,
+    opened: Callable[[], AbstractContextManager[Stored]],
+    mesh: Any,
+    placements: Any,
 ) -> DTensor:
-    """Read each rank's block of a stored array, on the team's mesh."""
+    """Read each rank's block of a stored array. The team agrees on errors."""
     with team.agreement(), ExitStack() as stack:
         stored = stack.enter_context(opened())
         if stored.dtype.kind not in "biufc":
             raise ValueError(f"{path} holds dtype {stored.dtype}, but tensors hold only numbers")
-        spec = layout_for(team.mesh, placements, stored.shape, stored.dtype.str)
-        block = team.mesh.backend.empty(spec.local_shape, spec.dtype)
+        spec = layout_for(mesh, placements, stored.shape, stored.dtype.str)
+        block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
         if block.size:
             stored.read(spec.box, block)
     require_same(team, f"the array in {path}", (spec.shape, spec.dtype.name))
@@ -173,8 +172,8 @@ def read_tensor(
 
 def mesh_for(mesh: Any, placements: Any) -> ProcessMesh:
     """Return the mesh that ``mesh=`` and ``placements=`` ask for, before any shape is known."""
-    if mesh is None and isinstance(placements, DistAttr | DTensorSpec):
-        mesh = placements.mesh
+    if isinstance(layout := placements if mesh is None else mesh, DistAttr | DTensorSpec):
+        mesh = layout.mesh
     found: ProcessMesh = layout_for(mesh, None, (), bool).mesh
     return found
 

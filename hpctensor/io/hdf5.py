@@ -60,7 +60,7 @@ def opened(path: Path, name: str | None) -> Iterator[Stored]:
     """Open a dataset."""
     with _open(path) as file:
         with blaming(path, "HDF5"):
-            dataset = file.get(name) if name else None
+            dataset: Any = file.get(name) if name else None
         if not _is_array(dataset):
             datasets = _datasets(path, file)
             dataset = datasets[choose(path, name, datasets)]
@@ -84,6 +84,8 @@ def save(team: Team, path: Path, tensors: Mapping[str, DTensor]) -> None:
     """Write contiguous datasets into a copy of the file: HDF5 can't undo a change that fails."""
     if "" in tensors:
         raise ValueError(f"a dataset in {path} needs a name: pass name=")
+    if len({tuple(name_parts(name)) for name in tensors}) < len(tensors):
+        raise ValueError(f"two of the names {list(tensors)} mean the same dataset")
     with replacing(team, path) as draft:
         offsets = led(team, _allocate, path, draft, tensors)
         for name, tensor in tensors.items():

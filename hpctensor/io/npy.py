@@ -86,5 +86,6 @@ def save(team: Team, path: Path, tensors: Mapping[str, DTensor]) -> None:
     tensor = tensors[""]
     text = header(tensor.shape, tensor.dtype)
     with replacing(team, path) as draft:
-        led(team, draft.write_bytes, text)
-        agree(team, Raw(draft, len(text), tensor.shape, tensor.dtype).write(tensor))
+        raw = Raw(draft, len(text), tensor.shape, tensor.dtype)
+        led(team, raw.create, text)
+        agree(team, raw.write(tensor))

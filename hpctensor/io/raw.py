@@ -1,5 +1,6 @@
 """Arrays that lie in a file as plain C-ordered bytes, as in .npy, safetensors and contiguous HDF5."""
 
+import ctypes
 import math
 import os
 from collections.abc import Callable
@@ -46,10 +47,22 @@ class Raw:
                     (max(a, c), min(b, d)) for (a, b), (c, d) in zip(tile, box, strict=True)
                 )
                 if all(a < b for a, b in part):
-                    staged = np.empty(box_shape(tile), self.dtype)
+                    staged: Array = np.empty(box_shape(tile), self.dtype)
                     self._read_runs(file.fileno(), tile, staged)
                     picked = staged[(*within(part, tile), ...)]
                     out[within(part, box)] = convert(picked) if convert else picked
+
+    def create(self, header: bytes) -> None:
+        """Make the file with its header, and reserve its room where the file system can.
+
+        Otherwise ext4 allocates the room during a rename, which more than doubles a save's time.
+        ``os.posix_fallocate`` won't do: where it isn't supported, it writes to every block.
+        """
+        with open(self.path, "xb") as file:
+            file.write(header)
+            if reserve := getattr(ctypes.CDLL(None), "fallocate64", None):
+                # If this fails for want of room, so will the writes, which report it.
+                reserve(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(self.end))
 
     def write(
         self,

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hpctensor.comm.collectives import Team
 
@@ -20,8 +20,7 @@ def led(team: Team, step: Callable[..., T], *args: Any) -> T:
     with team.agreement():
         if team.rank == 0:
             result = step(*args)
-    first: Any = team.share(result)[0]
-    return first  # type: ignore[no-any-return]
+    return cast(T, team.share(result)[0])
 
 
 def agree(team: Team, failure: Exception | None) -> None:
@@ -44,15 +43,16 @@ def require_same(team: Team, what: str, value: object) -> None:
 
 @contextmanager
 def draft_beside(team: Team, path: Path) -> Iterator[Path]:
-    """Give all ranks one unused path beside another, and remove whatever is left there afterwards."""
+    """Give all ranks one unused path beside another, and remove what is there if the body fails."""
     draft = led(team, _unused, path)
     try:
         yield draft
-    finally:
-        if team.rank == 0:
-            shutil.rmtree(draft, ignore_errors=True)
-            with suppress(OSError):
-                draft.unlink()
+    except BaseException:
+        # On every rank: the first to raise may end the job.
+        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def _unused(path: Path) -> Path:

@@ -1,6 +1,7 @@
 """Zarr arrays and groups in a folder, of format 2 or 3, through the zarr library."""
 
 import os
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -83,10 +84,9 @@ def save(team: Team, path: Path, tensors: Mapping[str, DTensor], chunks: Any = N
     places = {name: name_parts(name) if name else [] for name in tensors}
     shapes = {name: _chunks(tensor, chunks) for name, tensor in tensors.items()}
     with draft_beside(team, path) as draft:
-        new = draft / "new"
-        led(team, _create, path, new, tensors, places, shapes)
+        led(team, _create, path, draft, tensors, places, shapes)
         for name, tensor in tensors.items():
-            _write(team, new.joinpath(*places[name]), tensor, shapes[name])
+            _write(team, draft.joinpath(*places[name]), tensor, shapes[name])
         led(team, _move_in, path, draft, list(places.values()))
 
 
@@ -101,7 +101,7 @@ def _chunks(tensor: DTensor, chunks: Any) -> Shape:
 
 def _create(
     path: Path,
-    new: Path,
+    draft: Path,
     tensors: Mapping[str, DTensor],
     places: dict[str, list[str]],
     chunks: dict[str, Shape],
@@ -116,7 +116,7 @@ def _create(
     version = _open(path).metadata.zarr_format if _occupied(path) else 3
     for name, tensor in tensors.items():
         zarr.create_array(
-            new,
+            draft,
             name="/".join(places[name]) or None,
             shape=tensor.shape,
             dtype=tensor.dtype,
@@ -143,23 +143,24 @@ def _write(team: Team, folder: Path, tensor: DTensor, chunks: Shape) -> None:
 
 def _move_in(path: Path, draft: Path, places: list[list[str]]) -> None:
     """A folder can't replace another in one rename, so the old one steps aside, and back on failure."""
+    asides = [draft.with_suffix(f".old{number}") for number in range(len(places))]
     renames: list[tuple[Path, Path]] = []
     try:
-        for number, parts in enumerate(places):
+        for parts, aside in zip(places, asides, strict=True):
             # The array moves, or with it the highest of its groups that the store lacks.
-            depth = next(
-                (d for d in range(len(parts)) if not _occupied(path.joinpath(*parts[:d]))), None
-            )
-            source, target = draft.joinpath("new", *parts[:depth]), path.joinpath(*parts[:depth])
+            above = [parts[:depth] for depth in range(len(parts))]
+            top = next((group for group in above if not _occupied(path.joinpath(*group))), parts)
+            source, target = draft.joinpath(*top), path.joinpath(*top)
             if source.exists():
-                aside = [(target, draft / f"old-{number}")] if target.exists() else []
-                for pair in (*aside, (source, target)):
+                for pair in [(target, aside)] * target.exists() + [(source, target)]:
                     os.rename(*pair)
                     renames.append(pair)
     except BaseException:
         for source, target in reversed(renames):
             os.rename(target, source)
         raise
+    for folder in (draft, *asides):
+        shutil.rmtree(folder, ignore_errors=True)
     zarr = library("zarr", "zarr")
     if places != [[]] and zarr.open_group(path, mode="r").metadata.consolidated_metadata:
         with warnings.catch_warnings(action="ignore"):  # That format 3 doesn't specify it yet.
