@@ -42,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor import linalg as linalg
     from hpctensor import nn as nn
     from hpctensor import optim as optim
+    from hpctensor import parallel as parallel
     from hpctensor import random as random
     from hpctensor import testing as testing
     from hpctensor.inspection import explain as explain
@@ -87,6 +88,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.ops.sorting import *
     from hpctensor.ops.splitting import *
     from hpctensor.ops.takes import *
+    from hpctensor.parallel import shard_layer as shard_layer
     from hpctensor.parallel import shard_optimizer as shard_optimizer
 
 __version__ = "0.1.0"
@@ -106,13 +108,25 @@ globals().update(_table.FUNCTIONS)
 
 
 #: Subpackages that load on first use.
-_LAZY = ("checkpoint", "fft", "inspection", "io", "linalg", "nn", "optim", "random", "testing")
+_LAZY = (
+    "checkpoint",
+    "fft",
+    "inspection",
+    "io",
+    "linalg",
+    "nn",
+    "optim",
+    "parallel",
+    "random",
+    "testing",
+)
 #: Functions that load on first use, and the subpackages that they are in.
 _LAZY_FUNCTIONS: dict[str, str] = {
     "explain": "inspection",
     "visualize": "inspection",
     "load": "io",
     "save": "io",
+    "shard_layer": "parallel",
     "shard_optimizer": "parallel",
 }
 

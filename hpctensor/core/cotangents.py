@@ -16,6 +16,8 @@ from hpctensor.layout.spec import DTensorSpec
 
 #: Slices wait to be added until they hold this many times the elements of the whole.
 _WAITING_SIZES = 8
+#: Summing this many elements over ranks costs about as little as summing a few.
+_SMALL_SIZE = 4096
 
 
 def spread(value: Any, spec: DTensorSpec) -> DTensor:
@@ -68,6 +70,21 @@ def rearranged(tensor: DTensor, selection: Selection) -> DTensor:
     assert view._view is not None and view._view.base is not None
     undone = view._view.selection == Selection.everything(view._view.base.shape)
     return view._view.base if undone else view
+
+
+@operator("slice of Partial", takes_partial=True)
+def _AS_ADDEND(g: DTensorSpec, *, selection: Selection, base: DTensorSpec) -> Plan:
+    """Put each rank's block of a slice's gradient among zeros, as its addend of a replicated base's."""
+    index, order = selection.local_index(base, selection.spec(base))
+
+    def kernel(block: Any) -> Any:
+        total = base.mesh.backend.empty(base.shape, g.dtype)
+        total.fill(0)
+        if block.size:
+            total[index].transpose(order)[g.local_slices] = block
+        return total
+
+    return Plan(kernel, base.replace(dtype=g.dtype, partial=[*g.partial, *g.tiling.axes]))
 
 
 def _compact(gradient: DTensor, selection: Selection) -> tuple[DTensor, Selection]:
@@ -182,6 +199,13 @@ class Sum:
     def _add_slice(self, selection: Selection, gradient: DTensor) -> None:
         if not selection.shape:  # One element of a sharded gradient has no 0-d view.
             selection = selection._replace(shape=(1,))
+        elif (
+            self.spec.is_replicated
+            and not gradient._spec.is_replicated
+            and self.spec.size <= max(_SMALL_SIZE, 4 * gradient.size)
+        ):  # Slices of a parameter would each communicate. So they join its one pending sum.
+            self.add(apply(_AS_ADDEND, gradient, selection=selection, base=self.spec), True)
+            return
         if selection in self._slices:
             self._slices[selection] = self._slices[selection] + gradient
         else:

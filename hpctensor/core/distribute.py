@@ -54,12 +54,18 @@ def RESHARD(source: DTensorSpec, *, spec: DTensorSpec) -> Plan:
     return Plan(mover(source, spec, copy=True), spec, scalar=False, trusted=True, everywhere=True)
 
 
-# Backward gives every gradient the layout of its tensor, so only a change of mesh needs undoing.
-RESHARD.differentiate(
-    source=lambda g, source_spec: (
-        g if g.mesh is source_spec.mesh else g.reshard(source_spec.replace(partial=()))
-    )
-)
+def _reshard_back(g: DTensor, source_spec: DTensorSpec) -> DTensor:
+    """Backward shards every gradient as its tensor is, which leaves two moves to undo here."""
+    if g.mesh is not source_spec.mesh:
+        return g.reshard(source_spec.replace(partial=()))
+    if set(source_spec.partial).isdisjoint(g.spec.tiling.axes):
+        return g
+    # The reverse of a reduce-scatter. Each addend needs all of the gradient: gather it only once.
+    pending = [axis for axis in g.spec.partial if axis not in source_spec.tiling.axes]
+    return g.reshard(source_spec.replace(partial=pending))
+
+
+RESHARD.differentiate(source=_reshard_back)
 
 
 def reshard(tensor: DTensor, placements: Any, mesh: ProcessMesh | None) -> DTensor:

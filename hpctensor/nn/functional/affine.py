@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.comm.collectives import Team
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensors
@@ -46,7 +47,7 @@ LINEAR.differentiate(
 def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:
     """Return ``input @ weight.T + bias``. Only a row-parallel weight needs a sum over ranks.
 
-    The bias is added after that sum. Without a bias the result stays Partial.
+    That result is Partial, bias included, so its sum can still be taken as a reduce-scatter.
     """
     x, weight = as_tensors(input, weight)
     if bias is not None and np.shape(bias) not in (weight.shape[:1], (1,), ()):
@@ -54,7 +55,18 @@ def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:
             f"linear: a bias of shape {np.shape(bias)} doesn't fit a weight of shape {weight.shape}"
         )
     product: DTensor = apply(LINEAR, x, weight)
-    return product if bias is None else product + bias
+    if bias is None:
+        return product
+    pending = product.spec.partial
+    if (
+        pending
+        and isinstance(bias, DTensor)
+        and bias.spec.is_replicated
+        and bias.dtype == product.dtype
+    ):
+        bias = bias.reshard(bias.spec.replace(partial=pending))  # One addend gets it.
+    total: DTensor = product + bias
+    return total
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -64,9 +76,56 @@ def padding_row(padding_idx: int | None, rows: int) -> int | None:
     return None if padding_idx is None else padding_idx % rows
 
 
+def _held_rows(index: Array, table: DTensorSpec) -> tuple[Array, Array]:
+    """Return where an index names rows of this rank's block, and their offsets in it."""
+    start, stop = table.box[0]
+    held = (index >= start) & (index < stop)
+    return held, index[held] - start
+
+
+@operator("embedding")
+def LOOK_UP(table: DTensorSpec, index: DTensorSpec) -> Plan:
+    """Each rank gives the rows that it holds and zeros for the rest, so the result is Partial.
+
+    The table and the index are split over different mesh axes.
+    """
+    rows, columns = table.splits
+    result = table.replace(splits=(*index.splits, columns), partial=rows.axes)
+    askers = Team(table.mesh, sorted(index.tiling.axes))
+
+    def kernel(block: Array, ids: Array) -> Array:
+        with askers.agreement():
+            if ids.size and not 0 <= ids.min() <= ids.max() < rows.extent:
+                raise IndexError
+        found, (held, offsets) = np.zeros(result.local_shape, table.dtype), _held_rows(ids, table)
+        found[held] = block[offsets]
+        return found
+
+    return Plan(kernel, result)
+
+
+@operator("embedding")
+def ADD_ROWS(g: DTensorSpec, index: DTensorSpec, *, table: DTensorSpec) -> Plan:
+    """The adjoint of LOOK_UP: each rank adds up the gradients of its own rows."""
+
+    def kernel(block: Array, ids: Array) -> Array:
+        total, (held, offsets) = np.zeros(table.local_shape, g.dtype), _held_rows(ids, table)
+        np.add.at(total, offsets, block[held])
+        return total
+
+    result = table.replace(dtype=g.dtype, partial=index.tiling.axes)
+    return Plan(kernel, result, [g.replace(splits=(*index.splits, table.splits[1])), index])
+
+
+LOOK_UP.differentiate(
+    table=lambda g, index, table_spec: apply(ADD_ROWS, g, index, table=table_spec)
+)
+
+
 def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> DTensor:
     """Look up rows of a table. If its rows are sharded, only those that are named travel.
 
+    If the ranks that share the rows have the same indices, nothing does, and the result is Partial.
     An index that is negative or too large raises IndexError on every rank. The row ``padding_idx``
     gets no gradient.
     """
@@ -77,9 +136,14 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> DTenso
         raise TypeError(f"embedding: the indices must be integers, not {index.dtype}")
     padding = padding_row(padding_idx, len(weight))
     index = index.astype(np.intp, copy=False)
-    # Indexing would count a negative index from the end, so it is moved out of range.
+    rows: DTensor
     try:
-        rows = take(weight, where(index < 0, len(weight), index), axis=0)
+        if weight.spec.splits[0].axes and set(weight.spec.tiling.axes).isdisjoint(
+            index.spec.tiling.axes
+        ):
+            rows = apply(LOOK_UP, weight, index)
+        else:  # Indexing would count a negative index from the end, so it is moved out of range.
+            rows = take(weight, where(index < 0, len(weight), index), axis=0)
     except IndexError:
         raise IndexError(f"embedding: an index lies outside [0, {len(weight)})") from None
     if padding is not None and rows.requires_grad:
