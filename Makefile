@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 NUMBA_NUM_THREADS=1
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-serial test-openmpi test-slurm test-wheel lint format bench clean
+.PHONY: run test test-serial test-openmpi test-slurm test-wheel test-gpt2 lint format bench clean
 
 run: $(VENV)/.run
 	$(MPIRUN) -n 2 $(BIN)/python -m hpctensor.examples.heat
@@ -19,7 +19,7 @@ $(VENV)/.run: setup.py
 	$(PIP) --editable ".[mpich]"
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
+$(VENV)/.test $(VENV)/.test-models $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
 	$(PIP) --editable ".[mpich,$*]"
 	touch $@
 
@@ -54,6 +54,10 @@ test-openmpi: $(VENV)/.test
 # Starts a two-node Slurm in a network namespace. Needs root, and the packages that .ci/run lists.
 test-slurm: $(VENV)/.test
 	$(PYTEST) tests/slurm/jobs.py $(ARGS)
+
+# Downloads distilgpt2 (350 MB) once, and compares it with the transformers library's.
+test-gpt2: $(VENV)/.test $(VENV)/.test-models
+	$(PYTEST) -s tests/examples/real_gpt2.py $(ARGS)
 
 # Installs a built wheel in a new environment, and runs the example away from the checkout.
 test-wheel: $(VENV)/.lint
