@@ -126,8 +126,9 @@ def _step(node: Node, totals: dict[int, Sum], may_own: bool) -> list[tuple[Any, 
     others = [g for g, owned in given.values() if not (owned and may_own)] + [
         s.tensor for s in node.saved
     ]
-    shared = Counter(t._shared().family for t in (*others, *results) if t is not None)
-    return [(t, t is not None and shared[t._buffer.family] == 1) for t in results]
+    families = [t._shared().family for t in (*others, *results) if t is not None]
+    shared = Counter(families) if len(families) > len(set(families)) else {}
+    return [(t, t is not None and shared.get(t._buffer.family, 1) == 1) for t in results]
 
 
 def _needed(

@@ -268,17 +268,6 @@ def _prepared(
 ) -> tuple[Callable[..., list[Any]], list[Saved]]:
     """Save what an operator's derivatives need, and return the function that runs them."""
     saved: dict[int, Saved] = {}
-
-    def keep(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(keep, value))
-        if not isinstance(value, DTensor):
-            return value
-        return saved[id(value)] if id(value) in saved else saved.setdefault(id(value), save(value))
-
-    def spec_of(value: Any) -> Any:
-        return tuple(map(spec_of, value)) if type(value) is tuple else getattr(value, "_spec", None)
-
     known = {
         **dict(zip(op.operand_names, operands, strict=False)),
         **{name: tuple(operands[part]) for name, part in op.rest.items()},
@@ -298,9 +287,9 @@ def _prepared(
             if name in static:
                 given[name] = static[name]
             elif name in known:
-                given[name] = keep(known[name])
+                given[name] = _kept(known[name], saved)
             elif name.removesuffix("_spec") in known:
-                given[name] = spec_of(known[name.removesuffix("_spec")])
+                given[name] = _spec_of(known[name.removesuffix("_spec")])
             elif name.removesuffix("_order") in known:
                 given[name] = known[name.removesuffix("_order")]._geometry.order
             elif name == "needs":
@@ -327,6 +316,19 @@ def _prepared(
         return found
 
     return backward, list(saved.values())
+
+
+# Not closures: one that calls itself is a cycle, which would keep saved values until a collection.
+def _kept(value: Any, saved: dict[int, Saved]) -> Any:
+    if type(value) is tuple:
+        return tuple(_kept(item, saved) for item in value)
+    if not isinstance(value, DTensor):
+        return value
+    return saved[id(value)] if id(value) in saved else saved.setdefault(id(value), save(value))
+
+
+def _spec_of(value: Any) -> Any:
+    return tuple(map(_spec_of, value)) if type(value) is tuple else getattr(value, "_spec", None)
 
 
 def _restored(value: Any) -> Any:

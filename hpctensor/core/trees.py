@@ -8,7 +8,7 @@ from typing import Any
 
 def unpack(value: Any) -> tuple[tuple[Hashable, ...], list[Any]] | None:
     """Return a container's keys and items, or None for anything else."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return (len(value),), list(value)
     if isinstance(value, dict):
         return tuple(value), list(value.values())

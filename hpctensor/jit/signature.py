@@ -34,10 +34,14 @@ def describe(
         if kind is DTensor and value._view is None and value._buffer.plain:
             key.append(value._spec)
             key.append(seen.setdefault(id(value), len(seen)))
-        elif kind is float or isinstance(value, FLOATS):
+        elif kind is float:
             key.append(kind)
+        elif value is None or kind is bool:
+            key.append((kind, value))
         elif isinstance(value, DTensor):
             key.append(_tensor_key(value, seen))
+        elif isinstance(value, FLOATS):
+            key.append(kind)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             inputs[-1] = replicated(value, mesh_of(*top))
             key.append((kind, _tensor_key(inputs[-1], seen)))

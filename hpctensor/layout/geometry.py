@@ -29,11 +29,7 @@ class Geometry(NamedTuple):
     @staticmethod
     def dense(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> "Geometry":
         """Return the geometry of a new array whose dims lie in ``order``, slowest first."""
-        strides, stride = [0] * len(shape), itemsize
-        for dim in reversed(range(len(shape)) if order is None else order):
-            strides[dim] = stride
-            stride *= max(shape[dim], 1)
-        return Geometry(shape, tuple(strides), itemsize)
+        return _dense(shape, itemsize, None if order is None else tuple(order))
 
     def select(self, selection: Selection) -> "Geometry":
         """Return the geometry of a view."""
@@ -63,11 +59,7 @@ class Geometry(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """The dims, slowest first, of a copy that keeps this layout."""
-        flags = self.phantom().flags
-        dims = range(len(self.shape))
-        if flags.c_contiguous or flags.f_contiguous:
-            return tuple(dims if flags.c_contiguous else reversed(dims))
-        return tuple(sorted(dims, key=lambda dim: -abs(self.strides[dim])))
+        return _order(self)
 
     @property
     def permuted(self) -> bool:
@@ -85,6 +77,24 @@ class Geometry(NamedTuple):
             "data": (_ORIGIN + self.offset, True),
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+@lru_cache(maxsize=1024)
+def _dense(shape: Shape, itemsize: int, order: tuple[int, ...] | None) -> Geometry:
+    strides, stride = [0] * len(shape), itemsize
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = stride
+        stride *= max(shape[dim], 1)
+    return Geometry(shape, tuple(strides), itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _order(geometry: Geometry) -> tuple[int, ...]:
+    flags = geometry.phantom().flags
+    dims = range(len(geometry.shape))
+    if flags.c_contiguous or flags.f_contiguous:
+        return tuple(dims if flags.c_contiguous else reversed(dims))
+    return tuple(sorted(dims, key=lambda dim: -abs(geometry.strides[dim])))
 
 
 @lru_cache(maxsize=1024)

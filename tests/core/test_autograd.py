@@ -241,3 +241,18 @@ def test_wrong_uses_are_clear_errors(line, square):
     ]:
         with pytest.raises(error, match=text):
             wrong()
+
+
+@pytest.mark.one_rank
+def test_backward_frees_saved_values_without_the_collector(line):
+    x = ht.ones(3).requires_grad_()
+    gc.disable()
+    try:
+        y = 2 * x
+        block, loss = weakref.ref(y.local), (y * y).sum()
+        del y
+        assert block() is not None
+        loss.backward()
+        assert block() is None
+    finally:
+        gc.enable()

@@ -14,7 +14,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise import where
 from hpctensor.ops.panels import product_plan
-from hpctensor.ops.products import CONTRACT, tensordot
+from hpctensor.ops.products import CONTRACT
 from hpctensor.ops.takes import take
 from hpctensor.sharding.rule import Rule
 from hpctensor_kernels import Array
@@ -40,7 +40,9 @@ def LINEAR(x: DTensorSpec, weight: DTensorSpec) -> Plan:
 
 LINEAR.differentiate(
     x=lambda g, weight: apply(CONTRACT, g, weight, batch=0, summed=1),
-    weight=lambda g, x: tensordot(g, x, [tuple(range(x.ndim - 1))] * 2),
+    weight=lambda g, x: apply(
+        CONTRACT, g.transpose(-1, *range(g.ndim - 1)), x, batch=0, summed=x.ndim - 1
+    ),
 )
 
 

@@ -1,0 +1,183 @@
+"""A step of a column- then row-parallel MLP with Adam, against PyTorch's DTensor and by hand."""
+
+import atexit
+import os
+import socket
+import tempfile
+
+import numba
+import numpy as np
+from mpi4py import MPI
+
+import hpctensor as ht
+from tests.benchmarks.harness import COMM, row
+
+LR, BETA1, BETA2, EPS = 1e-4, 0.9, 0.999, 1e-8
+NAMES = ["0.weight", "0.bias", "2.weight", "2.bias"]
+
+compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+def problem(batch, width, hidden):
+    """Return inputs, targets and the initial parameters."""
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((2, batch, width), np.float32)
+    shapes = [(hidden, width), (hidden,), (width, hidden), (width,)]
+    return x, y, [rng.standard_normal(s, np.float32) / s[-1] ** 0.5 for s in shapes]
+
+
+def ours(x, y, values):
+    """Return the step, and the function that gives this rank's blocks of the parameters."""
+    nn, (hidden, width) = ht.nn, values[0].shape
+    model = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
+    model.load_state_dict(dict(zip(NAMES, values, strict=True)))
+    for p, dim in zip(model.parameters(), (0, 0, 1), strict=False):
+        p.place_([ht.Shard(dim)])
+    optimizer = ht.optim.Adam(model.parameters(), LR)
+    x, y = (ht.shard_tensor(a, placements=[ht.Replicate()]) for a in (x, y))
+
+    def step():
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step, lambda: [p.local for p in model.parameters()]
+
+
+def start_gloo():
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n[:2] == "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        store = f"file://{COMM.bcast(folder)}/store"
+        dist.init_process_group("gloo", store, rank=COMM.rank, world_size=COMM.size)
+        dist.barrier()
+        COMM.Barrier()
+    atexit.register(dist.destroy_process_group)
+
+
+def pytorch(x, y, values):
+    """The fused Adam is the quickest of PyTorch's three here."""
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    torch.set_num_threads(1)
+    start_gloo()
+    nn, (hidden, width) = torch.nn, values[0].shape
+    model = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
+    model.load_state_dict(dict(zip(NAMES, map(torch.tensor, values), strict=True)))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (COMM.size,)), plan)
+    optimizer = torch.optim.Adam(model.parameters(), LR, fused=True)
+    x, y = torch.tensor(x), torch.tensor(y)
+
+    def step():
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step, lambda: [p.detach().to_local().numpy() for p in model.parameters()]
+
+
+@compiled
+def bias_and_relu(h, bias):
+    for i in range(h.shape[0]):
+        for j in range(h.shape[1]):
+            h[i, j] = max(h[i, j] + bias[j], np.float32(0))
+
+
+@compiled
+def loss_and_gradient(out, bias, y, dbias):
+    """Turn the output, without its bias, into its gradient."""
+    total, scale = 0.0, np.float32(2 / out.size)
+    dbias[:] = 0
+    for i in range(out.shape[0]):
+        squares = np.float32(0)
+        for j in range(out.shape[1]):
+            error = out[i, j] + bias[j] - y[i, j]
+            squares += error * error
+            out[i, j] = scale * error
+            dbias[j] += scale * error
+        total += squares
+    return total / out.size
+
+
+@compiled
+def through_relu(dh, h, dbias):
+    dbias[:] = 0
+    for i in range(h.shape[0]):
+        for j in range(h.shape[1]):
+            g = dh[i, j] * np.float32(h[i, j] > 0)
+            dh[i, j] = g
+            dbias[j] += g
+
+
+@compiled
+def adam(p, g, m, v, rate, unbias):
+    for i in range(len(p)):
+        mean = m[i] + np.float32(1 - BETA1) * (g[i] - m[i])
+        square = np.float32(BETA2) * v[i] + np.float32(1 - BETA2) * g[i] * g[i]
+        m[i], v[i] = mean, square
+        p[i] -= rate * mean / (np.sqrt(square) * unbias + np.float32(EPS))
+
+
+def by_hand(x, y, values):
+    """Five matrix products, one all-reduce in place, four fused loops, and no allocation."""
+    blocks = [np.split(a, 2, dim)[COMM.rank] for a, dim in zip(values, (0, 0, 1), strict=False)]
+    w1, b1, w2, b2 = params = [a.copy() for a in (*blocks, values[3])]
+    grads, means, squares = ([np.zeros_like(p) for p in params] for _ in range(3))
+    flat = [
+        [a.reshape(-1) for a in four] for four in zip(params, grads, means, squares, strict=True)
+    ]
+    h, dh = np.empty((2, len(x), len(w1)), np.float32)
+    out, count = np.empty_like(y), 0
+
+    def step():
+        nonlocal count
+        count += 1
+        bias_and_relu(np.matmul(x, w1.T, out=h), b1)
+        COMM.Allreduce(MPI.IN_PLACE, np.matmul(h, w2.T, out=out))
+        loss = loss_and_gradient(out, b2, y, grads[3])
+        np.matmul(out.T, h, out=grads[2])
+        through_relu(np.matmul(out, w2, out=dh), h, grads[1])
+        np.matmul(dh.T, x, out=grads[0])
+        rate, unbias = np.float32([LR / (1 - BETA1**count), (1 - BETA2**count) ** -0.5])
+        for arrays in flat:
+            adam(*arrays, rate, unbias)
+        return loss
+
+    return step, lambda: params
+
+
+def checked(baseline, *sizes):
+    """Return both steps, after comparing their losses and how far each parameter has moved."""
+    given = problem(*sizes)
+    (step, blocks), (their_step, their_blocks) = ours(*given), baseline(*given)
+    start = [block.copy() for block in blocks()]
+    for _ in range(3):
+        with ht.profile() as profile:
+            np.testing.assert_allclose(step(), their_step(), rtol=1e-4)
+    assert profile.collectives == {"all_reduce": 1}
+    # Adam turns the rounding of a gradient near 0 into a whole step, so compare in the mean.
+    for first, mine, theirs in zip(start, blocks(), their_blocks(), strict=True):
+        assert abs(mine - theirs).mean() < 0.01 * abs(theirs - first).mean()
+    return step, their_step
+
+
+@row("MLP step with Adam, batch 64, 256 x 1024 float32", "PyTorch DTensor on gloo", 0.4)
+def small():
+    return checked(pytorch, 64, 256, 1024)
+
+
+@row("MLP step with Adam, batch 512, 1024 x 4096 float32", "mpi4py + BLAS + Numba", 1.15)
+def large():
+    return checked(by_hand, 512, 1024, 4096)
