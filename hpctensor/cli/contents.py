@@ -25,7 +25,9 @@ def run(path: Path) -> int:
         lines = list(_describe(path))
     except (OSError, ValueError, ImportError) as error:
         reason = str(error)
-        if isinstance(error, OSError) and error.filename:
+        if isinstance(error, IsADirectoryError) and error.filename == str(path):
+            reason = f"{path} is a folder, but no checkpoint, folder of checkpoints or Zarr store"
+        elif isinstance(error, OSError) and error.filename:
             reason = f"{error.filename}: {error.strerror}"
         print(f"hpctensor inspect: {reason}", file=sys.stderr)
         return 1
