@@ -87,7 +87,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_layers_match_pytorch(mesh, name):
+def test_layers_match_pytorch(line, name):
+    mesh = ht.init_mesh((2, 2)) if line.size == 4 else line  # A line of four adds nothing to three.
     make, *arrays = CASES[name]
     assert_matches(make(ht.nn), make(torch.nn), arrays, mesh)
 
