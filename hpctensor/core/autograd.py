@@ -197,6 +197,9 @@ def value_and_grad(
             )
         settle(value)
         edge = edge_of(value)
+        if edge is not None and edges and STATE.recording:
+            # The results also depend on whatever else the function used that requires a gradient.
+            outer += engine.other_sources(edge, edges, edges[0].node.serial)
         found = _gradients([] if edge is None else [engine.seed(value, edge, None)], edges, False)
         value = detach(value)
         if STATE.recording and any(outer):

@@ -168,6 +168,19 @@ def _needed(
     return ordered[::-1], live
 
 
+def other_sources(start: Edge, leaves: Sequence[Edge], since: int) -> list[Edge]:
+    """Return where a history leaves what was recorded after serial ``since``, but for some leaves."""
+    seen, stack, found = {edge.node for edge in leaves}, [start], []
+    while stack:
+        if (node := (edge := stack.pop()).node) not in seen:
+            seen.add(node)
+            if type(node) is Leaf or node.serial < since:
+                found.append(edge)
+            else:
+                stack += filter(None, node.edges)
+    return found
+
+
 def seed(tensor: DTensor, edge: Edge, gradient: Any) -> Seed:
     """Check the gradient that a user gives for a tensor. None stands for ones."""
     with GradMode(False):

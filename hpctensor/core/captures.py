@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import unpack
 
@@ -51,22 +52,35 @@ class Path(NamedTuple):
 
     def set(self, value: Any) -> None:
         """Put something else there."""
-        self.links[-1].set(Path(self.root, self.links[:-1]).get(), value)
+        self.links[-1].set(self.parent.get(), value)
+
+    @property
+    def parent(self) -> "Path":
+        """The way to what holds it."""
+        return Path(self.root, self.links[:-1])
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for the same way from the same object."""
+        return id(self.root), self.links
 
 
 def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
     """List the tensors within reach of some objects, through closures, globals, attributes and items.
 
     Containers that hold tensors are listed too, before them, since they can be rebound as a whole.
+    So are the floats of a trace.
     """
-    found, seen, names = list[tuple[Path, Any]](), set[int](), set[str]()
+    found, seen, names = list[tuple[Path, Any]](), set[Any](), set[str]()
     queue = deque((Path(root), root) for root in roots)
     while queue and len(seen) < _MOST_OBJECTS:
         path, value = queue.popleft()
-        if isinstance(value, DTensor):
+        # A module is searched for the names that the functions met so far use, so again after more.
+        visit = (id(value), len(names)) if isinstance(value, types.ModuleType) else id(value)
+        if isinstance(value, DTensor | Symbol):
             found.append((path, value))
-        elif id(value) not in seen and len(path.links) < _DEPTH:
-            seen.add(id(value))
+        elif visit not in seen and len(path.links) < _DEPTH:
+            seen.add(visit)
             if (
                 path.links
                 and (contents := unpack(value))

@@ -18,6 +18,7 @@ from hpctensor.core.profile import attributed
 from hpctensor.core.state import STATE
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View, wrap
+from hpctensor.core.views import read_only
 from hpctensor.layout.dist_attr import DistAttr, Placements, assign_axes
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec, as_dtype
@@ -138,7 +139,8 @@ def from_local(
                 f"from_local: the spec gives rank {spec.mesh.me} a block of shape {spec.local_shape} "
                 f"and dtype {spec.dtype}, not {block.shape} and {block.dtype}"
             )
-        return wrap(np.asarray(block), spec, DTensor, Buffer(foreign=True, dense=False))
+        tensor = wrap(np.asarray(block), spec, DTensor, Buffer(foreign=True, dense=False))
+        return tensor if block.flags.writeable else read_only(tensor)
 
     if isinstance(mesh, DistAttr) and placements is None:
         mesh, placements = None, mesh

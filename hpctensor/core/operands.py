@@ -47,12 +47,12 @@ def replicated(value: Any, mesh: ProcessMesh, dtype: Any = None) -> DTensor:
             "masked arrays are not supported: pass its .filled(value), or the mask apart"
         )
     array = np.asarray(value, dtype)
-    # A trace keeps what it sees, so later changes to the array must not reach it.
+    # A trace keeps what it sees, so neither later changes to the array nor writes may reach it.
     array = array.astype(as_dtype(array.dtype), copy=STATE.tracer is not None)
     spec = DTensorSpec.replicated(mesh, array.shape, array.dtype)
     view = (
         None
-        if array.flags.writeable
+        if array.flags.writeable and STATE.tracer is None
         else View(Geometry.dense(spec.shape, array.itemsize), writeable=False)
     )
     block = array if mesh.rank is not None else np.empty(spec.local_shape, spec.dtype)

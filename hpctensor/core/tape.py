@@ -119,6 +119,11 @@ class Saved:
 
 def save(tensor: DTensor) -> Saved:
     """Keep a tensor for a node's backward."""
+    buffer = tensor._buffer
+    # The user may refill a NumPy operand before backward, and nothing would tell us.
+    exposed = buffer.foreign and not buffer.dense and tensor._spec.is_replicated
+    if exposed and tensor._local is not None and edge_of(tensor) is None:
+        tensor = _snapshot(tensor)
     saved = Saved(tensor)
     if STATE.keeper is not None:
         STATE.keeper(saved)

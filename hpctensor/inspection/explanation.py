@@ -23,7 +23,7 @@ from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.core.views import alias, select
 from hpctensor.inspection.simulation import SimulatedMesh, carried_over, phantom, simulated_mesh
 from hpctensor.inspection.traffic import predict
-from hpctensor.jit.function import undo_rebinding
+from hpctensor.jit.bindings import undo_rebinding
 from hpctensor.jit.fusion import Run, fuse
 from hpctensor.jit.lowering import FusedRun
 from hpctensor.jit.steps import Step

@@ -1,10 +1,12 @@
 """The backward pass of a jitted function: traced right after its forward, and fused in the same way."""
 
+import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpctensor.core import backward as engine
 from hpctensor.core.cotangents import spread
+from hpctensor.core.state import tracing
 from hpctensor.core.tape import (
     Edge,
     Node,
@@ -17,8 +19,20 @@ from hpctensor.core.tape import (
 )
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit.program import Program
+from hpctensor.jit.signature import FLOATS
 from hpctensor.jit.steps import Access, Slots, fetcher
 from hpctensor.jit.tracer import Tracer
+
+
+class _Pass(NamedTuple):
+    """A backward program: the slots of the gradients that it is given, and where it leaves its own."""
+
+    program: Program
+    given: dict[int, int]
+    found: list[Access | None]
+    #: What it reads of the forward program's slots.
+    earlier: list[Access]
+    size: int
 
 
 class Adjoint:
@@ -42,30 +56,59 @@ class Adjoint:
         self.kept = [tracer.access(owner) for owner in changed]
         self._results = [(access.slot, access.spec.replace(partial=())) for access in self.kept]
         self._sources, self._size = list(leaves), tracer.size
+        self._tracer, self._lock, self._specs = tracer, threading.Lock(), tracer.specs()
+        self._seeds = [edge_of(owner) for owner in changed]
+        self._wanted = [Edge(leaf, 0, (), leaf.grad_spec) for leaf in leaves.values()]
         self._saved: list[int] = []
+        #: By which of the results have a gradient.
+        self._passes: dict[tuple[bool, ...], _Pass] = {}
         self._failure: Exception | None = None
-        if not changed:
-            return
+        try:
+            if changed:
+                every = (True,) * len(changed)
+                self._whole = self._passes[every] = self._trace(every)
+                self.kept += self._whole.earlier
+                self._saved = list(dict.fromkeys(access.slot for access in self._whole.earlier))
+        except RuntimeError as error:  # It only matters if backward is run.
+            self._failure = error.with_traceback(None)
+        #: The slots of the tensors that only derivatives reach.
+        self._constants = [slot for slot, _ in tracer.captured if slot >= self._size]
+
+    def _trace(self, used: tuple[bool, ...]) -> _Pass:
+        tracer = self._tracer
         forward, prelude, tracer.steps, tracer.prelude = tracer.steps, tracer.prelude, [], []
         try:
-            given = [tracer.new_input(spec) for _, spec in self._results]
-            self._given = [tracer.access(gradient).slot for gradient in given]
-            seeds = [
-                (edge, g) for edge, g in zip(map(edge_of, changed), given, strict=True) if edge
-            ]
-            wanted = [Edge(leaf, 0, (), leaf.grad_spec) for leaf in leaves.values()]
-            gradients = engine.gradients(seeds, wanted, False, settled=False)
+            given = {
+                i: tracer.new_input(spec) for i, (_, spec) in enumerate(self._results) if used[i]
+            }
+            seeds = [(edge, g) for i, g in given.items() if (edge := self._seeds[i])]
+            gradients = engine.gradients(seeds, self._wanted, True, settled=False)
             found = [None if g is None else tracer.access(g) for g in gradients]
-            self._found = found
-            self._program = Program(tracer, [a for a in found if a], checked=False)
-            reads = [a for step in tracer.steps for a in step.reads] + [a for a in found if a]
-            earlier = [access for access in reads if access.slot < self._size]
-            self.kept += earlier
-            self._saved = list(dict.fromkeys(access.slot for access in earlier))
-        except RuntimeError as error:  # It only matters if backward is run.
-            self._failure = error
-        self._blank = [None] * (tracer.size - self._size)
-        tracer.steps, tracer.prelude = forward, prelude
+            outputs = [access for access in found if access]
+            reads = [access for step in tracer.steps for access in step.reads] + outputs
+            return _Pass(
+                Program(tracer, outputs, checked=False),
+                {i: tracer.access(g).slot for i, g in given.items()},
+                found,
+                [access for access in reads if access.slot < self._size],
+                tracer.size,
+            )
+        finally:
+            tracer.steps, tracer.prelude = forward, prelude
+            for tensor, spec in self._specs:
+                tensor._spec = spec
+
+    def _pass_for(self, used: tuple[bool, ...]) -> _Pass:
+        """Leave out unused results. Zeros for their gradients would give NaN at an infinite slope."""
+        if self._failure is not None:
+            raise self._failure
+        if used not in self._passes:
+            with self._lock, tracing(self._tracer):
+                made = self._trace(used)
+                saved = {access.slot for access in made.earlier}.issubset(self._saved)
+                self._passes[used] = made if saved and not self._tracer.captured else self._whole
+                self._tracer.close()
+        return self._passes[used]
 
     def edges(self, slots: Slots) -> list[Edge | None]:
         """Return the node's edges, before the replay changes anything."""
@@ -78,21 +121,29 @@ class Adjoint:
         """Record a replay that has finished."""
         if not self._results:
             return
-        scalars = [None if isinstance(x, DTensor | list | dict) else x for x in slots[: self._size]]
+        known = [
+            x
+            if isinstance(x, FLOATS) or not (at < self._tracer.arguments or isinstance(x, DTensor))
+            else None
+            for at, x in enumerate(slots[: self._size])
+        ]
+        constants = {slot: slots[slot] for slot in self._constants}
         saved = {slot: save(slots[slot]) for slot in self._saved}
 
         def backward(*gradients: DTensor | None) -> list[Any]:
-            if self._failure is not None:
-                raise self._failure
-            values = scalars + self._blank
+            program, given, found, _, size = self._pass_for(tuple(g is not None for g in gradients))
+            values: Slots = known + [None] * (size - self._size)
+            for slot, tensor in constants.items():
+                values[slot] = tensor
             for slot, value in saved.items():
                 values[slot] = value.get()
-            for slot, (_, spec), g in zip(self._given, self._results, gradients, strict=True):
+            for index, slot in given.items():
+                g, spec = gradients[index], self._results[index][1]
                 plain = g is not None and g._spec is spec and g._view is None
                 values[slot] = g if plain else spread(0 if g is None else g, spec)
-            self._program.start(values)
-            self._program.finish(values)
-            return [access and fetcher(access)(values) for access in self._found]
+            program.start(values)
+            program.finish(values)
+            return [access and fetcher(access)(values) for access in found]
 
         node = Node(
             self._name, edges, [spec for _, spec in self._results], backward, list(saved.values())

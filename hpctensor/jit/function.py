@@ -2,19 +2,20 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpctensor.comm.mesh import known_default
 from hpctensor.comm.runtime import enabled
-from hpctensor.core.captures import Path, tensors_reached
 from hpctensor.core.state import STATE, WATCHERS, GradMode, tracing
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import refill, repack, unpack
 from hpctensor.core.views import read_only
 from hpctensor.jit.adjoint import Adjoint
+from hpctensor.jit.bindings import Bindings
 from hpctensor.jit.program import Program
-from hpctensor.jit.signature import FLOATS, Static, describe
+from hpctensor.jit.signature import FLOATS, Static, describe, held_weakly
 from hpctensor.jit.steps import Access, Slots, fetcher
 from hpctensor.jit.symbols import TracedScalar
 from hpctensor.jit.tracer import Tracer
@@ -46,11 +47,11 @@ class Trace:
         with tracing(tracer):
             entries = iter(enumerate(inputs))
             values = [self._stand_in(entries) for _ in range(count + len(names))]
-            reached = tensors_reached([function, *self._objects])
+            bindings = Bindings(function, self._objects)
             try:
                 result = function(*values[:count], **dict(zip(names, values[count:], strict=True)))
             finally:
-                rebound = undo_rebinding(reached)
+                rebound = bindings.undo(tracer)
             self._result = self._fetcher(result)
             self._rebinds = [(path, self._fetcher(new)) for path, new in rebound]
             self._refills = [
@@ -60,18 +61,17 @@ class Trace:
                 and (now[0] != keys or any(a is not b for a, b in zip(now[1], items, strict=True)))
             ]
             self._adjoint = Adjoint(tracer, self._outputs) if tracer.leaves else None
-        # Every way to an input is watched, so that rebinding any one of them is noticed.
-        slots = {id(tensor): slot for slot, tensor in tracer.captured}
-        watched = [
-            (path, slots.get(id(tensor))) for path, tensor in reached if tracer.has_seen(tensor)
-        ]
-        found = {slot for _, slot in watched}
-        self._paths = watched + [
-            (Path(tensor), slot) for slot, tensor in tracer.captured if slot not in found
-        ]
         self._assumptions = tracer.assumptions
         self._blank = [None] * (tracer.size - len(inputs))
-        self._captured_key = self._capture([None] * tracer.size, seen)
+        #: The slots for the call that was traced, which it takes away.
+        self.first = inputs + self._blank
+        for slot, tensor in tracer.captured:
+            self.first[slot] = tensor
+        self.reusable = bindings.steady
+        if self.reusable:
+            self._watch = bindings.watch(tracer, seen)
+        # The others may be known to the signature by their id alone.
+        self._objects = [value for value in self._objects if not held_weakly(value)]
         self._program = Program(
             tracer, self._outputs + (self._adjoint.kept if self._adjoint else [])
         )
@@ -114,24 +114,12 @@ class Trace:
             return lambda slots: repack(value, keys, [fetch(slots) for fetch in fetchers])
         return fetcher(value)
 
-    def _capture(self, slots: Slots, seen: dict[int, int]) -> list[Any] | None:
-        """Read the captured tensors into their slots, and return their part of the signature."""
-        tensors = [path.get() for path, _ in self._paths]
-        for (_, slot), tensor in zip(self._paths, tensors, strict=True):
-            if not isinstance(tensor, DTensor):
-                return None
-            if slot is not None:
-                slots[slot] = tensor
-        key: list[Any] = []
-        describe(tensors, key, [], dict(seen), ())
-        return key
-
     def slots_for(self, inputs: list[Any], seen: dict[int, int]) -> Slots | None:
         """Return the slots for a call, or None if the captured tensors no longer fit this trace."""
         if self._assumptions and not all(holds() for holds in self._assumptions):
             return None
         slots = inputs + self._blank
-        return None if self._paths and self._capture(slots, seen) != self._captured_key else slots
+        return slots if not self._watch.paths or self._watch.fill(slots, seen) else None
 
     def replay(self, slots: Slots) -> Any:
         """Do the call, with its changes to the containers and variables that hold tensors."""
@@ -148,16 +136,6 @@ class Trace:
         for path, fetch in self._rebinds:
             path.set(fetch(slots))
         return self._result(slots)
-
-
-def undo_rebinding(reached: list[tuple[Path, Any]]) -> list[tuple[Path, Any]]:
-    """Put back what a traced function rebound, and return the new values, for each replay to bind."""
-    rebound = []
-    for path, old in reached:  # Outer containers come first, which restores the paths through them.
-        if (new := path.get()) is not old and new is not None:
-            rebound.append((path, new))
-            path.set(old)
-    return rebound
 
 
 def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..., Any]:
@@ -188,11 +166,14 @@ def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..
             if (slots := trace.slots_for(inputs, seen)) is not None:
                 return trace.replay(slots)
         trace = Trace(function, len(args), names, inputs, seen)
-        if len(traces) >= _MOST_SIGNATURES:
-            traces.pop(next(iter(traces), ()), None)
-        traces[signature] = [trace, *traces.get(signature, [])[:15]]
-        slots = trace.slots_for(inputs, seen)
-        assert slots is not None
+        if trace.reusable:
+            for old in list(traces):
+                if any(type(item) is weakref.ref and item() is None for item in old):
+                    traces.pop(old, None)
+            if len(traces) >= _MOST_SIGNATURES:
+                traces.pop(next(iter(traces), ()), None)
+            traces[signature] = [trace, *traces.get(signature, [])[:15]]
+        slots, trace.first = trace.first, []
         return trace.replay(slots)
 
     return call

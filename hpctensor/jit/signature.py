@@ -1,5 +1,6 @@
 """A call's signature: everything about its arguments that a trace may depend on."""
 
+import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -58,7 +59,15 @@ def describe(
             key.append(_value_key(value.value if kind is Static else value))
 
 
+def held_weakly(value: Any) -> bool:
+    """Tell whether an argument, such as ``self``, counts by identity and may die before its traces."""
+    kind: Any = type(value)
+    return bool(kind.__weakrefoffset__) and kind.__eq__ is object.__eq__ and bool(kind.__hash__)
+
+
 def _value_key(value: Any) -> Hashable:
+    if held_weakly(value):
+        return weakref.ref(value)
     try:
         hash(key := static_key(frozenset(value) if isinstance(value, set) else value))
     except TypeError:
@@ -70,7 +79,11 @@ def _tensor_key(tensor: DTensor, seen: dict[int, int]) -> tuple[Any, ...]:
     if tensor._local is None:
         tensor._require_values("passing a tensor")
     view, buffer = tensor._view, tensor._shared()
-    aliasing = seen.setdefault(id(tensor), len(seen)), seen.setdefault(id(buffer), len(seen))
+    aliasing = (
+        seen.setdefault(id(tensor), len(seen)),
+        seen.setdefault(id(buffer), len(seen)),
+        buffer.tied and seen.setdefault(id(buffer.family), len(seen)),
+    )
     layout = view and (
         view.geometry,
         view.selection,

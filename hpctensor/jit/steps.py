@@ -57,7 +57,7 @@ class Access:
     @cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal for accesses that touch the same element at every point."""
-        return self.buffer, self.geometry, self.shifts
+        return self.buffer, self.geometry, self.base_spec.dtype, self.shifts
 
     def broadcast(self, shape: Shape) -> "Access":
         """Return the access that repeats this one to fill a shape."""

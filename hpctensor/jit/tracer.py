@@ -43,7 +43,7 @@ class Tracer:
         #: For each input that requires a gradient, by slot, where the trace's own tape ends.
         self.leaves: dict[int, Leaf] = {}
         self.assumptions: list[Callable[[], bool]] = []
-        self.size = len(inputs)
+        self.size = self.arguments = len(inputs)
         self._given = {id(x): slot for slot, x in reversed(list(enumerate(inputs)))}
         self._stand_ins: dict[int, tuple[DTensor, DTensor]] = {}
         self._slots: dict[int, tuple[int, DTensor]] = {}
@@ -69,6 +69,17 @@ class Tracer:
     def has_seen(self, tensor: Any) -> bool:
         """Tell whether a real tensor is among the inputs."""
         return isinstance(tensor, DTensor) and id(tensor) in self._given
+
+    def owns(self, value: Any) -> bool:
+        """Tell whether a value is a stand-in or a float of this trace."""
+        if not isinstance(value, DTensor):
+            return isinstance(value, TracedScalar) and value.recorder is self
+        view = value._view
+        return id(view.base if view and view.selection else value) in self._slots
+
+    def specs(self) -> list[tuple[DTensor, DTensorSpec]]:
+        """Return every stand-in with its present spec, which settling would change."""
+        return [(tensor, tensor._spec) for _, tensor in self._slots.values()]
 
     def _stand_in(self, real: DTensor, slot: int) -> DTensor:
         if id(real) in self._stand_ins:
@@ -99,7 +110,7 @@ class Tracer:
 
     def close(self) -> None:
         """Let go of the real tensors, which symbols that outlive the trace would keep alive."""
-        self._stand_ins, self._buffers, self.captured = {}, {}, []
+        self._given, self._stand_ins, self._buffers, self.captured = {}, {}, {}, []
 
     def _buffer(self, real: Buffer) -> Buffer:
         if real not in self._buffers:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import queue
 
 import numpy as np
 import pytest
@@ -197,10 +198,10 @@ def test_static_arguments_may_be_branched_on(line):
 
 
 def test_a_stand_in_that_escapes_says_so(line):
-    kept = []
-    ht.jit(lambda x: kept.append(x + 1))(ht.ones(3))
+    kept = queue.SimpleQueue()  # A place that jit can't see into.
+    ht.jit(lambda x: kept.put(x + 1))(ht.ones(3))
     with pytest.raises(RuntimeError, match="was traced"):
-        kept[0] + 1
+        kept.get() + 1
 
 
 def test_jit_can_be_turned_off(monkeypatch):

@@ -87,7 +87,11 @@ class _Block:
         if node.op == "load":
             text = f"load({kind}, {self.place(node.value)})"
         else:
-            text = _FORMS[node.op].format(*(self._names[arg] for arg in node.args), type=kind)
+            operands = [self._names[arg] for arg in node.args]
+            if node.op in ("add", "sub") and node.dtype == np.int64:
+                # Numba promises LLVM that signed sums never wrap, so `x + 1 > x` would be folded.
+                operands = [f"types.uint64({name})" for name in operands]
+            text = _FORMS[node.op].format(*operands, type=kind)
             # Numba widens small integers where NumPy wraps them.
             if node.op == "cast" or node.dtype.kind in "iu":
                 text = f"{kind}({text})"
