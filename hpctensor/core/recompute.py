@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import numpy as np
+
 from hpctensor.comm.mesh import known_default
 from hpctensor.core.captures import tensors_reached
 from hpctensor.core.dispatch import refresh, settle
@@ -21,12 +23,20 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     The second call sees its tensors as the first did and draws the same random numbers, and its
     changes to tensors are undone. It must make the same operations, and it repeats their
     communication. Under ``ht.jit`` this is a plain call.
+
+    Other Python state is read anew. Pass what will have changed by then, such as a loop variable
+    or an array that you refill, as an argument.
     """
     if STATE.tracer is not None or not STATE.recording:
         return function(*args, **kwargs)
-    rerun = _Rerun(function, args, kwargs)
+    rerun = _Rerun(function, tuple(map(_kept, args)), {k: _kept(v) for k, v in kwargs.items()})
     with _hooks(rerun.drop, rerun.draws.append, None):
         return function(*args, **kwargs)
+
+
+def _kept(argument: Any) -> Any:
+    """Copy an array, which the user may refill before backward."""
+    return argument.copy() if isinstance(argument, np.ndarray) else argument
 
 
 @contextmanager

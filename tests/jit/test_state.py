@@ -128,7 +128,11 @@ def test_unused_results_stay_out_of_backward():
     assert_matches(y.grad, ONES)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, ht.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, ht.jit, lambda f: lambda *args: ht.recompute(f, *args)],
+    ids=["eager", "jit", "recompute"],
+)
 def test_an_array_may_be_refilled_before_backward(wrap):
     x, forcing = ht.ones(3).requires_grad_(), np.ones(3)
     y = wrap(lambda x, forcing: x * forcing)(x, forcing)
