@@ -42,7 +42,7 @@ def test_a_column_then_row_parallel_mlp_sums_once_each_way(line):
     first, second = nn.Linear(4, 9, placements=[Shard(0)]), nn.Linear(9, 4, placements=[Shard(1)])
     mlp, x = nn.Sequential(first, nn.GELU(), second).double(), random((2, 3, 4), Replicate())
     with ht.profile() as p:
-        mlp(x).backward()
+        mlp(x).reshard([Replicate()]).backward()
     assert p.collectives == {"all_reduce": 2}
     assert all(w.grad.local.flags.c_contiguous for w in mlp.parameters())
 
@@ -56,7 +56,7 @@ def test_sharded_heads_communicate_only_to_sum_the_output(line, heads):
     whole, sharded = layers
     x = random((4, 2, 2 * heads), Replicate())
     with ht.profile() as p:
-        y, _ = sharded(x, x, x, need_weights=False, is_causal=True)
+        y = sharded(x, x, x, need_weights=False, is_causal=True)[0].reshard([Replicate()])
     assert p.collectives == {"all_reduce": 1}
     expected = whole(x, x, x, attn_mask=~np.tri(4, dtype=bool))[0]
     np.testing.assert_allclose(y.numpy(), expected.numpy(), atol=1e-13)
