@@ -125,7 +125,7 @@ def save(tensor: DTensor) -> Saved:
     if exposed and tensor._local is not None and edge_of(tensor) is None:
         tensor = _snapshot(tensor)
     saved = Saved(tensor)
-    if STATE.keeper is not None:
+    if STATE.keeper is not None and STATE.tracer is None:  # Only a replay saves real values.
         STATE.keeper(saved)
     return saved
 

@@ -1,6 +1,7 @@
 """The variables, attributes and items through which a traced function reads and stores tensors."""
 
 import dataclasses
+import types
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ class Bindings:
         added = [_settable(path) for path, value in after if tracer.owns(value)]
         places = [{path.key for path, _ in found} for found in (self._before, after)]
         self.steady = not added and places[0] == places[1]
+        # An equal object would find this trace too, and be given the tensors of this one.
+        self.steady &= not any(_is_interchangeable(path.root, self._objects) for path, _ in after)
         return stored + [(path, path.get()) for path in added]
 
     def watch(self, tracer: Tracer, seen: dict[int, int]) -> "Watch":
@@ -59,6 +62,12 @@ class Bindings:
         if held_weakly(path.root) and any(path.root is given for given in self._objects):
             return path._replace(root=weakref.proxy(path.root))
         return path
+
+
+def _is_interchangeable(root: Any, arguments: Sequence[Any]) -> bool:
+    kind: Any = type(root)
+    by_value = isinstance(kind.__eq__, types.FunctionType) and kind.__hash__ is not None
+    return by_value and any(root is given for given in arguments)
 
 
 def _settable(path: Path) -> Path:

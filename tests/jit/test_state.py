@@ -158,3 +158,23 @@ def test_a_derivative_may_use_constants():
     x = ht.ones(3).requires_grad_()
     ht.jit(lambda x: (apply(triple, x), -x))(x)[0].backward()
     assert_matches(x.grad, 3 * ONES)
+
+
+@pytest.mark.one_rank
+def test_recompute_may_be_the_first_to_call_a_jitted_function():
+    x, cube = ht.ones(3).requires_grad_(), ht.jit(lambda x: x * x * x)
+    ht.recompute(cube, x).backward()
+    assert_matches(x.grad, 3 * ONES)
+
+
+@pytest.mark.one_rank
+def test_equal_objects_keep_their_own_tensors():
+    class Field:
+        def __init__(self, value):
+            self.u = ht.full(3, value)
+
+        __eq__, __hash__ = lambda self, other: True, lambda self: 0
+
+    negate = ht.jit(lambda field: -field.u)
+    for value in (1.0, 2.0):
+        assert_matches(negate(Field(value)), -value * ONES)
