@@ -49,6 +49,8 @@ if _typing.TYPE_CHECKING:
     from hpctensor.inspection import visualize as visualize
     from hpctensor.io import load as load
     from hpctensor.io import save as save
+    from hpctensor.ops.arg_extremes import *
+    from hpctensor.ops.averages import *
     from hpctensor.ops.axes import *
     from hpctensor.ops.casts import *
     from hpctensor.ops.comparisons import *

@@ -15,7 +15,8 @@ from hpctensor.linalg.stacks import matrices
 from hpctensor.ops import axes as views
 from hpctensor.ops import diagonals, products
 from hpctensor.ops import outer as outers
-from hpctensor.ops.creation import eye, zeros_like
+from hpctensor.ops.creation import zeros_like
+from hpctensor.ops.diagonals import eye
 from hpctensor.ops.ufunc import deliver
 
 

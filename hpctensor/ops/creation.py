@@ -4,7 +4,6 @@ All take ``mesh=`` (or ``device=``) and ``placements=``, and by default shard th
 """
 
 import math
-import operator as builtin_operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.distribute import layout_for, reshard, shard_tensor
 from hpctensor.core.op import Plan, operator
-from hpctensor.core.operands import SCALARS, as_operands, as_tensor, first_symbolic, mesh_of
+from hpctensor.core.operands import SCALARS, as_tensor, first_symbolic, mesh_of
 from hpctensor.core.overrides import without_gradient
 from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor, Scalar
@@ -27,8 +26,8 @@ from hpctensor.ops.casts import memory_order
 from hpctensor_kernels import Array
 
 __all__ = [
-    "arange", "array", "asarray", "empty", "empty_like", "eye", "full", "full_like", "identity",
-    "linspace", "ones", "ones_like", "zeros", "zeros_like",
+    "arange", "array", "asarray", "empty", "empty_like", "full", "full_like",
+    "ones", "ones_like", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -54,7 +53,7 @@ def GENERATE(function: type, *, spec: DTensorSpec) -> Plan:
 def new_spec(shape: Any, dtype: Any, mesh: Any, placements: Any, device: Any = None) -> DTensorSpec:
     """Return the spec that a creation function's arguments ask for."""
     return layout_for(
-        _mesh(mesh, device), placements, as_shape(shape), float if dtype is None else dtype
+        mesh_or_device(mesh, device), placements, as_shape(shape), float if dtype is None else dtype
     )
 
 
@@ -63,7 +62,7 @@ def generate(spec: DTensorSpec, make: Callable[[Box], Array]) -> DTensor:
     return _placed(apply(GENERATE, make, spec=spec.replace(partial=())), spec)
 
 
-def _mesh(mesh: Any, device: Any) -> Any:
+def mesh_or_device(mesh: Any, device: Any) -> Any:
     if isinstance(device, str):
         chosen = mesh or mesh_of()
         if chosen.device != device:
@@ -200,7 +199,7 @@ def empty_like(
     placements: Any = None,
 ) -> DTensor:
     """Return a tensor with the layout of another, whose values are not set."""
-    return _like(prototype, None, dtype, order, shape, _mesh(mesh, device), placements)
+    return _like(prototype, None, dtype, order, shape, mesh_or_device(mesh, device), placements)
 
 
 def zeros_like(
@@ -215,7 +214,7 @@ def zeros_like(
     placements: Any = None,
 ) -> DTensor:
     """Return zeros with the layout of another tensor."""
-    return _like(a, 0, dtype, order, shape, _mesh(mesh, device), placements)
+    return _like(a, 0, dtype, order, shape, mesh_or_device(mesh, device), placements)
 
 
 def ones_like(
@@ -230,7 +229,7 @@ def ones_like(
     placements: Any = None,
 ) -> DTensor:
     """Return ones with the layout of another tensor."""
-    return _like(a, 1, dtype, order, shape, _mesh(mesh, device), placements)
+    return _like(a, 1, dtype, order, shape, mesh_or_device(mesh, device), placements)
 
 
 def full_like(
@@ -246,7 +245,9 @@ def full_like(
     placements: Any = None,
 ) -> DTensor:
     """Return a tensor filled with a value, with the layout of another."""
-    return _like(a, _given(fill_value), dtype, order, shape, _mesh(mesh, device), placements)
+    return _like(
+        a, _given(fill_value), dtype, order, shape, mesh_or_device(mesh, device), placements
+    )
 
 
 def asarray(
@@ -263,7 +264,7 @@ def asarray(
 
     A tensor is returned as it is, unless the arguments ask for another dtype, layout or a copy.
     """
-    mesh, made = _mesh(mesh, device), None
+    mesh, made = mesh_or_device(mesh, device), None
     if isinstance(a, DTensor):
         made = as_array(a) if isinstance(a, Scalar) else a
         if placements is not None or mesh not in (None, a.mesh):
@@ -383,76 +384,3 @@ def arange(
 
     made = generate(new_spec(length, dtype, mesh, placements, device), make)
     return without_gradient("arange has no gradient, although linspace has", made, given)
-
-
-def linspace(
-    start: Any,
-    stop: Any,
-    num: int = 50,
-    endpoint: bool = True,
-    retstep: bool = False,
-    dtype: Any = None,
-    axis: int = 0,
-    *,
-    device: Any = None,
-    mesh: Any = None,
-    placements: Any = None,
-) -> Any:
-    """Return ``num`` evenly spaced values from ``start`` to ``stop``, which may be arrays."""
-    if (num := builtin_operator.index(num)) < 0:
-        raise ValueError(f"Number of samples, {num}, must be non-negative.")
-    mesh = _mesh(mesh, device) or getattr(placements, "mesh", None) or mesh_of(start, stop)
-    with mesh:
-        start, stop = as_operands(start, stop)
-    samples = (
-        x.dtype if isinstance(x, DTensor) else x.kind(0) if isinstance(x, Symbol) else x
-        for x in (start, stop)
-    )
-    work = np.result_type(*samples, 1.0)
-    start, stop = (
-        x.astype(work) if isinstance(x, DTensor) else np.add(x, 0, dtype=work)
-        for x in (start, stop)
-    )
-    delta, intervals = stop - start, num - 1 if endpoint else num
-    step = delta / intervals if intervals > 0 else np.nan
-    ndim = getattr(delta, "ndim", 0)
-    counts = arange(num, mesh=mesh, placements=None if ndim else placements).astype(work)
-    values = counts[(..., *[None] * ndim)] * (step if intervals > 0 else delta) + start
-    if endpoint and num > 1:
-        values[-1] = stop
-    values = np.moveaxis(values, 0, axis) if axis else values
-    if dtype is not None:
-        values = (np.floor(values) if np.dtype(dtype).kind in "iu" else values).astype(
-            dtype, copy=False
-        )
-    values = asarray(values, placements=placements)
-    return (values, step) if retstep else values
-
-
-def eye(
-    N: int,
-    M: int | None = None,
-    k: int = 0,
-    dtype: Any = None,
-    order: str = "C",
-    *,
-    device: Any = None,
-    mesh: Any = None,
-    placements: Any = None,
-) -> DTensor:
-    """Return a matrix with ones on diagonal ``k`` and zeros elsewhere."""
-    spec, k = (
-        new_spec((N, N if M is None else M), dtype, mesh, placements, device),
-        builtin_operator.index(k),
-    )
-
-    def make(box: Box) -> Array:
-        (top, bottom), (left, right) = box
-        return np.eye(bottom - top, right - left, k + top - left, spec.dtype)
-
-    return asarray(generate(spec, make), order=order)
-
-
-def identity(n: int, dtype: Any = None, *, mesh: Any = None, placements: Any = None) -> DTensor:
-    """Return the identity matrix."""
-    return eye(n, dtype=dtype, mesh=mesh, placements=placements)

@@ -14,12 +14,23 @@ from hpctensor.core.views import Alias, alias, read_only, viewable
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Box, Split
 from hpctensor.ops.axes import broadcast_to, moveaxis
-from hpctensor.ops.creation import generate, new_spec, zeros
+from hpctensor.ops.creation import asarray, generate, new_spec, zeros
 from hpctensor.ops.elementwise import where
 from hpctensor.ops.periodic import resize
 from hpctensor_kernels import Array
 
-__all__ = ["diag", "diagflat", "diagonal", "fill_diagonal", "trace", "tri", "tril", "triu"]
+__all__ = [
+    "diag",
+    "diagflat",
+    "diagonal",
+    "eye",
+    "fill_diagonal",
+    "identity",
+    "trace",
+    "tri",
+    "tril",
+    "triu",
+]
 
 
 def _diagonal(x: DTensor, offset: int) -> DTensor:
@@ -108,6 +119,35 @@ def _triangle(spec: DTensorSpec, k: int) -> DTensor:
         return np.tri(bottom - top, right - left, k + top - left, spec.dtype)
 
     return generate(spec, make)
+
+
+def eye(
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: Any = None,
+    order: str = "C",
+    *,
+    device: Any = None,
+    mesh: Any = None,
+    placements: Any = None,
+) -> DTensor:
+    """Return a matrix with ones on diagonal ``k`` and zeros elsewhere."""
+    spec, k = (
+        new_spec((N, N if M is None else M), dtype, mesh, placements, device),
+        operator.index(k),
+    )
+
+    def make(box: Box) -> Array:
+        (top, bottom), (left, right) = box
+        return np.eye(bottom - top, right - left, k + top - left, spec.dtype)
+
+    return asarray(generate(spec, make), order=order)
+
+
+def identity(n: int, dtype: Any = None, *, mesh: Any = None, placements: Any = None) -> DTensor:
+    """Return the identity matrix."""
+    return eye(n, dtype=dtype, mesh=mesh, placements=placements)
 
 
 def tri(

@@ -12,7 +12,7 @@ import numpy as np
 
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
-from hpctensor.ops import elementwise, reductions
+from hpctensor.ops import arg_extremes, averages, elementwise, reductions
 from hpctensor.ops.ufunc import deliver
 from hpctensor.ops.ufunc_methods import NANMAX, NANMIN
 
@@ -99,7 +99,7 @@ def nanmean(
     """Return the mean of the values that are not NaN. Along a sharded dim it takes two all-reduces."""
     x = as_tensor(a)
     with np.errstate(invalid="ignore", divide="ignore"):
-        return reductions.mean(x, axis, dtype, out, keepdims, where=_counted(x, where, dtype, out))
+        return averages.mean(x, axis, dtype, out, keepdims, where=_counted(x, where, dtype, out))
 
 
 def nanvar(
@@ -118,7 +118,7 @@ def nanvar(
     x = as_tensor(a)
     mask = _counted(x, where, dtype, out)
     with np.errstate(invalid="ignore", divide="ignore"):
-        result = reductions.var(
+        result = averages.var(
             x, axis, dtype, None, ddof, keepdims, where=mask, mean=mean, correction=correction
         )
     if x.dtype.kind in "fc":
@@ -160,11 +160,11 @@ def nanargmax(
     a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> DTensor:
     """Return where the first largest value is, NaN apart. It takes up to three all-reduces."""
-    return _position(reductions.argmax, -math.inf, a, axis, out, keepdims)
+    return _position(arg_extremes.argmax, -math.inf, a, axis, out, keepdims)
 
 
 def nanargmin(
     a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> DTensor:
     """Return where the first smallest value is, NaN apart. It takes up to three all-reduces."""
-    return _position(reductions.argmin, math.inf, a, axis, out, keepdims)
+    return _position(arg_extremes.argmin, math.inf, a, axis, out, keepdims)

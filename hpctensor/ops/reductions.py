@@ -6,19 +6,17 @@ all-reduce over the mesh axes that split the reduced dims.
 
 import builtins
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from hpctensor.comm.collectives import Team
 from hpctensor.core.cotangents import spread
 from hpctensor.core.dispatch import apply, unary_entry
-from hpctensor.core.op import Op, Plan, Reduction, operator
+from hpctensor.core.op import Op, Plan, Reduction
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.state import user_frame
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
@@ -27,21 +25,7 @@ from hpctensor.ops import elementwise
 from hpctensor.ops.ufunc import compiles, deliver
 from hpctensor_kernels import Array
 
-__all__ = [
-    "all",
-    "amax",
-    "amin",
-    "any",
-    "argmax",
-    "argmin",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "std",
-    "sum",
-    "var",
-]
+__all__ = ["all", "amax", "amin", "any", "max", "min", "prod", "sum"]
 
 DType = np.dtype[Any]
 
@@ -300,160 +284,6 @@ def all(
 
 
 amax, amin = max, min
-
-
-def _count(x: DTensor, axis: Any, keepdims: bool, where: Any) -> Any:
-    if where is True:
-        return math.prod(x.shape[dim] for dim in reduced_dims(axis, x.ndim))
-    return sum(np.ones_like(x, bool), axis, keepdims=keepdims, where=where)
-
-
-def _quotient(total: DTensor, count: Any) -> DTensor:
-    """Divide a sum by a count, keeping the sum's dtype."""
-    small = total.dtype == np.float16  # A count overflows it.
-    quotient: DTensor = (total.astype(np.float32) if small else total) / count
-    return quotient.astype(total.dtype, copy=False)
-
-
-def mean(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: bool = False,
-    *,
-    where: Any = True,
-) -> DTensor:
-    """Return the arithmetic mean. Along a sharded dim it takes one all-reduce."""
-    x = as_tensor(a)
-    half = dtype is None and x.dtype == np.float16
-    work = np.float32 if half else np.float64 if dtype is None and x.dtype.kind in "biu" else dtype
-    count = _count(x, axis, keepdims, where)
-    if where is True and not count:
-        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=user_frame()[1])
-    result = _quotient(sum(x, axis, work, keepdims=keepdims, where=where), count)
-    return deliver(result.astype(np.float16) if half else result, out, "mean", "unsafe")
-
-
-def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    where: Any = True,
-    mean: Any = None,
-    correction: float | None = None,
-) -> DTensor:
-    """Return the variance, in two passes. Along a sharded dim it takes two all-reduces."""
-    if correction is not None and ddof:
-        raise ValueError("ddof and correction can't be provided simultaneously")
-    x, ddof = as_tensor(a), ddof if correction is None else correction
-    work = np.float64 if dtype is None and x.dtype.kind in "biu" else dtype
-    if mean is None:
-        mean = _quotient(
-            sum(x, axis, work, keepdims=True, where=where), _count(x, axis, True, where)
-        )
-    gap = x - mean
-    if where is not True:  # A NaN that is left out must not reach the mean's gradient.
-        gap = elementwise.where(checked_mask(where, x), gap, 0)
-    squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
-    freedom = _count(x, axis, keepdims, where) - ddof
-    if where is True and freedom <= 0:
-        warnings.warn(
-            "Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=user_frame()[1]
-        )
-    freedom = builtins.max(freedom, 0) if where is True else elementwise.maximum(freedom, 0)
-    return deliver(
-        _quotient(sum(squares, axis, work, keepdims=keepdims, where=where), freedom),
-        out,
-        "var",
-        "unsafe",
-    )
-
-
-def std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    where: Any = True,
-    mean: Any = None,
-    correction: float | None = None,
-) -> DTensor:
-    """Return the standard deviation. Along a sharded dim it takes two all-reduces."""
-    variance = var(
-        a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction
-    )
-    return deliver(
-        elementwise.ROOT(variance).astype(variance.dtype, copy=False), out, "std", "unsafe"
-    )
-
-
-def _arg_extreme(name: str, reducer: Reducer) -> Op:
-    find = getattr(np, name)
-
-    @operator(name)
-    def plan(x: DTensorSpec, *, axis: int | None, keepdims: bool) -> Plan:
-        find(np.zeros([builtins.min(n, 1) for n in x.shape]), axis)
-        dims = (
-            tuple(range(x.ndim))
-            if axis is None or not x.ndim
-            else (normalize_axis_index(axis, x.ndim),)
-        )
-        result, axes = reduced_spec(x, dims, keepdims, np.intp)
-        team, shape, nowhere = Team(x.mesh, axes), result.local_shape, np.iinfo(np.intp).max
-        best, first = (
-            team.all_reducer(shape, x.dtype, reducer.combine),
-            team.all_reducer(shape, result.dtype, np.minimum),
-        )
-
-        def local(block: Array) -> tuple[Array, Array]:
-            if not block.size:
-                return np.full(shape, reducer.identity(x.dtype)), np.full(shape, nowhere)
-            if len(dims) == 1:
-                at = find(block, dims[0], keepdims=True)
-                return np.take_along_axis(block, at, dims[0]).reshape(shape), (
-                    at + x.box[dims[0]][0]
-                ).reshape(shape)
-            at = np.unravel_index(find(block), block.shape)
-            flat = (
-                np.ravel_multi_index(
-                    [i + start for i, (start, _) in zip(at, x.box, strict=True)], x.shape
-                )
-                if at
-                else 0
-            )
-            return np.full(shape, block[at]), np.full(shape, flat)
-
-        def kernel(block: Array) -> Array:
-            value, index = local(block)
-            if team.size == 1:
-                return index
-            # A NaN wins, and of equal values the first does.
-            return first(np.where((value == best(value)) | (value != value), index, nowhere))
-
-        return Plan(kernel, result)
-
-    return plan
-
-
-ARGMAX, ARGMIN = _arg_extreme("argmax", MAX), _arg_extreme("argmin", MIN)
-
-
-def argmax(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> DTensor:
-    """Return where the first largest value is. Along a sharded dim it takes two all-reduces."""
-    return deliver(apply(ARGMAX, as_tensor(a), axis=axis, keepdims=bool(keepdims)), out, "argmax")
-
-
-def argmin(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> DTensor:
-    """Return where the first smallest value is. Along a sharded dim it takes two all-reduces."""
-    return deliver(apply(ARGMIN, as_tensor(a), axis=axis, keepdims=bool(keepdims)), out, "argmin")
 
 
 SPECIALS["total"] = unary_entry(SUM.op, SUM)

@@ -1,20 +1,66 @@
-"""Logarithmic sequences and window functions. All take ``mesh=`` and ``placements=``."""
+"""Linear and logarithmic sequences and window functions. All take ``mesh=`` and ``placements=``."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from hpctensor.core.operands import as_operands, as_tensors, mesh_of
+from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.axes import broadcast_arrays, expand_dims, moveaxis
-from hpctensor.ops.creation import arange, asarray, linspace, ones
+from hpctensor.ops.creation import arange, asarray, mesh_or_device, ones
 from hpctensor.ops.elementwise import cos, log10, power, sign
 
-__all__ = ["bartlett", "blackman", "geomspace", "hamming", "hanning", "logspace"]
+__all__ = ["bartlett", "blackman", "geomspace", "hamming", "hanning", "linspace", "logspace"]
 
 
 def _mesh(mesh: Any, placements: Any, *values: Any) -> Any:
     return mesh or getattr(placements, "mesh", None) or mesh_of(*values)
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+    mesh: Any = None,
+    placements: Any = None,
+) -> Any:
+    """Return ``num`` evenly spaced values from ``start`` to ``stop``, which may be arrays."""
+    if (num := operator.index(num)) < 0:
+        raise ValueError(f"Number of samples, {num}, must be non-negative.")
+    mesh = _mesh(mesh_or_device(mesh, device), placements, start, stop)
+    with mesh:
+        start, stop = as_operands(start, stop)
+    samples = (
+        x.dtype if isinstance(x, DTensor) else x.kind(0) if isinstance(x, Symbol) else x
+        for x in (start, stop)
+    )
+    work = np.result_type(*samples, 1.0)
+    start, stop = (
+        x.astype(work) if isinstance(x, DTensor) else np.add(x, 0, dtype=work)
+        for x in (start, stop)
+    )
+    delta, intervals = stop - start, num - 1 if endpoint else num
+    step = delta / intervals if intervals > 0 else np.nan
+    ndim = getattr(delta, "ndim", 0)
+    counts = arange(num, mesh=mesh, placements=None if ndim else placements).astype(work)
+    values = counts[(..., *[None] * ndim)] * (step if intervals > 0 else delta) + start
+    if endpoint and num > 1:
+        values[-1] = stop
+    values = np.moveaxis(values, 0, axis) if axis else values
+    if dtype is not None:
+        values = (np.floor(values) if np.dtype(dtype).kind in "iu" else values).astype(
+            dtype, copy=False
+        )
+    values = asarray(values, placements=placements)
+    return (values, step) if retstep else values
 
 
 def logspace(
