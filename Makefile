@@ -5,6 +5,8 @@ BIN := $(abspath $(VENV))/bin
 MPIRUN ?= $(BIN)/mpirun
 # A deadline for every launch, which both MPICH's and Open MPI's launchers enforce.
 export MPIEXEC_TIMEOUT ?= 900
+# The tests launch many short jobs, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 NUMBA_NUM_THREADS=1
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check

@@ -4,6 +4,7 @@ import functools
 import types
 from collections import deque
 from collections.abc import Iterator, Sequence
+from numbers import Number
 from typing import Any, NamedTuple
 
 from hpctensor.core.state import Symbol
@@ -65,11 +66,12 @@ class Path(NamedTuple):
         return id(self.root), self.links
 
 
-def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
+def tensors_reached(roots: Sequence[Any], *, variables: bool = False) -> list[tuple[Path, Any]]:
     """List the tensors within reach of some objects, through closures, globals, attributes and items.
 
     Containers that hold tensors are listed too, before them, since they can be rebound as a whole.
-    So are the floats of a trace.
+    So are the floats of a trace, and with ``variables``, every closure variable and global that the
+    functions use, and every attribute that is a number or a flag.
     """
     found, seen, names = list[tuple[Path, Any]](), set[Any](), set[str]()
     queue = deque((Path(root), root) for root in roots)
@@ -88,9 +90,13 @@ def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
             ):
                 found.append((path, value))
             for owner, link, child in _children(value, names):
+                # Cells, globals and classes stay put, so paths can start again from them.
+                start = path if owner is value else Path(owner)
+                if variables and (
+                    owner is not value or (not link.is_item and isinstance(child, Number))
+                ):
+                    found.append((Path(start.root, (*start.links, link)), child))
                 if not isinstance(child, _LEAVES):
-                    # Cells, globals and classes stay put, so paths can start again from them.
-                    start = path if owner is value else Path(owner)
                     queue.append((Path(start.root, (*start.links, link)), child))
     return found
 

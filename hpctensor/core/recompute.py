@@ -24,8 +24,8 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     changes to tensors are undone. It must make the same operations, and it repeats their
     communication. Under ``ht.jit`` this is a plain call.
 
-    Other Python state is read anew. Pass what will have changed by then, such as a loop variable
-    or an array that you refill, as an argument.
+    It also sees its closure variables, its globals and numeric attributes as they were. The
+    contents of lists, dicts and NumPy arrays are read anew, unless the array is an argument.
     """
     if STATE.tracer is not None or not STATE.recording:
         return function(*args, **kwargs)
@@ -60,7 +60,7 @@ class _Rerun:
         self.draws: list[Any] = []
         self._call, self._mesh = (function, args, kwargs), known_default()
         self._dropped: list[tuple[weakref.ref[Saved], Any]] = []
-        self._bindings = tensors_reached(self._call)
+        self._bindings = tensors_reached(self._call, variables=True)
         tensors = (value for _, value in self._bindings if isinstance(value, DTensor))
         self._inputs = []
         for owner in {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values():
@@ -98,8 +98,7 @@ class _Rerun:
     @contextmanager
     def _as_at_first(self) -> Iterator[None]:
         """Put the old values, histories and bindings back for a while."""
-        bindings = [(path, path.get()) for path, _ in self._bindings]
-        present = []
+        bindings, present = [], []
         for owner, track, _ in self._inputs:
             refresh(owner)
             present.append((owner, owner._track, Saved(owner, always_copy=True)))
@@ -107,12 +106,13 @@ class _Rerun:
         for owner, _, old in self._inputs:
             _restore(owner, old)
         for path, value in self._bindings:
+            bindings.append((path, path.get()))
             if path.get() is not value:
                 path.set(value)
         try:
             yield
         finally:
-            for path, value in bindings:
+            for path, value in reversed(bindings):
                 if path.get() is not value:
                     path.set(value)
             for owner, track, now in present:

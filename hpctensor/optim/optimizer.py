@@ -202,7 +202,7 @@ class Optimizer:
             layout = spec if value.shape == spec.shape else None
             if layout is None and isinstance(value, DTensor) and value.mesh is spec.mesh:
                 return value.copy()
-            placed = shard_tensor(value, spec.mesh, layout)  # type: ignore[arg-type]
+            placed = shard_tensor(value, spec.mesh, layout)
             inexact = layout is not None and placed.dtype.kind == spec.dtype.kind
             return placed.astype(spec.dtype, copy=False) if inexact else placed
 

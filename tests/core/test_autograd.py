@@ -1,6 +1,7 @@
 """The tape and the backward pass: views, writes, jit, recomputation, reductions and wrong uses."""
 
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -198,6 +199,20 @@ def test_recompute_keeps_nothing_and_repeats_no_side_effect(line):
     y.backward()
     assert (len(blocks), count.tolist()) == (2, [1])
     assert_matches(w.grad, 2 * FIELD * np.exp(2 * FIELD**2))
+
+
+def test_recompute_sees_variables_as_they_were(line):
+    def gradient(call):
+        x = y = leaf(FIELD)
+        clock = types.SimpleNamespace(t=0.0)
+        for scale, wave in ((0.5, ht.sin), (2.0, ht.cos)):
+            clock.t += 1
+            y = call(lambda y: wave(scale * y * clock.t), y)  # noqa: B023
+        y.backward()
+        assert (scale, wave, clock.t) == (2.0, ht.cos, 2)
+        return x.grad
+
+    assert_matches(gradient(ht.recompute), gradient(lambda f, y: f(y)).numpy())
 
 
 def test_a_graph_is_freed_without_the_collector(line):

@@ -1,9 +1,8 @@
 """The gradient of every row of the operator table matches NumPy's finite differences.
 
-Layouts rotate over the rows and the numbers of ranks. HPCTENSOR_TEST_ALL_LAYOUTS=1 runs them all.
+Layouts rotate over the rows and the numbers of ranks. HPCTENSOR_TEST_SCALE above 1 runs them all.
 """
 
-import os
 import re
 import warnings
 
@@ -15,10 +14,11 @@ from hpctensor.core.trees import leaves
 from tests.ops.gradient_cases import ROWS
 from tests.ops.test_table import TABLE, layouts
 from tests.support.layouts import place
+from tests.test_programs import SCALE
 
 pytestmark = pytest.mark.mpi
 
-EVERY_LAYOUT = bool(os.environ.get("HPCTENSOR_TEST_ALL_LAYOUTS"))
+EVERY_LAYOUT = SCALE > 1
 STEP = 1e-6
 FAMILIES = TABLE | {"gradients": ROWS}
 
