@@ -17,7 +17,7 @@ from hpctensor.core.profile import attributed
 from hpctensor.core.tensor import Scalar, wrap
 from hpctensor.io import npy
 from hpctensor.io.files import PathLike, as_path, mesh_for, read_tensor, refuse_tracing
-from hpctensor.io.staging import led
+from hpctensor.io.staging import led, require_same
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec
 
@@ -51,7 +51,8 @@ def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = No
 
 
 def _load(team: Team, folder: Path, placements: Any) -> Any:
-    team.share(None)  # Some of the ranks may just have saved it.
+    # This is a barrier too, and some of the ranks may just have saved it.
+    require_same(team, "a checkpoint's folder", str(folder))
     contents = led(team, manifest.read, folder)
     entries, tree = contents["arrays"], contents["state"]
     _check_keys(placements, decode(tree, lambda number, place: None), ())

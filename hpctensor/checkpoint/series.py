@@ -14,7 +14,7 @@ from hpctensor.checkpoint.saving import save, team_for
 from hpctensor.comm.collectives import Team
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.io.files import PathLike, as_path, mesh_for
-from hpctensor.io.staging import led
+from hpctensor.io.staging import led, require_same
 
 
 class Manager:
@@ -66,7 +66,8 @@ class Manager:
         raised, so that a run never starts afresh unnoticed. See :func:`hpctensor.checkpoint.load`.
         """
         team, errors = Team(mesh_for(mesh, placements)), []
-        team.share(None)  # Some of the ranks may still be saving.
+        # This is a barrier too, and some of the ranks may still be saving.
+        require_same(team, "a checkpoint's folder", str(self.folder))
         for step in reversed(led(team, self.steps)):
             try:
                 state = load(self.path(step), mesh, placements)

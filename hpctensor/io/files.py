@@ -82,7 +82,8 @@ def save(
     for t in tensors.values():
         make_current(t)
     team, given = Team(mesh), as_path(path)
-    require_same(team, "what is saved", (str(given), [(k, t.shape) for k, t in tensors.items()]))
+    arrays = [(key, t.shape, t.dtype.name) for key, t in tensors.items()]
+    require_same(team, "what is saved", (str(given), arrays))
     format = _known(format) or _EXTENSIONS.get(given.suffix.lower())
     if format is None:
         raise ValueError(
@@ -124,7 +125,8 @@ def load(
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be text, not {name!r}")
     file, team = as_path(path), Team(mesh_for(mesh, placements))
-    team.share(None)  # One of the ranks may just have written the file.
+    # This is a barrier too, and one of the ranks may just have written the file.
+    require_same(team, "what is loaded", (str(file), name))
 
     def opened() -> Any:
         return _FORMATS[_format_of(file, format)].opened(file, name)

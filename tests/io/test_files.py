@@ -126,6 +126,24 @@ def test_only_a_meshs_own_ranks_take_part(line, folder):
         ht.save(folder / f"{line.rank}.npy", VALUES)
 
 
+@mpi(min_size=2)
+def test_ranks_that_mean_different_arrays_are_refused(line, folder):
+    ht.save(folder / "two.h5", {"a": VALUES, "b": -VALUES})
+    for name in "ab":
+        ht.save(folder / f"{name}.npy", VALUES)
+    mine = "ab"[line.rank > 0]
+    with raises_everywhere(ValueError, "same on every rank"):
+        ht.load(folder / f"{mine}.npy")
+    with raises_everywhere(ValueError, "same on every rank"):
+        ht.load(folder / "two.h5", name=mine)
+    with raises_everywhere(ValueError, "same on every rank"):
+        ht.save(folder / "a.npy", VALUES.astype("f4" if line.rank else "f8"))
+    with raises_everywhere(ValueError, "same on every rank"):
+        ht.checkpoint.load(folder / mine)
+    with raises_everywhere(ValueError, "same on every rank"):
+        ht.checkpoint.Manager(folder / mine).restore()
+
+
 @mpi
 @one_rank
 @pytest.mark.parametrize("kind", NAMES)
