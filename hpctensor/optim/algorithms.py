@@ -41,6 +41,16 @@ class _Fused(Optimizer):
                         f"{type(self).__name__}: {option} must be {demand}, not {value!r}"
                     )
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """See :meth:`Optimizer.load_state_dict`. Another algorithm's state is refused."""
+        for saved, mine in zip(state_dict["param_groups"], self.param_groups, strict=False):
+            if foreign := [key for key in _DEMANDS if key in saved and key not in mine]:
+                raise ValueError(
+                    f"{type(self).__name__}.load_state_dict: this is the state of another kind of "
+                    f"optimizer, with the options {', '.join(foreign)}"
+                )
+        super().load_state_dict(state_dict)
+
     def _loaded(self, parameter: DTensor, entries: Mapping[str, Any]) -> _Entries:
         tensors = {key: value for key, value in entries.items() if key != "step"}
         for key, value in tensors.items():
@@ -157,6 +167,10 @@ class AdamW(Adam):
     ) -> None:  # fmt: skip
         options = lr, betas, eps, weight_decay, amsgrad
         super().__init__(params, *options, maximize=maximize, decoupled_weight_decay=True)
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        group["decoupled_weight_decay"] = True  # As in PyTorch, also after loading Adam's state.
 
 
 class Adagrad(_Fused):

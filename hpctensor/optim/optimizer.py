@@ -175,7 +175,8 @@ class Optimizer:
         if theirs != ours:
             raise ValueError(
                 f"{name}.load_state_dict: the saved groups hold {theirs} parameters, but this "
-                f"optimizer's hold {ours}"
+                f"optimizer's hold {ours}. (A MultiheadAttention that is split by heads has two more "
+                "than one that isn't.)"
             )
         groups = [
             {**mine, **copy.deepcopy(dict(group)), "params": mine["params"]}

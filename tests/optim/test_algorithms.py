@@ -187,3 +187,14 @@ def test_clipping(mesh, order, limit):
     params[-2].grad[-1, -1] = np.nan
     with pytest.raises(RuntimeError, match="nan"):
         optim.clip_grad_norm_(params, limit, order, error_if_nonfinite=True)
+
+
+@pytest.mark.one_rank
+def test_loading_state_keeps_the_algorithm(line):
+    params = [ht.ones(3).requires_grad_()]
+    saved, adamw = optim.Adam(params, weight_decay=0.1).state_dict(), optim.AdamW(params)
+    adamw.load_state_dict(saved)
+    assert adamw.param_groups[0]["weight_decay"] == 0.1
+    assert adamw.param_groups[0]["decoupled_weight_decay"]
+    with pytest.raises(ValueError, match=r"another kind of optimizer.*betas"):
+        optim.SGD(params, momentum=0.9).load_state_dict(saved)
