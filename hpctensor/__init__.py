@@ -63,6 +63,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.ops.editing import *
     from hpctensor.ops.einsum import *
     from hpctensor.ops.elementwise import *
+    from hpctensor.ops.fitting import *
     from hpctensor.ops.formulas import *
     from hpctensor.ops.functional import *
     from hpctensor.ops.grids import *

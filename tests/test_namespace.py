@@ -1,5 +1,10 @@
 """``import hpctensor as np``: NumPy's names, its dispatch, and what a user is told about the rest."""
 
+import inspect
+import pkgutil
+import re
+import sys
+
 import numpy as np
 import pytest
 
@@ -16,6 +21,13 @@ def test_dtypes_and_constants_are_numpys_own():
     assert not set(borrowed.__all__) & set(FUNCTIONS)
     assert ht.ndarray is ht.DTensor is ht.ndarray[tuple[int], ht.dtype[ht.float64]].__origin__
     assert all(hasattr(ht, name) for name in ht.__all__)
+
+
+def test_type_checkers_are_told_of_every_family():
+    modules = [f"hpctensor.ops.{found.name}" for found in pkgutil.iter_modules(ht.ops.__path__)]
+    public = {name for name in modules if getattr(sys.modules[name], "__all__", ())}
+    told = re.findall(r"^    from (hpctensor\.ops\.\w+) import \*$", inspect.getsource(ht), re.M)
+    assert set(told) == public
 
 
 def test_a_missing_name_says_whether_it_is_numpys():
@@ -47,7 +59,7 @@ def test_numpy_dispatches_to_us(mesh):
 @pytest.mark.mpi
 def test_what_is_unsupported_says_so(mesh):
     t = ht.asarray(VALUES)
-    for call in (np.packbits, np.isnat, lambda x: np.add.reduceat(x, [0])):
+    for call in (np.packbits, np.isnat, lambda x: np.subtract.reduceat(x, [0])):
         with pytest.raises(TypeError, match="not supported on distributed tensors"):
             call(t)
     with pytest.raises(TypeError, match=r"\.astype"):

@@ -186,6 +186,12 @@ class DTensor(ArrayMethods, GradientMethods):
         """Return the global value as nested lists. Collective."""
         return self.numpy().tolist()
 
+    def tobytes(self, order: str = "C") -> bytes:
+        """Return the bytes of the global value. Collective."""
+        turned = order == "A" and self.flags.f_contiguous
+        data: bytes = self.numpy().tobytes("F" if turned else order)
+        return data
+
     def item(self, *index: Any) -> Any:
         """Return one element as a Python scalar. Collective, unless the tensor is replicated."""
         if index:

@@ -18,7 +18,9 @@ __all__ = [
     "ascontiguousarray",
     "asfortranarray",
     "from_dlpack",
+    "isfortran",
     "may_share_memory",
+    "require",
     "shares_memory",
 ]
 
@@ -66,6 +68,31 @@ def asfortranarray(a: Any, dtype: Any = None) -> Any:
     """Return an F-ordered tensor with at least one dim, copying if need be. Nothing communicates."""
     x = asarray(a, dtype, "F")
     return x if x.ndim else x[None]
+
+
+def isfortran(a: Any) -> bool:
+    """Tell whether a tensor is F-ordered and not also C-ordered. Nothing communicates."""
+    return bool(a.flags.f_contiguous and not a.flags.c_contiguous)
+
+
+#: The flag that each spelling of a requirement asks for. Every tensor is aligned, and no subclass.
+_REQUIRED = {
+    **dict.fromkeys(("C", "C_CONTIGUOUS", "CONTIGUOUS"), "C"),
+    **dict.fromkeys(("F", "F_CONTIGUOUS", "FORTRAN"), "F"),
+    **dict.fromkeys(("W", "WRITEABLE"), "W"),
+    **dict.fromkeys(("O", "OWNDATA"), "O"),
+    **dict.fromkeys(("A", "ALIGNED", "E", "ENSUREARRAY"), ""),
+}
+
+
+def require(a: Any, dtype: Any = None, requirements: Any = None) -> DTensor:
+    """Return a tensor with some flags, copying if need be. Nothing communicates."""
+    flags = {_REQUIRED[name.upper()] for name in requirements or ()} - {""}
+    if flags >= {"C", "F"}:
+        raise ValueError("require: a tensor can't be asked to have both C and F order")
+    order = "F" if "F" in flags else "C" if "C" in flags else "A"
+    x = asarray(a, dtype, order if order in flags else None)
+    return x if all(x.flags[flag] for flag in flags) else x.copy(order)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> DTensor:

@@ -163,6 +163,10 @@ class Ufunc:
         """Fold dims with the operator, by default the first. It takes NumPy's arguments."""
         return SPECIALS["ufunc.reduce"](self, array, *args, **options)
 
+    def reduceat(self, array: Any, indices: Any, *args: Any, **options: Any) -> Any:
+        """Fold the segments between indices. It takes NumPy's arguments."""
+        return SPECIALS["ufunc.reduceat"](self, array, indices, *args, **options)
+
     def outer(self, a: Any, b: Any, /, **options: Any) -> Any:
         """Apply the operator to every pair of an element of ``a`` and one of ``b``."""
         return SPECIALS["ufunc.outer"](self, a, b, **options)

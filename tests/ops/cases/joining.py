@@ -14,6 +14,8 @@ CASES = [
     case("xp.split(a, [5, 2]), xp.hsplit(a, np.array([3])), xp.split(a, b)", LINE, [1, 4]),
     case("xp.fliplr(a), xp.flipud(a), [xp.rot90(a, k, (2, 0)) for k in range(-1, 3)], xp.rollaxis(a, 2), xp.rollaxis(a, 0, 3), xp.rollaxis(a, 0, -1)", CUBE),
     case("xp.ascontiguousarray(a.T).strides, xp.asfortranarray(a).strides, xp.asfortranarray(a, 'f4'), xp.ascontiguousarray(a) is a, xp.asanyarray(a) is a, xp.ascontiguousarray(a[0, 0])", A),
+    case("xp.isfortran(a), xp.isfortran(a.T), xp.require(a, None, 'CAW') is a, xp.require(a, 'f4', ['F']).strides, xp.require(a[::2], requirements='O').flags.owndata, xp.require(a.T, float).strides", A),
+    case("xp.require(a, None, 'CF')", A, raises=ValueError),
     case("xp.roll(a, 3) + xp.roll(a, -3), xp.roll(a, 0), xp.roll(a, (1, 11)), xp.roll(a[::-2], np.int8(1)), xp.roll(a[:0], 2), xp.roll(a[1], 1)", np.arange(5) ** 2),
     case("xp.roll(a, 4), xp.roll(a, (1, -1), (0, 1)), xp.roll(a.T, 7, (0, 1, -1)), xp.roll(a.T, 1, 0).strides, put(xp.roll(a, 0, 0), 0, 1)", A, exact=True),
     case("xp.tile(a, 3), xp.tile(a, (2, 5, 1)), xp.tile(a, (0, 2)), xp.tile(a[0, 0], 3), xp.tile(a[0, 0], ()), xp.resize(a, (4, 5)), xp.resize(a, 4), xp.resize(a[:0], (2, 2)), xp.resize(a, ())", B),

@@ -13,7 +13,7 @@ CASES = [
     case("xp.swapaxes(a, 0, -1), xp.moveaxis(a, 0, 2), xp.flip(a), xp.flip(a, 1), xp.expand_dims(a, (0, 2))", CUBE),
     case("xp.squeeze(a), a.squeeze(0), xp.squeeze(a[:, :1])", floats(1, 5, 1)),
     case("xp.broadcast_to(a, (2, 3, 4)), xp.broadcast_arrays(a, b)", floats(3, 1), floats(4)),
-    case("xp.shape(a), xp.ndim(a), xp.size(a), xp.size(a, 1), len(a), a.nbytes, a.tolist(), a.item(5), list(a)", A),
+    case("xp.shape(a), xp.ndim(a), xp.size(a), xp.size(a, 1), len(a), a.nbytes, a.tolist(), a.tobytes().hex(), a.T.tobytes('A').hex(), a.item(5), list(a)", A),
     case("a.reshape(-1), a.reshape(4, 6), xp.reshape(a, (2, 3, 2, 2)), a.reshape(3, 1, 8), a.reshape(8, 3, order='F')", A),
     case("xp.ravel(a), a.ravel('F'), a.T.ravel('K'), a.flatten(), a.reshape(4, 6), a[:, 1:].reshape(4, -1)", CUBE),
     case("a.reshape(3, 0, 2), a.ravel()", floats(0, 4)),

@@ -1,0 +1,11 @@
+from tests.support.cases import case, floats
+
+X, Y = floats(9), floats(9, 2)
+
+CASES = [
+    case("xp.polyfit(a, b, 2), xp.polyfit([0, 1, 2], [1, 3, 4], 1)", X, Y[:, 0]),
+    case("xp.polyfit(a, b, 1, w=c, cov=True)", X, Y, floats(9, low=0.5)),
+    case("xp.polyfit(a, b, 1, full=True)[:2], xp.polyfit(a, b, 0, cov='unscaled')", X, Y[:, 1]),
+    case("xp.polyfit(a, b[1:], 1)", X, Y, raises=TypeError),
+    case("xp.polyfit(a, a, -1)", X, raises=ValueError),
+]  # fmt: skip
