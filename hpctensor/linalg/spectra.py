@@ -189,9 +189,10 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNS
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[DTensor, DTensor, DTensor, DTensor]:
     """Return the least-squares solution, the residuals, the rank and the singular values.
+    It communicates as :func:`svd` does, and sums one small product.
 
-    It communicates as :func:`svd` does, and sums one small product. The shape of the residuals
-    depends on the rank, so under ``jit`` only a matrix with no more rows than columns works.
+    The shape of the residuals depends on the rank, so under ``jit`` only a matrix with no more rows
+    than columns works.
     """
     (a, b), dtype = in_double("lstsq", *as_tensors(a, b))
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):

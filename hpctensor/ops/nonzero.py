@@ -51,9 +51,9 @@ def coordinates(flat: Any, shape: Sequence[int]) -> tuple[Any, ...]:
 
 
 def flatnonzero(a: Any) -> DTensor:
-    """Return the row-major positions of the elements that are not zero.
+    """Return the row-major positions of the elements that are not zero. Ranks exchange their counts.
 
-    Ranks exchange their counts, and a one-byte mask if dims after the first are sharded.
+    They also exchange a one-byte mask if dims after the first are sharded.
     """
     x = as_tensor(a)
     x._require_values("finding the elements that a mask selects")

@@ -1,4 +1,7 @@
-"""Reshaping: a view where no element changes rank, and otherwise a copy tied to its base."""
+"""Reshaping: a view where no element changes rank, and otherwise a copy tied to its base.
+
+That copy takes one transfer, of the elements that change rank.
+"""
 
 import math
 from collections.abc import Callable

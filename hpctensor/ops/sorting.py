@@ -203,7 +203,7 @@ def sort(
     stable: bool | None = None,
     descending: bool = False,
 ) -> DTensor:
-    """Return a sorted copy, with balanced ranges and NaN as the largest value.
+    """Return a sorted copy, balanced and with NaN last. A sharded dim takes one or two all-to-alls.
 
     Along a sharded dim it takes one all-to-all, after O(log n) small collectives that find the cuts.
     If another dim has enough lines for all ranks, it takes an all-to-all there and one back.

@@ -13,13 +13,14 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.ops.ufunc import deliver, output
 from hpctensor.random import samplers
-from hpctensor.random.picks import Picks
+from hpctensor.random.laws import Laws
 from hpctensor.random.source import home, parameter
 from hpctensor.random.stream import Sampler
 
 
-class Generator(Picks):
+class Generator(Laws):
     """A source of random tensors, which are the same for any layout and any number of ranks.
+    Its methods communicate as the functions of the same names do.
 
     Every rank must make the same calls, and each call is one draw. ``size=None`` gives a scalar, or
     the shape that the parameters broadcast to. ``mesh`` and ``placements`` are as for ``zeros``; by
@@ -40,19 +41,6 @@ class Generator(Picks):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(Philox4x32-10)"
-
-    def _sample(
-        self,
-        sampler: Sampler,
-        given: tuple[Any, ...],
-        size: Any,
-        mesh: Any,
-        placements: Any,
-        dtype: Any = float,
-    ) -> DTensor:
-        mesh = home(mesh, placements, *given)
-        values = tuple(parameter(value, float, mesh) for value in given)
-        return self._draw(sampler, values, size, dtype, mesh, placements)
 
     def _standard(
         self,
@@ -112,6 +100,23 @@ class Generator(Picks):
         """Return exponential values with mean 1, whatever the ``method``. Nothing communicates."""
         name, sampler = "standard_exponential", samplers.EXPONENTIAL
         return self._standard(name, sampler, (1.0,), size, dtype, out, mesh, placements)
+
+    def standard_gamma(
+        self,
+        shape: Any,
+        size: Any = None,
+        dtype: Any = float,
+        out: Any = None,
+        *,
+        mesh: Any = None,
+        placements: Any = None,
+    ) -> DTensor:
+        """Return gamma-distributed values with scale 1. Only array parameters communicate."""
+        mesh = home(mesh, placements, shape, out)
+        given = parameter(shape, float, mesh), 1.0
+        return self._standard(
+            "standard_gamma", samplers.GAMMA, given, size, dtype, out, mesh, placements
+        )
 
     def uniform(
         self,

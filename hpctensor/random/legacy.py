@@ -9,14 +9,14 @@ from hpctensor.random.source import Source
 
 
 class RandomState(Generator):
-    """A generator that also has the methods of NumPy's ``RandomState``."""
+    """A generator that also has the methods of NumPy's ``RandomState``. Collective only without a seed."""
 
     def seed(self, seed: Any = None) -> None:
         """Start again from a seed. Without one, the default mesh agrees on a fresh key."""
         self._seed(seed)
 
     def get_state(self) -> dict[str, Any]:
-        """Return the state, a dict of plain values."""
+        """Return the state, a dict of plain values. Collective only if there is no key yet."""
         return self.state
 
     def set_state(self, state: Mapping[str, Any]) -> None:

@@ -44,6 +44,10 @@ def _until_accepted(bits: Bits, attempt: Callable[..., tuple[Array, Array]], *va
     return result
 
 
+def _positive(name: str) -> Callable[[Any], None]:
+    return lambda value: _require(~np.less_equal(value, 0), f"{name} <= 0")
+
+
 def _affine(values: Array, loc: Any, scale: Any) -> Array:
     values *= scale
     values += loc
@@ -115,6 +119,43 @@ def _beta(bits: Bits, a: Any, b: Any) -> Array:
 
     (g, e), (h, f) = _gamma_parts(bits, a, 0, 2), _gamma_parts(bits, b, 1, 2)
     return expit(np.log(g / h) + (e - f))
+
+
+def _weibull(bits: Bits, a: Any) -> Array:
+    """``(-log(u)) ** (1 / a)``, and 0 where ``a`` is."""
+    with np.errstate(divide="ignore", over="ignore"):
+        return np.where(a == 0, 0, np.exp(np.log(_exponential(bits, 1.0)) / a))
+
+
+def _logistic(bits: Bits, loc: Any, scale: Any) -> Array:
+    """The quantile of u."""
+    u = bits.lane(0)
+    return _affine(np.log(u / (1 - u)), loc, scale)
+
+
+def _student(bits: Bits, df: Any) -> Array:
+    """A normal from lane 0, over the root of a gamma from the later lanes, scaled to mean 1."""
+    g, e = _gamma_parts(bits, df / 2, 1, 1)
+    return _normal(bits) * np.sqrt(df / 2 / g) * np.exp(-e / 2)
+
+
+def _triangular(bits: Bits, left: Any, mode: Any, right: Any) -> Array:
+    """The quantile of u."""
+    u, width = bits.lane(0), right - left
+    rising, falling = np.sqrt(u * width * (mode - left)), np.sqrt((1 - u) * width * (right - mode))
+    return np.where(u * width <= mode - left, left + rising, right - falling)
+
+
+def _check_triangular(left: Any, mode: Any, right: Any) -> None:
+    wrong = np.greater(left, mode) | np.greater(mode, right) | np.equal(left, right)
+    _require(~wrong, "left > mode, mode > right or left == right")
+
+
+def _geometric(bits: Bits, p: Any) -> Array:
+    """``ceil(log(u) / log(1 - p))``, kept within the positive integers."""
+    with np.errstate(divide="ignore", over="ignore"):
+        trials = np.ceil(np.log(bits.lane(0)) / np.log1p(-p))
+    return np.clip(trials, 1, _LARGEST_MEAN).astype(np.int64)
 
 
 def _counts(bits: Bits, mean: Any, small: Any, large: Any, *values: Any) -> Array:
@@ -244,10 +285,20 @@ LOGNORMAL = Sampler(lambda *args: np.exp(NORMAL.sample(*args)), _not_negative("s
 EXPONENTIAL = Sampler(_exponential, _not_negative("scale"))
 LAPLACE = Sampler(_laplace, _not_negative("scale"))
 GAMMA = Sampler(_gamma, _check_gamma)
-CHISQUARE = Sampler(
-    lambda bits, df: _gamma(bits, df / 2, 2.0),
-    lambda df: _require(~np.less_equal(df, 0), "df <= 0"),
+CHISQUARE = Sampler(lambda bits, df: _gamma(bits, df / 2, 2.0), _positive("df"))
+RAYLEIGH = Sampler(
+    lambda bits, scale: np.sqrt(_exponential(bits, 2.0)) * scale, _not_negative("scale")
 )
+WEIBULL = Sampler(_weibull, _not_negative("a"))
+PARETO = Sampler(lambda bits, a: np.expm1(_exponential(bits, 1.0) / a), _positive("a"))
+GUMBEL = Sampler(
+    lambda bits, loc, scale: loc - np.log(_exponential(bits, 1.0)) * scale, _not_negative("scale")
+)
+LOGISTIC = Sampler(_logistic, _not_negative("scale"))
+CAUCHY = Sampler(lambda bits: np.tan(np.pi * (bits.lane(0) - 0.5)))
+T = Sampler(_student, _positive("df"))
+TRIANGULAR = Sampler(_triangular, _check_triangular)
+GEOMETRIC = Sampler(_geometric, lambda p: _require((p > 0) & (p <= 1), "p <= 0, p > 1 or p is NaN"))
 BETA = Sampler(_beta, lambda a, b: _require(~np.less_equal(np.fmin(a, b), 0), "a <= 0 or b <= 0"))
 POISSON = Sampler(
     _poisson,

@@ -16,6 +16,11 @@ ROWS = [
     ("EXPONENTIAL", (3.0,), "expon", (0, 3)), ("LAPLACE", (1.0, 2.0), "laplace", (1, 2)),
     ("CHISQUARE", (3.0,), "chi2", (3,)), ("INTEGERS", (2, 9, True), "randint", (2, 10)),
     ("INTEGERS", (0, 3 << 62, False), "uniform", (0, 3.0 * 2**62)),
+    ("RAYLEIGH", (2.0,), "rayleigh", (0, 2)), ("WEIBULL", (1.5,), "weibull_min", (1.5,)),
+    ("PARETO", (3.0,), "lomax", (3,)), ("GUMBEL", (1.0, 2.0), "gumbel_r", (1, 2)),
+    ("LOGISTIC", (1.0, 2.0), "logistic", (1, 2)), ("CAUCHY", (), "cauchy", ()),
+    ("T", (0.7,), "t", (0.7,)), ("T", (5.0,), "t", (5,)), ("GEOMETRIC", (0.3,), "geom", (0.3,)),
+    ("TRIANGULAR", (-1.0, 0.0, 3.0), "triang", (0.25, -1, 4)),
     *[("GAMMA", (a, 2.0), "gamma", (a, 0, 2)) for a in (0.05, 1.0, 7.5, 1e12)],
     *[("BETA", ab, "beta", ab) for ab in ((0.02, 0.5), (2.0, 5.0))],
     *[("POISSON", (lam,), "poisson", (lam,)) for lam in (0.3, 9.9, 10.0, 150.0, 1e4)],
@@ -42,6 +47,7 @@ def test_the_distribution_function_is_met(name, parameters, law, args):
 def test_degenerate_parameters():
     for name, parameters, value in [
         ("GAMMA", (0.0, 1.0), 0), ("GAMMA", (np.nan, 1.0), np.nan), ("GAMMA", (np.inf, 1.0), np.inf),
+        ("WEIBULL", (0.0,), 0), ("GEOMETRIC", (1.0,), 1),
         ("POISSON", (0.0,), 0), ("BINOMIAL", (0, 0.5), 0), ("BINOMIAL", (7, 1.0), 7),
     ]:  # fmt: skip
         np.testing.assert_array_equal(sample(name, *parameters), value)

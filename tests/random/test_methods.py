@@ -16,6 +16,8 @@ A = np.linspace(0.2, 30, 30).reshape(5, 6)
 #: ``r`` is a generator, ``old`` the module, and ``a`` is ``A``.
 CALLS = [
     "r.random((5, 6)), r.random(), r.random(0), r.random(out=a), r.standard_normal(7, 'f4')",
+    "r.rayleigh(a), r.weibull(a), r.pareto(a), r.gumbel(a), r.logistic(0, a), r.standard_cauchy((5, 3))",
+    "r.standard_t(a), r.standard_gamma(a), r.triangular(-a, 0, a + 1), r.geometric(1 / (1 + a))",
     "r.uniform(-a, a[0]), r.normal(a[:, :1], 2, (2, 5, 3)), r.lognormal(0, a / 30), r.laplace(a)",
     "r.exponential(a), r.standard_exponential((3, 2), 'f4'), r.normal([1, 2]), r.normal(a[0, 0])",
     "r.gamma(a, 2), r.beta(a, a[::-1]), r.chisquare(a), r.poisson(a), r.binomial(50, a / 30)",
@@ -32,6 +34,8 @@ REFUSED = [
     "r.random(-1)", "r.random(2.5)", "r.random(2, int)", "r.random(3, out=a)", "r.normal(0, -1)",
     "r.random(dtype='f4', out=a)", "r.normal(0, 29.9 - a)", "r.normal(a, size=6)", "r.normal(1j)",
     "r.uniform(0, np.inf)", "r.uniform(1, 0)", "r.gamma(-1)", "r.beta(1, 0)", "r.chisquare(0)",
+    "r.rayleigh(-1)", "r.weibull(-1)", "r.pareto(0)", "r.standard_t(0)", "r.geometric(a)",
+    "r.triangular(0, a, 1)", "r.triangular(1, 1, 1)", "r.gumbel(0, -1)", "r.standard_gamma(-1)",
     "r.poisson(np.nan)", "r.poisson(1e19)", "r.binomial(-1, 0.5)", "r.binomial(3, a)",
     "r.binomial(a, 0.5)", "r.integers(0)", "r.integers(257, dtype='u1')", "r.integers(2**64)",
     "r.integers(-1, 3, dtype='u8')", "r.integers(3, dtype=float)", "r.integers(a.astype(int))",
