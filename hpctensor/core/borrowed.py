@@ -1,4 +1,4 @@
-"""Names that are NumPy's own objects, because they never touch a tensor's values.
+"""NumPy's own objects, which reach a tensor's values only through its operators.
 
 They stay out of the table of functions: NumPy's dispatch must not lead back to NumPy.
 """
@@ -9,9 +9,9 @@ from numpy import (  # noqa: I001
     errstate, euler_gamma, exceptions, float16, float32, float64, floating, format_float_positional,
     format_float_scientific, generic, get_printoptions, geterr, half, index_exp, inexact, inf, int8,
     int16, int32, int64, int_, intc, integer, intp, isdtype, issubdtype, iterable, long, longdouble,
-    longlong, nan, ndindex, newaxis, number, pi, printoptions, promote_types, s_, set_printoptions,
-    seterr, short, signedinteger, single, typecodes, ubyte, uint, uint8, uint16, uint32, uint64,
-    uintc, uintp, ulong, ulonglong, unsignedinteger, ushort,
+    longlong, nan, ndindex, newaxis, number, pi, poly1d, polynomial, printoptions, promote_types,
+    s_, set_printoptions, seterr, short, signedinteger, single, typecodes, ubyte, uint, uint8,
+    uint16, uint32, uint64, uintc, uintp, ulong, ulonglong, unsignedinteger, ushort,
 )  # fmt: skip
 
 __all__ = [
@@ -21,8 +21,8 @@ __all__ = [
     "float64", "floating", "format_float_positional", "format_float_scientific", "generic",
     "get_printoptions", "geterr", "half", "index_exp", "inexact", "inf", "int8", "int16", "int32",
     "int64", "int_", "intc", "integer", "intp", "isdtype", "issubdtype", "iterable", "long",
-    "longdouble", "longlong", "nan", "ndindex", "newaxis", "number", "pi", "printoptions",
-    "promote_types", "s_", "set_printoptions", "seterr", "short", "signedinteger", "single",
-    "typecodes", "ubyte", "uint", "uint8", "uint16", "uint32", "uint64", "uintc", "uintp", "ulong",
-    "ulonglong", "unsignedinteger", "ushort",
+    "longdouble", "longlong", "nan", "ndindex", "newaxis", "number", "pi", "poly1d", "polynomial",
+    "printoptions", "promote_types", "s_", "set_printoptions", "seterr", "short", "signedinteger",
+    "single", "typecodes", "ubyte", "uint", "uint8", "uint16", "uint32", "uint64", "uintc", "uintp",
+    "ulong", "ulonglong", "unsignedinteger", "ushort",
 ]  # fmt: skip

@@ -114,7 +114,12 @@ class ArrayMethods:
         )
 
     def astype(
-        self, dtype: "DTypeLike", order: str = "K", casting: str = "unsafe", *, copy: bool = True
+        self,
+        dtype: "DTypeLike",
+        order: str = "K",
+        casting: str = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
     ) -> Self:
         """Return the values as another dtype. Nothing communicates."""
         result: Self = SPECIALS["astype"](self, dtype, order, casting, copy)

@@ -346,6 +346,10 @@ class Scalar(DTensor):
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self.item()) if ndigits is None else self.round(ndigits)
 
+    def is_integer(self) -> bool:
+        """Tell whether the value is a whole number."""
+        return float(self.item()).is_integer()
+
     def __trunc__(self) -> int:
         return int(self)
 

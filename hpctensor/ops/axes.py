@@ -93,13 +93,13 @@ def flip(m: Any, axis: Any = None) -> Any:
     return x[tuple(slice(None, None, -1 if dim in dims else 1) for dim in range(x.ndim))]
 
 
-def broadcast_to(array: Any, shape: Any) -> DTensor:
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> DTensor:
     """Return a read-only view that repeats a tensor to fill a shape."""
     x = as_tensor(array)
     return read_only(select(x, Selection.broadcast(x.shape, as_shape(shape))))
 
 
-def broadcast_arrays(*args: Any) -> tuple[DTensor, ...]:
+def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[DTensor, ...]:
     """Return views of tensors that all have their common shape."""
     tensors = as_tensors(*args)
     common = broadcast_shape([x.shape for x in tensors])

@@ -72,7 +72,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> D
     return tensor if device in (None, tensor.mesh) else tensor.reshard(mesh=device)
 
 
-def copy(a: Any, order: str = "K") -> DTensor:
+def copy(a: Any, order: str = "K", subok: bool = False) -> DTensor:
     """Return a copy with the same spec. Nothing communicates."""
     result: DTensor = FUNCTIONS["array"](a, order=order)
     return result

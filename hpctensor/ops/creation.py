@@ -318,6 +318,7 @@ def array(
     *,
     copy: bool | None = True,
     order: str | None = "K",
+    subok: bool = False,
     ndmin: int = 0,
     device: Any = None,
     mesh: Any = None,

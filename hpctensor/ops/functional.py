@@ -16,6 +16,7 @@ from hpctensor.core.overrides import without_gradient
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.layout.split import Shape
+from hpctensor.ops.axes import expand_dims
 from hpctensor.ops.creation import zeros_like
 from hpctensor.ops.elementwise import logical_or
 from hpctensor.ops.user_function import agreed, protected
@@ -23,7 +24,22 @@ from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_rule
 from hpctensor_kernels import Array
 
-__all__ = ["apply_along_axis", "piecewise", "vectorize"]
+__all__ = ["apply_along_axis", "apply_over_axes", "piecewise", "vectorize"]
+
+
+def apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> DTensor:
+    """Call ``func(x, axis)`` for each axis in turn, keeping the dims. Only that function communicates."""
+    x = as_tensor(a)
+    for axis in axes if np.ndim(axes) else (axes,):
+        dim = normalize_axis_index(axis, x.ndim)
+        result = as_tensor(func(x, dim), x.mesh)
+        if result.ndim not in (x.ndim, x.ndim - 1):
+            raise ValueError(
+                f"apply_over_axes: the function made shape {result.shape} of shape {x.shape}, but "
+                "may drop only one dim"
+            )
+        x = result if result.ndim == x.ndim else expand_dims(result, dim)
+    return x
 
 
 def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> DTensor:

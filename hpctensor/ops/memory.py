@@ -1,23 +1,27 @@
 """How tensors lie in memory: shared elements, views as another dtype, and DLPack."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from hpctensor.comm.collectives import Team
-from hpctensor.core.operands import as_tensors, mesh_of, replicated
+from hpctensor.core.operands import as_tensors, first_symbolic, mesh_of, replicated
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import Alias, alias, viewable
 from hpctensor.layout.spec import as_dtype
 from hpctensor.ops.creation import asarray
+from hpctensor.ops.elementwise import isfinite
 
 __all__ = [
     "asanyarray",
+    "asarray_chkfinite",
     "ascontiguousarray",
     "asfortranarray",
     "from_dlpack",
+    "fromiter",
     "isfortran",
     "may_share_memory",
     "require",
@@ -56,6 +60,24 @@ def may_share_memory(a: Any, b: Any, /, max_work: int | None = None) -> bool:
 def asanyarray(a: Any, dtype: Any = None, order: str | None = None, **options: Any) -> DTensor:
     """Do what :func:`asarray` does, which communicates only if asked for another layout."""
     return asarray(a, dtype, order, **options)
+
+
+def asarray_chkfinite(a: Any, dtype: Any = None, order: str | None = None) -> DTensor:
+    """Do what :func:`asarray` does, and refuse NaN and infinities. It takes one all-reduce."""
+    x = asarray(a, dtype, order)
+    if not isfinite(x).all():
+        raise ValueError("asarray_chkfinite: the array must not contain infs or NaNs")
+    return x
+
+
+def fromiter(iter: Any, dtype: Any, count: int = -1, **options: Any) -> DTensor:
+    """Make a tensor of an iterable, which every rank reads whole. Only that may communicate."""
+    items = list(iter if count < 0 else islice(iter, count))
+    if len(items) < count:
+        raise ValueError(f"fromiter: the iterable has only {len(items)} of {count} items")
+    # NumPy would read tensors as plain numbers, without their history.
+    plain = first_symbolic(items) is None
+    return asarray(np.fromiter(items, dtype) if plain else items, dtype, **options)
 
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:

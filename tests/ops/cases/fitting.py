@@ -6,6 +6,7 @@ CASES = [
     case("xp.polyfit(a, b, 2), xp.polyfit([0, 1, 2], [1, 3, 4], 1)", X, Y[:, 0]),
     case("xp.polyfit(a, b, 1, w=c, cov=True)", X, Y, floats(9, low=0.5)),
     case("xp.polyfit(a, b, 1, full=True)[:2], xp.polyfit(a, b, 0, cov='unscaled')", X, Y[:, 1]),
+    case("xp.poly1d([1, 2, 3])(a), xp.polynomial.legendre.legval(a, [1, 2, 3])", X),
     case("xp.polyfit(a, b[1:], 1)", X, Y, raises=TypeError),
     case("xp.polyfit(a, a, -1)", X, raises=ValueError),
 ]  # fmt: skip

@@ -1,5 +1,3 @@
-import numpy as np
-
 from tests.support.cases import bools, case, floats, ints
 
 CASES = [
