@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import add
@@ -13,7 +13,7 @@ from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.comm.moves import mover
 from hpctensor.comm.source import Line
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.captures import tensors_reached
+from hpctensor.core.captures import Path, tensors_reached
 from hpctensor.core.dispatch import mutate, settle
 from hpctensor.core.distribute import print0
 from hpctensor.core.state import tracing
@@ -167,6 +167,15 @@ class _Explainer(Tracer):
             self.stale |= tensor._buffer.stale
         return super().adopt(tensor)
 
+    def rebind(self, reached: list[tuple[Path, Any]]) -> None:
+        """Put carried tensors in the real ones' places, since a layer reads its weights' specs."""
+        if self._target is not None:
+            for path, x in reached:
+                if path.links and isinstance(x, DTensor) and not isinstance(x.mesh, SimulatedMesh):
+                    # What a tuple or a frozen object holds is carried when an operator reads it.
+                    with tracing(None), suppress(TypeError, AttributeError):
+                        path.set(self._carry(x, self._target))
+
     def _carry(self, real: DTensor, mesh: ProcessMesh) -> DTensor:
         if id(real) not in self._carried:
             view = real._view
@@ -290,6 +299,7 @@ def explain(
     with tracing(tracer), home if isinstance(home, SimulatedMesh) or target else nullcontext():
         args, kwargs = map_leaves(tracer.argument, (args, kwargs))
         try:
+            tracer.rebind(reached)
             function(*args, **kwargs)
             tracer.stopped = None
         except TraceError:

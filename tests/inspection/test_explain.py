@@ -99,6 +99,17 @@ def test_a_simulated_rank_does_what_the_real_one_does(mesh):
 
 
 @pytest.mark.one_rank
+def test_a_sharded_model_on_a_larger_mesh(line):
+    model = ht.nn.Sequential(ht.nn.Linear(4, 6), ht.nn.GELU(), ht.nn.Linear(6, 4))
+    plan = {"0": ht.parallel.ColwiseParallel(0), "2": ht.parallel.RowwiseParallel(0)}
+    before = list(ht.shard_layer(model, line, plan).parameters())
+    x = ht.ones((5, 4), np.float32, placements=[ht.Replicate()])
+    found = ht.explain(model, x, mesh=3, show=False)
+    assert [event.kind for stage in found.stages for event in stage.transfers] == ["all_reduce"]
+    assert all(now is old for now, old in zip(model.parameters(), before, strict=True))
+
+
+@pytest.mark.one_rank
 def test_nothing_changes_and_a_need_for_values_is_reported(line, capsys):
     state, rng = {"u": ht.zeros(4)}, ht.random.default_rng(1)
     before = state["u"], rng.state
