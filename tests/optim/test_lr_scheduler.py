@@ -91,3 +91,9 @@ def test_wrong_uses(line):
             call()
     with pytest.raises(TypeError, match="needs an Optimizer"):
         m.StepLR([], 1)
+
+
+def test_a_step_under_jit_is_refused(line):
+    schedule = lr_scheduler.StepLR(ht.optim.SGD([ht.ones(2)]), 1)
+    with pytest.raises(RuntimeError, match="a schedule's step is not possible"):
+        ht.jit(lambda: schedule.step())()
