@@ -31,7 +31,7 @@ setup(
         "hdf5": ["h5py>=3.10"],
         "zarr": ["zarr>=3"],
         "safetensors": ["safetensors>=0.4"],
-        "gpt2": ["safetensors>=0.4", "huggingface-hub>=0.25", "tokenizers>=0.20"],
+        "gpt2": ["safetensors>=0.4", "huggingface-hub>=0.25", "tokenizers>=0.20,<1"],
         "test": [
             "pytest>=8",
             "pytest-mpi>=0.6",
