@@ -5,6 +5,7 @@ one that has can't launch Open MPI's mpirun.
 """
 
 import faulthandler
+import gc
 import io
 import os
 import time
@@ -68,6 +69,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
+    gc.freeze()  # Memory tests collect often, and PyTorch's objects make each collection slow.
     faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=_stderr)
     try:
         return (yield)

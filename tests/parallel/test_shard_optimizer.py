@@ -181,8 +181,9 @@ def memory(stage, width=256, depth=6):
 @pytest.mark.mpi(min_size=2)
 def test_stage_3_divides_memory_by_the_ranks(line):
     held, peak = memory(3)
-    assert held <= 3 / line.size + 0.1  # The parameters and two moments, and Python's objects.
-    assert peak <= 4 / line.size + 0.5  # With the gradients, and three whole layers.
+    objects = 0.1  # What Python's own objects take beside so small a model.
+    assert held <= 3 / line.size + objects  # The parameters and two moments.
+    assert peak <= 4 / line.size + 0.5 + objects  # With the gradients, and three whole layers.
 
 
 @pytest.mark.one_rank

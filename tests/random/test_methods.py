@@ -29,6 +29,7 @@ CALLS = [
     "r.multivariate_normal(a[0, :2], np.diag([1, 4]), 5), r.spawn(1)[0].random(2), r.choice([1, 2])",
     "old.seed(1), old.rand(3, 2), old.randn(5), old.randint(5, size=4), old.random_sample(3)",
     "old.set_state(old.get_state()), old.RandomState(4).randn(2, 2), old.default_rng(4).random(2)",
+    "old.default_rng(old.SeedSequence(4)).random(2)",
 ]  # fmt: skip
 REFUSED = [
     "r.random(-1)", "r.random(2.5)", "r.random(2, int)", "r.random(3, out=a)", "r.normal(0, -1)",
