@@ -29,6 +29,7 @@ VALUES = {
     "flatten of uneven shards": (lambda: rows(np.arange(12).reshape(6, 2)).reshape(-1), list(range(12))),
     "halo wider than a shard": (lambda: sum(ht.roll(ht.arange(5) ** 2, k) for k in (3, -3)),
                                 [13, 25, 16, 1, 5]),
+    "depends on rank count": (lambda: ht.median(rows(np.arange(1.0, 21).reshape(10, 2)), axis=0), [10.0, 11]),
     "shifted slices": (lambda: (x := ht.arange(7) ** 2)[1:] - x[:-1], [1, 3, 5, 7, 9, 11]),
 }  # fmt: skip
 
@@ -80,6 +81,18 @@ def test_nan_is_not_lost_between_ranks(line):
 def test_nested_uneven_shards(line, target):
     mesh = ht.init_mesh((2, -1) if line.size % 2 == 0 else (1, -1))
     assert_matches(ht.shard_tensor(np.arange(5), mesh, [S0, S0]).reshard(target), np.arange(5))
+
+
+def test_scan_across_shards(line):
+    mesh = ht.init_mesh((2, -1) if line.size % 2 == 0 else (1, -1))
+    x = ht.ones((2, 6), np.int32, mesh=mesh, placements=[S0, S1])
+    assert_matches(ht.cumsum(x, axis=1), np.array([range(1, 7)] * 2))
+
+
+def test_mask_order(line):
+    array = np.sin(np.arange(35.0)).reshape(7, 5)
+    x = columns(array)
+    assert_matches(x[x > 0], array[array > 0], exact=True)
 
 
 def test_write_through_a_view(line):
