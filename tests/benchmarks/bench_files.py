@@ -8,7 +8,6 @@ import gc
 import re
 import shutil
 import tempfile
-import time
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import numpy as np
 
 import hpctensor as ht
 from hpctensor_kernels.cpu.pool import POOL
-from tests.benchmarks.harness import COMM, row
+from tests.benchmarks.harness import COMM, alone, row
 
 SHAPE = (16384, 8192)
 SHARE = 8 * SHAPE[0] * SHAPE[1] // COMM.size
@@ -64,19 +63,6 @@ def check_memory(dim, path):
     )
     assert peak < MEMORY_TARGET * SHARE
     return t
-
-
-def alone(work):
-    def serial():
-        if COMM.rank == 0:
-            work()
-        # A rank that spins in MPI would slow the one that works.
-        done = COMM.Ibarrier()
-        while not done.Test():
-            if COMM.rank:
-                time.sleep(1e-3)
-
-    return serial
 
 
 def saving(dim):

@@ -1,11 +1,9 @@
 """The distributed sort, against NumPy's vectorised one on a single core."""
 
-import time
-
 import numpy as np
 
 import hpctensor as ht
-from tests.benchmarks.harness import COMM, row
+from tests.benchmarks.harness import alone, row
 
 
 @row("sort of 16M float64", "serial NumPy, the other rank asleep", 0.8)
@@ -15,13 +13,4 @@ def sort():
     ordered = ht.sort(x)
     assert np.array_equal(ordered.local, np.sort(values)[ordered.local_slices])
 
-    def serial():
-        if COMM.rank == 0:
-            np.sort(values)
-        # A rank that spins in MPI would slow the one that works.
-        done = COMM.Ibarrier()
-        while not done.Test():
-            if COMM.rank:
-                time.sleep(1e-3)
-
-    return lambda: ht.sort(x), serial
+    return lambda: ht.sort(x), alone(lambda: np.sort(values))

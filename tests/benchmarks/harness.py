@@ -34,6 +34,21 @@ def row(work, baseline, target):
     return add
 
 
+def alone(work):
+    """Return a baseline that does serial work on rank 0 while the other rank sleeps."""
+
+    def serial():
+        if COMM.rank == 0:
+            work()
+        # A rank that spins in MPI would slow the one that works.
+        done = COMM.Ibarrier()
+        while not done.Test():
+            if COMM.rank:
+                time.sleep(1e-3)
+
+    return serial
+
+
 def seconds(function, calls):
     """Return the time of one call on the slowest rank."""
     COMM.Barrier()
