@@ -21,7 +21,7 @@ $(VENV)/.run: setup.py
 	$(PIP) --editable ".[mpich]"
 	touch $@
 
-$(VENV)/.test $(VENV)/.test-models $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
+$(addprefix $(VENV)/.,test test-models test-cuda bench lint): $(VENV)/.%: $(VENV)/.run
 	$(PIP) --editable ".[mpich,$*]"
 	touch $@
 

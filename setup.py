@@ -14,7 +14,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["hpctensor", "hpctensor.*"]), *find_packages("kernels")],
     package_dir={"hpctensor_kernels": "kernels/hpctensor_kernels"},
-    package_data={"hpctensor": ["py.typed"], "hpctensor_kernels": ["py.typed"]},
+    package_data={"hpctensor": ["py.typed"], "hpctensor_kernels": ["py.typed", "cuda/*.cu*"]},
     entry_points={"console_scripts": ["hpctensor = hpctensor.cli:main"]},
     install_requires=[
         "numpy>=2.3,<3",
@@ -27,6 +27,8 @@ setup(
     extras_require={
         # Only an extra, because an installed MPI wheel shadows a cluster's own MPI.
         "mpich": ["mpich>=4.3"],
+        "cuda12": ["cupy-cuda12x>=14"],
+        "cuda13": ["cupy-cuda13x>=14"],
         "plot": ["matplotlib>=3.8"],
         "hdf5": ["h5py>=3.10"],
         "zarr": ["zarr>=3"],
@@ -39,6 +41,13 @@ setup(
             "torch==2.13.0",  # An oracle and a peer. The library never imports it.
             "hpctensor[plot,hdf5,zarr,safetensors,gpt2]",
         ],
+        # Enough to compile kernels and read CuPy's signatures. None of it needs a GPU.
+        "test-cuda": [
+            "cupy-cuda13x>=14",
+            "cuda-bindings>=13,<14",
+            "cuda-toolkit[nvrtc,cudart]==13.0.*",
+        ],
+        "bench": ["jax>=0.7"],
         "test-models": ["transformers>=4.45"],
         "lint": ["ruff", "mypy", "import-linter", "build"],
     },

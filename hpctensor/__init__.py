@@ -120,7 +120,10 @@ _LAZY = (
     "nn",
     "optim",
     "parallel",
+    "paramserver",
+    "pipeline",
     "random",
+    "rpc",
     "testing",
 )
 #: Functions that load on first use, and the subpackages that they are in.

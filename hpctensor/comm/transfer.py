@@ -28,7 +28,7 @@ Pending = tuple[list[Any], list[Any], Array]
 
 
 class Transfer:
-    """Carries out a route. Ranks must start their transfers in the same order.
+    """Carries out a route. Ranks must start their transfers of one tag in the same order.
 
     ``kind`` names it in profiles, where None hides one that moves nothing between ranks. With
     ``combine``, a binary ufunc, pieces for the same place are combined in the route's order.
@@ -60,7 +60,7 @@ class Transfer:
         self.wait(self.start(source, target))
         return target
 
-    def start(self, source: Array, target: Array) -> Pending:
+    def start(self, source: Array, target: Array, tag: int = 0) -> Pending:
         """Post the messages, and copy this rank's own part. Leave both arrays alone until ``wait``."""
         requests: list[Any] = []
         staged: list[Any] = []
@@ -71,9 +71,9 @@ class Transfer:
                 piece = self._empty(piece.shape, piece.dtype)
                 staged.append((index, piece))
             if piece.nbytes <= limit:
-                requests.append(self._receive((piece, byte), peer, 0))
+                requests.append(self._receive((piece, byte), peer, tag))
             else:
-                requests += self._in_parts(self._receive, piece, peer)
+                requests += self._in_parts(self._receive, piece, peer, tag)
         for peer, index in self._sends:
             piece = source[index]
             if not piece.flags.c_contiguous:
@@ -81,9 +81,9 @@ class Transfer:
                 packed[...] = piece
                 piece = packed  # The request keeps it alive.
             if piece.nbytes <= limit:
-                requests.append(self._send((piece, byte), peer, 0))
+                requests.append(self._send((piece, byte), peer, tag))
             else:
-                requests += self._in_parts(self._send, piece, peer)
+                requests += self._in_parts(self._send, piece, peer, tag)
         if direct:
             for given, taken in self.kept:
                 target[taken] = source[given]
@@ -111,9 +111,11 @@ class Transfer:
             for term in rest:
                 total = self._combine(total, pieces[term], out=place)
 
-    def _in_parts(self, post: Callable[..., Any], piece: Array, peer: int) -> list[Any]:
+    def _in_parts(self, post: Callable[..., Any], piece: Array, peer: int, tag: int) -> list[Any]:
         raw, step = piece.reshape(-1).view(np.uint8), MESSAGE_BYTES
-        return [post((raw[at : at + step], self._byte), peer, 0) for at in range(0, raw.size, step)]
+        return [
+            post((raw[at : at + step], self._byte), peer, tag) for at in range(0, raw.size, step)
+        ]
 
     def event(self, itemsize: int) -> Event:
         """Return what one run sends and receives on this rank."""

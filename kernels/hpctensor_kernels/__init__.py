@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from hpctensor_kernels import cpu
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.loops import Nest
@@ -12,7 +14,13 @@ Array = Any
 
 
 class Backend(Protocol):
-    """All that differs between devices. Other local work goes through NumPy's own dispatch."""
+    """All that differs between devices."""
+
+    #: The module of array functions, whose ``asarray`` brings a host array to the device.
+    xp: Any
+
+    def to_host(self, block: Array) -> "np.ndarray[Any, Any]":
+        """Return a block's values in host memory, which is the block itself if it is there."""
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return an uninitialised C-ordered block."""
@@ -28,3 +36,8 @@ def backend_for(device: str) -> Backend:
     if device != "cpu":
         raise ValueError(f"unknown device {device!r}: the only device is 'cpu'")
     return cpu
+
+
+def backend_of(block: Array) -> Backend:
+    """Return the back end that a block belongs to."""
+    return cpu if isinstance(block, np.ndarray | np.generic) else backend_for("cuda")
