@@ -1,25 +1,65 @@
 """Runs the rows and prints them as a Markdown table. A missed target is marked; a wrong result fails."""
 
+import argparse
 import importlib
 import pkgutil
 import sys
+import traceback
+from pathlib import Path
 
-import hpctensor as ht
-from tests import benchmarks
-from tests.benchmarks.harness import COMM, ROWS, compare, duration
+import mpi4py
 
-if COMM.size != 2:
-    sys.exit("the benchmark runs on 2 ranks: use make bench")
-ht.init_mesh()
-for module in pkgutil.iter_modules(benchmarks.__path__):
-    if module.name.startswith("bench_"):
-        importlib.import_module(f"tests.benchmarks.{module.name}")
+mpi4py.rc.initialize = False  # A process that has started MPI can't launch every mpirun.
 
-ht.print0("| work | baseline | ours | baseline's | ratio | target |\n|---|---|---|---|---|---|")
-for work, baseline, target, prepare in ROWS:
-    if all(word in work for word in sys.argv[1:]):
-        ours, theirs, ratio = compare(*prepare())
-        verdict = "" if target is None else f"{target}{' (missed)' * (ratio > target)}"
-        ht.print0(
-            f"| {work} | {baseline} | {duration(ours)} | {duration(theirs)} | {ratio:.2f} | {verdict} |"
-        )
+from tests import benchmarks  # noqa: E402
+from tests.benchmarks import driver, harness, report  # noqa: E402
+
+
+def selected(words):
+    """Yield each module's rows, with the baselines for which all the words are in the line."""
+    for module in pkgutil.iter_modules(benchmarks.__path__, "tests.benchmarks."):
+        if ".bench_" in module.name:
+            known = len(harness.ROWS)
+            importlib.import_module(module.name)
+            for row in harness.ROWS[known:]:
+                kept = [b for b in row.baselines if all(w in f"{row.work} {b.name}" for w in words)]
+                if kept:
+                    yield module.name, row._replace(baselines=kept)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run the lines that have all of these words")
+    parser.add_argument("--list", action="store_true", help="name the lines, and run nothing")
+    parser.add_argument("--table", type=Path, help="also write the table to this file")
+    parser.add_argument("--chart", type=Path, help="draw the lines with a target in this SVG file")
+    args = parser.parse_args()
+    rows = list(selected(args.words))
+    if not rows:
+        parser.error(f"no line has the words {' '.join(args.words)}: see --list")
+    if args.list:
+        print(*(f"{r.work} | {b.name}" for _, r in rows for b in r.baselines), sep="\n")
+        return
+    lines, failed, head = [], [], f"{report.hardware()}\n\n{report.HEADER}"
+    print(head, flush=True)
+    for module, row in rows:
+        try:
+            for line in driver.measure(module, row):
+                lines.append(line)
+                print(report.table_row(line), flush=True)
+        except (AssertionError, RuntimeError):
+            traceback.print_exc(limit=0)
+            failed.append(row.work)
+    notes = "".join(f"\n- {note}" for note in harness.NOTES)
+    print(notes)
+    if failed:
+        sys.exit(f"failed: {'; '.join(failed)}")
+    if args.table:
+        text = "\n".join([head, *map(report.table_row, lines), notes])
+        args.table.write_text(text + "\n", encoding="utf-8")
+    if args.chart:
+        targeted = [line for line in lines if line.target is not None]
+        args.chart.write_text(report.chart(targeted), encoding="utf-8")
+
+
+main()

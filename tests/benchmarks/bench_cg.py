@@ -5,8 +5,8 @@ import numpy as np
 from mpi4py import MPI
 
 import hpctensor as ht
-from hpctensor.examples.poisson import iterate, problem
-from tests.benchmarks.harness import COMM, row
+from hpctensor.examples.poisson import iterate
+from tests.benchmarks.harness import COMM, close, ours, peer, row
 
 compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
@@ -47,39 +47,56 @@ def update_solution_and_direction(u, p, r, alpha, beta):
         p[i] = r[i] + beta * p[i]
 
 
-@row("jit CG iteration, 1024² float64", "mpi4py + Numba", 1.25)
-def conjugate_gradients(n=1024):
-    """The baseline has ghost rows, and updates the solution in the loop that reads ``p`` anyway."""
-    rhs = problem(n)[1]
-    ours = [ht.zeros_like(rhs), rhs.copy(), rhs.copy(), ht.zeros_like(rhs), (rhs * rhs).sum()]
-    u, r, p, q = (np.pad(t.local, ((1, 1), (0, 0))) for t in ours[:4])
-    top, peer = COMM.rank == 0, 1 - COMM.rank
+def source(n):
+    return np.pad(np.random.default_rng(0).random((n - 2, n - 2)), 1)
+
+
+def fused(n):
+    rhs = ht.asarray(source(n))
+    state = [ht.zeros_like(rhs), rhs.copy(), rhs.copy(), ht.zeros_like(rhs), (rhs * rhs).sum()]
+
+    def step():
+        state[4] = iterate(*state)
+        return float(state[4])
+
+    residuals = [step() for _ in range(4)]
+    with ht.profile() as profile:
+        residuals.append(step())
+    assert profile.collectives == {"halo": 1, "all_reduce": 2}
+    return step, np.append(state[0].local, residuals)
+
+
+def by_hand(n):
+    """It has ghost rows, and updates the solution in the loop that reads ``p`` anyway."""
+    r = np.pad(np.split(source(n), 2)[COMM.rank], ((1, 1), (0, 0)))
+    u, p, q = np.zeros_like(r), r.copy(), np.zeros_like(r)
+    top, other = COMM.rank == 0, 1 - COMM.rank
     edge, ghost = (-2, -1) if top else (1, 0)
     first, stop = (2, n // 2 + 1) if top else (1, n // 2)
     flat_u, flat_r, flat_p, flat_q = (a[first:stop].reshape(-1) for a in (u, r, p, q))
-    rr, buffer = float(ours[4]), np.empty(1)
+    rr, buffer = (source(n) ** 2).sum(), np.empty(1)
 
     def total(value):
         buffer[0] = value
         COMM.Allreduce(MPI.IN_PLACE, buffer)
         return buffer[0]
 
-    def fused():
-        ours[4] = iterate(*ours)
-        return float(ours[4])
-
-    def by_hand():
+    def step():
         nonlocal rr
-        COMM.Sendrecv(p[edge], peer, 0, p[ghost], peer)
+        COMM.Sendrecv(p[edge], other, 0, p[ghost], other)
         alpha = rr / total(apply_and_dot(p, q, first, stop))
         new = total(update_residual(flat_r, flat_q, alpha))
         update_solution_and_direction(flat_u, flat_p, flat_r, alpha, new / rr)
         rr = new
         return rr
 
-    for _ in range(5):
-        with ht.profile() as profile:
-            np.testing.assert_allclose(fused(), by_hand(), rtol=1e-9)
-    np.testing.assert_allclose(ours[0].local, u[1:-1], rtol=1e-9)
-    assert profile.collectives == {"halo": 1, "all_reduce": 2}
-    return fused, by_hand
+    residuals = [step() for _ in range(5)]
+    return step, np.append(u[1:-1], residuals)
+
+
+row(
+    "jit CG iteration, 1024² float64",
+    ours(fused, 1024),
+    peer("mpi4py + Numba", by_hand, 1024, target=1.25),
+    check=close(rtol=1e-9),
+)

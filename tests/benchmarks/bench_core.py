@@ -1,71 +1,149 @@
-"""Stencils, fused chains and dispatch, against code written by hand."""
-
-from functools import partial
+"""Dispatch, resharding and elementwise chains, against code written by hand and DTensor."""
 
 import numba
 import numpy as np
 from mpi4py import MPI
 
 import hpctensor as ht
-from hpctensor.examples.heat import step
-from tests.benchmarks.harness import COMM, row
+from tests.benchmarks.harness import COMM, close, ours, peer, row
+from tests.benchmarks.peers import torch_mesh
+
+N, LENGTH = 4096, 1 << 24
 
 
-@numba.njit(nogil=True, error_model="numpy")
-def heat_rows(u, v, k, first, stop):
-    for i in range(first, stop):
-        above, here, below, out = u[i - 1], u[i], u[i + 1], v[i]
-        for j in range(u.shape[1] - 2):  # Indices that can't be negative let this vectorise.
-            c = here[j + 1]
-            out[j + 1] = c + k * (above[j + 1] + below[j + 1] + here[j] + here[j + 2] - 4 * c)
+def mine(array):
+    return np.split(array, COMM.size)[COMM.rank].copy()
 
 
-def heat_numpy(u, v, k, first, stop):
-    c = u[first:stop, 1:-1]
-    v[first:stop, 1:-1] = c + k * (
-        u[first - 1 : stop - 1, 1:-1]
-        + u[first + 1 : stop + 1, 1:-1]
-        + u[first:stop, :-2]
-        + u[first:stop, 2:]
-        - 4 * c
-    )
+def add_tensors():
+    x, y = ht.asarray(np.arange(64.0).reshape(8, 8)), ht.ones((8, 8))
+    return lambda: x + y, (x + y).local
 
 
-def heat(n, kernel):
-    """The baseline keeps ghost rows, and exchanges them in one Sendrecv with its only neighbour."""
-    field = np.random.default_rng(0).random((n, n))
-    ours = [ht.asarray(field), ht.asarray(field)]
-    theirs = [np.pad(ours[0].local, ((1, 1), (0, 0))) for _ in range(2)]
-    top, peer = COMM.rank == 0, 1 - COMM.rank
-    edge, ghost = (-2, -1) if top else (1, 0)
-    first, stop = (2, n // 2 + 1) if top else (1, n // 2)
-
-    def fused():
-        step(ours[0], ours[1], 0.2)
-        ours.reverse()
-
-    def by_hand():
-        u, v = theirs
-        COMM.Sendrecv(u[edge], peer, 0, u[ghost], peer)
-        kernel(u, v, 0.2, first, stop)
-        theirs.reverse()
-
-    for _ in range(3):
-        with ht.profile() as p:
-            fused()
-        by_hand()
-    assert np.array_equal(ours[0].local, theirs[0][1:-1])
-    assert (p.messages, p.bytes_sent) == (1, (n - 2) * 8)
-    return fused, by_hand
+def add_blocks():
+    a, b = mine(np.arange(64.0).reshape(8, 8)), np.ones((4, 8))
+    return lambda: a + b, a + b
 
 
-row("jit heat step, 4096² float64", "mpi4py + Numba", 1.15)(partial(heat, 4096, heat_rows))
-row("jit heat step, 4096² float64", "mpi4py + NumPy", None)(partial(heat, 4096, heat_numpy))
-row("jit heat step, 256² float64", "mpi4py + Numba", 2)(partial(heat, 256, heat_rows))
+def add_dtensors():
+    import torch
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh, values = torch_mesh(), (np.arange(64.0).reshape(8, 8), np.ones((8, 8)))
+    x, y = (distribute_tensor(torch.tensor(a), mesh, [Shard(0)]) for a in values)
+    return lambda: x + y, (x + y).to_local()
+
+
+row(
+    "eager add, 8x8",
+    ours(add_tensors),
+    peer("NumPy on the block", add_blocks, target=3),
+    peer("PyTorch DTensor", add_dtensors, target=0.2),
+)
+
+
+def sum_tensor():
+    x = ht.arange(64.0)
+    return lambda: float(x.sum()), float(x.sum())
+
+
+def sum_by_hand():
+    a, buffer = mine(np.arange(64.0)), np.empty(1)
+    allreduce, in_place = COMM.Allreduce, MPI.IN_PLACE
+
+    def step():
+        buffer[0] = a.sum()
+        allreduce(in_place, buffer)
+        return float(buffer[0])
+
+    return step, step()
+
+
+row(
+    "float(x.sum()), 64 elements",
+    ours(sum_tensor),
+    peer("NumPy sum + Allreduce", sum_by_hand, target=1.3),
+)
+
+
+def random_block(rows):
+    return np.random.default_rng(COMM.rank).random((rows, N), np.float32)
+
+
+def reshard(rows, have, want):
+    x, placements = ht.from_local(random_block(rows), ht.init_mesh(), [have]), [want]
+
+    def step():
+        return x.reshard(placements)
+
+    with ht.profile() as p:
+        step(), step()
+    assert sum(p.collectives.values()) == 2, "each call has to communicate"
+    return step, step().local
+
+
+def redistribute(rows):
+    import torch
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    have, want = (Partial(), Replicate()) if rows == N else (Shard(0), Shard(1))
+    x = DTensor.from_local(torch.from_numpy(random_block(rows)), torch_mesh(), [have])
+
+    def step():
+        return x.redistribute(placements=[want]).to_local()
+
+    return step, step()
+
+
+def pack_and_alltoall():
+    half = N // 2
+    pieces = random_block(half).reshape(half, 2, half).swapaxes(0, 1)
+    packed, out = np.empty(pieces.shape, np.float32), np.empty((N, half), np.float32)
+
+    def step():
+        np.copyto(packed, pieces)
+        COMM.Alltoall(packed, out)
+        return out
+
+    return step, step()
+
+
+def allreduce():
+    addend, out = random_block(N), np.empty((N, N), np.float32)
+    COMM.Allreduce(addend, out)
+    return lambda: COMM.Allreduce(addend, out), out
+
+
+row(
+    "Shard(0) to Shard(1), 4096² float32",
+    ours(reshard, N // 2, ht.Shard(0), ht.Shard(1)),
+    peer("pack + Alltoall, reused buffers", pack_and_alltoall, target=0.9),
+    peer("PyTorch DTensor", redistribute, N // 2),
+)
+row(
+    "Partial to Replicate, 4096² float32",
+    ours(reshard, N, ht.Partial(), ht.Replicate()),
+    peer("Allreduce, reused buffer", allreduce, target=0.6),
+    peer("PyTorch DTensor", redistribute, N),
+)
 
 
 def chain(x, y):
     return ((x + y) * (x - y) + 2.0 * x) / (y * y + 1.5)
+
+
+def chain_operands():
+    return np.linspace(0, 1, LENGTH), np.linspace(3, -2, LENGTH)
+
+
+def chain_of_tensors(function):
+    x, y = map(ht.asarray, chain_operands())
+    return lambda: function(x, y), function(x, y).local
+
+
+def chain_of_blocks():
+    a, b = map(mine, chain_operands())
+    return lambda: chain(a, b), chain(a, b)
 
 
 @numba.njit(nogil=True, error_model="numpy")
@@ -75,47 +153,45 @@ def chain_loop(xs, ys, out):
         out[i] = ((x + y) * (x - y) + 2.0 * x) / (y * y + 1.5)
 
 
-@row("jit chain of 8 operators, 16M float64", "Numba, into a reused array", 1.1)
-def arithmetic_chain():
-    x, y = ht.linspace(0, 1, 1 << 24), ht.linspace(3, -2, 1 << 24)
-    a, b, fused = x.local.copy(), y.local.copy(), ht.jit(chain)
+def compiled_chain():
+    a, b = map(mine, chain_operands())
     out = np.empty_like(a)
     chain_loop(a, b, out)
-    assert np.array_equal(fused(x, y).local, out)
-    return lambda: fused(x, y), lambda: chain_loop(a, b, out)
+    return lambda: chain_loop(a, b, out), out
 
 
-@row("jit tanh(x) * exp(-x), 16M float32", "NumPy on the block, into reused arrays", 1.0)
+row(
+    "eager chain of 8 operators, 16M float64",
+    ours(chain_of_tensors, chain),
+    peer("NumPy on the block", chain_of_blocks, target=1.0),
+)
+row(
+    "jit chain of 8 operators, 16M float64",
+    ours(chain_of_tensors, ht.jit(chain)),
+    peer("Numba, into a reused array", compiled_chain, target=1.1),
+)
+
+
 def transcendental():
-    x = ht.linspace(-8, 8, 1 << 24, dtype=np.float32)
-    a, fused = x.local, ht.jit(lambda x: ht.tanh(x) * ht.exp(-x))
+    x = ht.asarray(np.linspace(-8, 8, LENGTH, dtype=np.float32))
+    fused = ht.jit(lambda x: ht.tanh(x) * ht.exp(-x))
+    return lambda: fused(x), fused(x).local
+
+
+def transcendental_by_hand():
+    a = mine(np.linspace(-8, 8, LENGTH, dtype=np.float32))
     out, scratch = np.empty_like(a), np.empty_like(a)
 
-    def by_hand():
+    def step():
         np.exp(np.negative(a, out=scratch), out=scratch)
         return np.multiply(np.tanh(a, out=out), scratch, out=out)
 
-    np.testing.assert_allclose(fused(x).local, by_hand(), rtol=1e-6)
-    return lambda: fused(x), by_hand
+    return step, step()
 
 
-@row("eager add, 8x8", "NumPy on the block", 4)
-def small_add():
-    x, y = ht.arange(64.0).reshape(8, 8).copy(), ht.ones((8, 8))
-    a, b = x.local, y.local
-    assert np.array_equal((x + y).local, a + b)
-    return lambda: x + y, lambda: a + b
-
-
-@row("float(x.sum()), 64 elements", "NumPy sum + Allreduce", 2)
-def small_sum():
-    x, buffer = ht.arange(64.0), np.empty(1)
-    a, allreduce, in_place = x.local, COMM.Allreduce, MPI.IN_PLACE
-
-    def by_hand():
-        buffer[0] = a.sum()
-        allreduce(in_place, buffer)
-        return float(buffer[0])
-
-    assert float(x.sum()) == by_hand() == 2016
-    return lambda: float(x.sum()), by_hand
+row(
+    "jit tanh(x) * exp(-x), 16M float32",
+    ours(transcendental),
+    peer("NumPy on the block, into reused arrays", transcendental_by_hand, target=1.0),
+    check=close(rtol=1e-6),
+)

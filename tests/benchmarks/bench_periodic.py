@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 import hpctensor as ht
-from tests.benchmarks.harness import COMM, row
+from tests.benchmarks.harness import COMM, ours, peer, row
 
 
 @ht.jit
@@ -27,24 +27,34 @@ def periodic_rows(u, v, k):
             out[j] = c + k * (above[j] + below[j] + here[left] + here[right] - 4 * c)
 
 
-@row("periodic heat step with roll, 2048², jit", "mpi4py + Numba", None)
-def periodic_heat():
-    field = np.random.default_rng(0).random((2048, 2048))
-    ours = [ht.asarray(field), ht.asarray(field)]
-    theirs = [np.pad(ours[0].local, ((1, 1), (0, 0))) for _ in range(2)]
-    peer = 1 - COMM.rank
+def field():
+    return np.random.default_rng(0).random((2048, 2048))
 
-    def fused():
-        step(*ours, 0.2)
-        ours.reverse()
 
-    def by_hand():
-        u, v = theirs
-        COMM.Sendrecv(u[1], peer, 0, u[-1], peer)
-        COMM.Sendrecv(u[-2], peer, 0, u[0], peer)
+def fused():
+    pair = [ht.asarray(field()), ht.asarray(field())]
+
+    def advance():
+        step(*pair, 0.2)
+        pair.reverse()
+
+    advance()
+    return advance, pair[0].local
+
+
+def by_hand():
+    pair = [np.pad(np.split(field(), 2)[COMM.rank], ((1, 1), (0, 0))) for _ in range(2)]
+    other = 1 - COMM.rank
+
+    def advance():
+        u, v = pair
+        COMM.Sendrecv(u[1], other, 0, u[-1], other)
+        COMM.Sendrecv(u[-2], other, 0, u[0], other)
         periodic_rows(u, v, 0.2)
-        theirs.reverse()
+        pair.reverse()
 
-    fused(), by_hand()
-    np.testing.assert_array_equal(ours[0].local, theirs[0][1:-1])
-    return fused, by_hand
+    advance()
+    return advance, pair[0][1:-1]
+
+
+row("jit periodic heat step with roll, 2048²", ours(fused), peer("mpi4py + Numba", by_hand))

@@ -3,14 +3,21 @@
 import numpy as np
 
 import hpctensor as ht
-from tests.benchmarks.harness import alone, row
+from tests.benchmarks.harness import ours, peer, row
 
 
-@row("sort of 16M float64", "serial NumPy, the other rank asleep", 0.8)
-def sort():
-    values = np.random.default_rng(0).random(1 << 24)
-    x = ht.asarray(values)
-    ordered = ht.sort(x)
-    assert np.array_equal(ordered.local, np.sort(values)[ordered.local_slices])
+def values():
+    return np.random.default_rng(0).random(1 << 24)
 
-    return lambda: ht.sort(x), alone(lambda: np.sort(values))
+
+def distributed():
+    x = ht.asarray(values())
+    return lambda: ht.sort(x), ht.sort(x).local
+
+
+def serial():
+    a = values()
+    return lambda: np.sort(a), np.sort(a)
+
+
+row("sort of 16M float64", ours(distributed), peer("serial NumPy", serial, ranks=1, target=0.8))

@@ -1,16 +1,12 @@
 """A step of a column- then row-parallel MLP with Adam, against PyTorch's DTensor and by hand."""
 
-import atexit
-import os
-import socket
-import tempfile
-
 import numba
 import numpy as np
 from mpi4py import MPI
 
 import hpctensor as ht
-from tests.benchmarks.harness import COMM, row
+from tests.benchmarks.harness import COMM, ours, peer, row
+from tests.benchmarks.peers import torch_mesh
 
 LR, BETA1, BETA2, EPS = 1e-4, 0.9, 0.999, 1e-8
 NAMES = ["0.weight", "0.bias", "2.weight", "2.bias"]
@@ -26,7 +22,7 @@ def problem(batch, width, hidden):
     return x, y, [rng.standard_normal(s, np.float32) / s[-1] ** 0.5 for s in shapes]
 
 
-def ours(x, y, values):
+def with_tensors(x, y, values):
     """Return the step, and the function that gives this rank's blocks of the parameters."""
     nn, (hidden, width) = ht.nn, values[0].shape
     model = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
@@ -46,35 +42,20 @@ def ours(x, y, values):
     return step, lambda: [p.local for p in model.parameters()]
 
 
-def start_gloo():
-    import torch.distributed as dist
-
-    os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n[:2] == "lo")
-    with tempfile.TemporaryDirectory() as folder:
-        store = f"file://{COMM.bcast(folder)}/store"
-        dist.init_process_group("gloo", store, rank=COMM.rank, world_size=COMM.size)
-        dist.barrier()
-        COMM.Barrier()
-    atexit.register(dist.destroy_process_group)
-
-
 def pytorch(x, y, values):
     """The fused Adam is the quickest of PyTorch's three here."""
     import torch
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
         RowwiseParallel,
         parallelize_module,
     )
 
-    torch.set_num_threads(1)
-    start_gloo()
     nn, (hidden, width) = torch.nn, values[0].shape
     model = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
     model.load_state_dict(dict(zip(NAMES, map(torch.tensor, values), strict=True)))
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    parallelize_module(model, init_device_mesh("cpu", (COMM.size,)), plan)
+    parallelize_module(model, torch_mesh(), plan)
     optimizer = torch.optim.Adam(model.parameters(), LR, fused=True)
     x, y = torch.tensor(x), torch.tensor(y)
 
@@ -158,26 +139,40 @@ def by_hand(x, y, values):
     return step, lambda: params
 
 
-def checked(baseline, *sizes):
-    """Return both steps, after comparing their losses and how far each parameter has moved."""
-    given = problem(*sizes)
-    (step, blocks), (their_step, their_blocks) = ours(*given), baseline(*given)
+def trained(side, *sizes):
+    """Return the step, with its first losses and how far they have moved each parameter."""
+    step, blocks = side(*problem(*sizes))
     start = [block.copy() for block in blocks()]
-    for _ in range(3):
-        with ht.profile() as profile:
-            np.testing.assert_allclose(step(), their_step(), rtol=1e-4)
-    assert profile.collectives == {"all_reduce": 1}
+    losses = [step() for _ in range(3)]
+    return step, [losses, *(now - first for now, first in zip(blocks(), start, strict=True))]
+
+
+def same_training(mine, theirs):
+    np.testing.assert_allclose(mine[0], theirs[0], rtol=1e-4)
     # Adam turns the rounding of a gradient near 0 into a whole step, so compare in the mean.
-    for first, mine, theirs in zip(start, blocks(), their_blocks(), strict=True):
-        assert abs(mine - theirs).mean() < 0.01 * abs(theirs - first).mean()
-    return step, their_step
+    for a, b in zip(mine[1:], theirs[1:], strict=True):
+        assert abs(a - b).mean() < 0.01 * abs(b).mean()
 
 
-@row("MLP step with Adam, batch 64, 256 x 1024 float32", "PyTorch DTensor on gloo", 0.4)
-def small():
-    return checked(pytorch, 64, 256, 1024)
+def one_all_reduce(*sizes):
+    step, result = trained(with_tensors, *sizes)
+    with ht.profile() as profile:
+        step()
+    assert profile.collectives == {"all_reduce": 1}
+    return step, result
 
 
-@row("MLP step with Adam, batch 512, 1024 x 4096 float32", "mpi4py + BLAS + Numba", 1.15)
-def large():
-    return checked(by_hand, 512, 1024, 4096)
+SMALL, LARGE = (64, 256, 1024), (512, 1024, 4096)
+row(
+    "MLP step with Adam, batch 64, 256 x 1024 float32",
+    ours(one_all_reduce, *SMALL),
+    peer("mpi4py + BLAS + Numba", trained, by_hand, *SMALL, target=1.2),
+    peer("PyTorch DTensor", trained, pytorch, *SMALL, target=0.4),
+    check=same_training,
+)
+row(
+    "MLP step with Adam, batch 512, 1024 x 4096 float32",
+    ours(one_all_reduce, *LARGE),
+    peer("mpi4py + BLAS + Numba", trained, by_hand, *LARGE, target=1.05),
+    check=same_training,
+)

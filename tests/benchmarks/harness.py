@@ -1,80 +1,82 @@
-"""Timing our code against a baseline: in one run, interleaved, after checking the results."""
+"""Declaring the benchmark's rows. Each side of a row runs as a job of its own.
 
-import statistics
-import time
+A side is a function that runs on every rank of its job and returns ``step, result``: what to
+time, and what to compare with the other sides. A result is a number, an array or a list of them.
+The ranks' arrays are flattened and joined in rank order, so row blocks equal the whole array.
+A side that has to clean up may yield that pair instead, and goes on when the timing is over.
+"""
+
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from mpi4py import MPI
 
-COMM = MPI.COMM_WORLD
-ROUNDS = 15
-SAMPLE_SECONDS = 0.05
+COMM = MPI.COMM_WORLD  # Only a side may use it: the driver, which imports the rows, has no MPI.
+
+
+class Side(NamedTuple):
+    """``tuned`` jobs get the allocator's and thread pools' best settings. Ours get none."""
+
+    name: str
+    prepare: Callable
+    tuned: bool
+    target: float | None = None
+    ranks: int = 2
+    threads: int = 1
+    check: Callable | None = None
+
+
+class Baseline(NamedTuple):
+    """The fastest of some sides, and the most that our time may be as a multiple of its time."""
+
+    name: str
+    sides: tuple[Side, ...]
+    target: float | None
 
 
 class Row(NamedTuple):
-    """``prepare`` checks that both sides agree, and returns them: ours, then the baseline."""
-
     work: str
-    baseline: str
-    target: float | None
-    prepare: Callable[[], tuple[Callable[[], object], Callable[[], object]]]
+    ours: Side
+    baselines: list[Baseline]
+    check: Callable
 
 
 ROWS: list[Row] = []
+NOTES: list[str] = []
 
 
-def row(work, baseline, target):
-    """Add the decorated ``prepare`` function to the benchmark."""
-
-    def add(prepare):
-        ROWS.append(Row(work, baseline, target, prepare))
-        return prepare
-
-    return add
+def row(work, ours, *baselines, check=np.testing.assert_array_equal):
+    """Add a row. ``check(our result, theirs)`` raises if they differ; a side may have its own."""
+    listed = [Baseline(b.name, (b,), b.target) if isinstance(b, Side) else b for b in baselines]
+    ROWS.append(Row(work, ours, listed, check))
 
 
-def alone(work):
-    """Return a baseline that does serial work on rank 0 while the other rank sleeps."""
-
-    def serial():
-        if COMM.rank == 0:
-            work()
-        # A rank that spins in MPI would slow the one that works.
-        done = COMM.Ibarrier()
-        while not done.Test():
-            if COMM.rank:
-                time.sleep(1e-3)
-
-    return serial
+def ours(prepare, *args, name="hpctensor", **options):
+    """Our library as a user has it. With a name and a target, it is a baseline in another form."""
+    return Side(name, partial(prepare, *args), False, **options)
 
 
-def seconds(function, calls):
-    """Return the time of one call on the slowest rank."""
-    COMM.Barrier()
-    start = time.perf_counter()
-    for _ in range(calls):
-        function()
-    return COMM.allreduce(time.perf_counter() - start, MPI.MAX) / calls
+def peer(name, prepare, *args, **options):
+    """Another library, or code written by hand. ``options`` are the later fields of a Side."""
+    return Side(name, partial(prepare, *args), True, **options)
 
 
-def compare(ours, baseline):
-    """Return the median times of both, and the median of their ratio in each round."""
-    sides = [ours, baseline]
-    calls = []
-    for side in sides:
-        seconds(side, 2)
-        once = seconds(side, 1)
-        once = seconds(side, 200) if once < 1e-4 else once
-        calls.append(max(1, round(SAMPLE_SECONDS / once)))
-    samples = [[], []]
-    for turn in range(ROUNDS):
-        for k in (0, 1) if turn % 2 else (1, 0):
-            samples[k].append(seconds(sides[k], calls[k]))
-    ratio = statistics.median(a / b for a, b in zip(*samples, strict=True))
-    return statistics.median(samples[0]), statistics.median(samples[1]), ratio
+def jax_peer(prepare, *args, **options):
+    """JAX as one process on two cores, with a CPU device for each."""
+    return peer("JAX", prepare, *args, ranks=1, threads=2, **options)
 
 
-def duration(value):
-    """Format seconds."""
-    return f"{value * 1e3:.2f} ms" if value >= 1e-3 else f"{value * 1e6:.2f} µs"
+def faster_of(*sides, target):
+    return Baseline("the faster of " + " and ".join(side.name for side in sides), sides, target)
+
+
+def close(rtol=0.0, atol=0.0):
+    """Return a check with a tolerance."""
+    return partial(np.testing.assert_allclose, rtol=rtol, atol=atol, equal_nan=False)
+
+
+def note(text):
+    """Add a remark under the table, from a check or from rank 0 of a side."""
+    NOTES.append(text)

@@ -1,0 +1,141 @@
+"""Timing a row: a job for each side, their results compared, then their timings alternated."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection, wait
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.benchmarks.harness import NOTES
+from tests.support.jobs import MPIRUN, ROOT
+
+ROUNDS, FEWEST_ROUNDS, ROW_SECONDS, SAMPLE_SECONDS = 21, 7, 3, 0.03
+TIMEOUT = 300
+THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+JAX = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
+
+
+class Line(NamedTuple):
+    """The median times of both, and the median of their ratio in each round."""
+
+    work: str
+    baseline: str
+    ours: float
+    theirs: float
+    ratio: float
+    target: float | None
+
+
+def launch(*args, ranks=2, threads=1, tuned=False, **options):
+    """Start Python on ranks with cores of their own, and with no setting unless ``tuned``."""
+    settings = ("MALLOC_", "OPENBLAS_", *THREADS)
+    env = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
+    env["MPIEXEC_TIMEOUT"] = str(TIMEOUT)
+    if tuned:
+        env |= KEEP_MEMORY | JAX | dict.fromkeys((*THREADS, "JAX_NUM_CPU_DEVICES"), str(threads))
+    command = [*MPIRUN, "-n", str(ranks), "-bind-to", f"core:{threads}", sys.executable, *args]
+    return subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.DEVNULL, **options)
+
+
+class Job:
+    """The ranks of one side, which run only when they are asked something."""
+
+    def __init__(self, name, ranks):
+        self.name, self.ranks = name, ranks
+
+    def ask(self, question):
+        for rank in self.ranks:
+            rank.send(question)
+        try:
+            return [rank.recv() for rank in self.ranks]
+        except (EOFError, ConnectionError):
+            raise RuntimeError(f"the job of {self.name} failed") from None
+
+    def prepare(self, module, work):
+        """Return the side's result, as a list of flat arrays."""
+        _, results, notes = zip(*sorted(self.ask((module, work, self.name))), strict=True)
+        NOTES.extend(notes[0])
+        return [np.concatenate(blocks) for blocks in zip(*results, strict=True)]
+
+    def seconds(self, calls):
+        """Return the time of one call on the slowest rank."""
+        return max(self.ask(calls))
+
+    def calls_in_a_sample(self):
+        once = min(self.seconds(1), self.seconds(1))
+        once = self.seconds(50) if once < 5e-4 else once
+        return max(1, round(SAMPLE_SECONDS / once))
+
+
+@contextmanager
+def started(side):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := f"{folder}/driver")
+        listener.listen()
+        shape = {"ranks": side.ranks, "threads": side.threads, "tuned": side.tuned}
+        # Under "-m mpi4py", an exception on one rank ends the others.
+        process = launch("-m", "mpi4py", "-m", "tests.benchmarks.worker", address, **shape)
+        ranks = []
+        try:
+            while len(ranks) < side.ranks:
+                if wait([listener], 0.1):
+                    ranks.append(Connection(listener.accept()[0].detach()))
+                elif process.poll() is not None:
+                    raise RuntimeError(f"the job of {side.name} did not start")
+            yield Job(side.name, ranks)
+            for rank in ranks:
+                rank.send(0)
+            if process.wait():
+                raise RuntimeError(f"the job of {side.name} failed as it ended")
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def check_results(module, row, sides, jobs):
+    expected = jobs[0].prepare(module, row.work)
+    assert sum(array.size for array in expected), "there is no result to compare"
+    for side, job in zip(sides[1:], jobs[1:], strict=True):
+        result = job.prepare(module, row.work)
+        try:
+            assert [a.size for a in expected] == [a.size for a in result], "the sizes differ"
+            (side.check or row.check)(*(r[0] if len(r) == 1 else r for r in (expected, result)))
+        except AssertionError as error:
+            raise AssertionError(f"{row.work}: {side.name} has another result: {error}") from None
+
+
+def alternate(jobs):
+    """Return each job's time in each round. The order turns round, so that none always leads."""
+    calls = {job: job.calls_in_a_sample() for job in jobs}
+    samples = {job.name: [] for job in jobs}
+    deadline = time.monotonic() + ROW_SECONDS
+    for turn in range(ROUNDS):
+        if turn >= FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
+        for job in jobs[:: 1 if turn % 2 else -1]:
+            samples[job.name].append(job.seconds(calls[job]))
+    return samples
+
+
+def measure(module, row):
+    """Yield a line for each baseline of a row that ``module`` declares."""
+    sides = [row.ours, *(side for baseline in row.baselines for side in baseline.sides)]
+    assert len({side.name for side in sides}) == len(sides), "a row's sides need different names"
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(started(side)) for side in sides]
+        check_results(module, row, sides, jobs)
+        samples = alternate(jobs)
+    ours = samples[row.ours.name]
+    for baseline in row.baselines:
+        best = min((side.name for side in baseline.sides), key=lambda name: median(samples[name]))
+        name = baseline.name if len(baseline.sides) == 1 else f"{baseline.name}: {best}"
+        ratio = median(a / b for a, b in zip(ours, samples[best], strict=True))
+        yield Line(row.work, name, median(ours), median(samples[best]), ratio, baseline.target)

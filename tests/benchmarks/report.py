@@ -1,0 +1,78 @@
+"""The benchmark's output: a Markdown table, the hardware, and a chart as SVG."""
+
+import math
+import os
+import platform
+import re
+from html import escape
+from importlib import metadata
+from pathlib import Path
+
+HEADER = "| work | baseline | ours | baseline's | ratio | target |\n|---|---|---|---|---|---|"
+PACKAGES = ("numpy", "numba", "mpi4py", "mpich", "torch", "jax")
+
+
+def duration(seconds):
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.{2 - (seconds * scale >= 10) - (seconds * scale >= 100)}f} {unit}"
+
+
+def missed(line):
+    return line.target is not None and line.ratio > line.target
+
+
+def table_row(line):
+    verdict = "" if line.target is None else f"{line.target}{' (missed)' * missed(line)}"
+    cells = *line[:2], duration(line.ours), duration(line.theirs), f"{line.ratio:.2f}", verdict
+    return f"| {' | '.join(cells)} |"
+
+
+def hardware():
+    cpus = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"model name\s*: (.*)", cpus)
+    vectors = [name for name in ("avx512f", "avx2", "sve", "asimd") if f" {name}" in cpus][:1]
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    installed = {d.name.lower(): d.version for d in metadata.distributions()}
+    versions = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
+    processor = ", ".join([model[1] if model else platform.machine(), *vectors])
+    return (
+        f"{len(os.sched_getaffinity(0))} cores ({processor}) and {memory:.0f} GiB, with "
+        f"Python {platform.python_version()}, {', '.join(versions)}."
+    )
+
+
+def chart(lines):
+    """Draw each ratio as a bar from 1 on a logarithmic axis, with a tick at its target."""
+    left, octave, pitch, top = 620, 44, 18, 44
+    width, height = left + 8 * octave + 50, top + pitch * len(lines) + 10
+
+    def x(ratio):
+        return round(left + octave * (6 + min(max(math.log2(ratio), -6), 2)), 1)
+
+    def text(at, y, words, anchor):
+        return f'<text x="{at}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
+        f'width="{width}" font-family="sans-serif" font-size="12">',
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        text(
+            width - 8, 16, "Our time over the baseline's: left is faster. Ticks are targets.", "end"
+        ),
+    ]
+    for power in range(-6, 3):
+        at = x(2.0**power)
+        parts.append(f'<path d="M{at} {top - 4}V{height - 8}" stroke="#ddd"/>')
+        parts.append(text(at, top - 9, f"1/{2**-power}" if power < 0 else str(2**power), "middle"))
+    for k, line in enumerate(lines):
+        y, colour = top + pitch * k, "#d55e00" if missed(line) else "#0072b2"
+        parts.append(text(left - 8, y + 11, f"{line.work} / {line.baseline.split(':')[0]}", "end"))
+        parts.append(
+            f'<path d="M{x(1)} {y + 7}H{x(line.ratio)}" stroke="{colour}" stroke-width="12"/>'
+        )
+        if line.target is not None:
+            parts.append(
+                f'<path d="M{x(line.target)} {y - 1}v16" stroke="black" stroke-width="2"/>'
+            )
+        parts.append(text(width - 8, y + 11, f"{line.ratio:.2f}", "end"))
+    return "\n".join([*parts, "</svg>\n"])
