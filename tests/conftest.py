@@ -14,6 +14,7 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.comm.runtime import launched_size
+from tests.support import device  # noqa: F401
 
 SIZE = launched_size()[1]
 #: How long a rank whose test failed waits for the others, and how long any test may take.

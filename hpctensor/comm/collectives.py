@@ -13,10 +13,11 @@ from hpctensor.comm.meetings import Fact
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import DEBUG, mpi
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
+from hpctensor.comm.wires import wire_of
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import Route, route
 from hpctensor.layout.split import Shape, Split, Tiling
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, backend_of, cpu, cuda, on_gpu
 
 T = TypeVar("T")
 
@@ -36,7 +37,8 @@ class Team:
     """The ranks that differ from this one only along ``axes``. Building one is local.
 
     Members are numbered in row-major order over the axes as given, like the parts of a split.
-    A rank outside the mesh is a team of one.
+    A rank outside the mesh is a team of one. Blocks may be on either device, and results are
+    on the same, so that counts and statuses can stay on the host.
     """
 
     def __init__(self, mesh: ProcessMesh, axes: Iterable[int] | None = None) -> None:
@@ -64,33 +66,40 @@ class Team:
         vendor = (
             small or ALLREDUCE == "mpi" or (ALLREDUCE == "auto" and not self.mesh.context.one_node)
         )
+        # A small block is combined on the host, which needs no MPI library that can add on a GPU.
+        hosted = (lambda reducer: reducer) if self.mesh.backend is cpu else _through_host
         if vendor and combine is np.add and dtype.char in _MPI_SUMS and nbytes <= MESSAGE_BYTES:
-            return _costing(self._mpi_sum(shape, dtype, nbytes), nbytes, nbytes)
+            total = hosted(self._small_sum(shape, dtype)) if small else self._mpi_sum(shape, dtype)
+            return _costing(total, nbytes, nbytes)
         if small or math.prod(shape) == 1:
 
             def fold(block: Array) -> Array:
                 return np.asarray(combine.reduce(self.all_gather(block, "all_reduce"), dtype=dtype))
 
-            return _costing(fold, nbytes, nbytes * (self.size - 1))
+            return _costing(hosted(fold), nbytes, nbytes * (self.size - 1))
         return self._scatter_gather(shape, dtype, combine)
 
     def all_reduce(self, block: Array, combine: np.ufunc = np.add) -> Array:
         """Combine blocks of one shape and dtype, on every member."""
-        block = np.asarray(block)
+        block = block if on_gpu(block) else np.asarray(block)
         return self.all_reducer(block.shape, block.dtype, combine)(block)
 
     def all_gather(self, block: Array, kind: str = "all_gather") -> Array:
         """Stack small blocks of one shape and dtype, on every member."""
-        block = np.asarray(block, order="C")
+        block = block if on_gpu(block) else np.asarray(block, order="C")
         if self.size == 1:
             return block[None]
         if DEBUG:
             self._meet(kind, block.nbytes)
-        stack, byte = np.empty((self.size, *block.shape), block.dtype), mpi().BYTE
-        self._comm.Allgather((block, byte), (stack, byte))
+        wire, byte = wire_of(block), mpi().BYTE
+        given, stack = wire.outgoing(block), wire.landing((self.size, *block.shape), block.dtype)
+        wire.ready()
+        if block.size:
+            self._comm.Allgather((given, byte), (stack, byte))
+        (stack,) = wire.fetched([stack])
         if LISTENERS:
             report(kind, 1, block.nbytes, stack.nbytes - block.nbytes)
-        return stack if self._seats is None else stack[self._seats]
+        return stack if self._seats is None else stack[wire.backend.bring(np.array(self._seats))]
 
     def share(self, value: T) -> list[T]:
         """Return every member's small Python value."""
@@ -139,7 +148,7 @@ class Team:
                 if a < b
             ]
 
-        received = self.mesh.backend.empty((int(sum(expected)), *rows.shape[1:]), rows.dtype)
+        received = backend_of(rows).empty((int(sum(expected)), *rows.shape[1:]), rows.dtype)
         kind = "all_to_all" if self.size > 1 else None
         Transfer(self.mesh, Route(pieces(counts), pieces(expected)), kind)(rows, received)
         return received, list(expected)
@@ -149,13 +158,19 @@ class Team:
         if self.size > 1 and block.size:
             if DEBUG:
                 self._meet("broadcast", block.nbytes)
-            raw, byte = block.reshape(-1, copy=False).view(np.uint8), mpi().BYTE
+            assert block.flags.c_contiguous
+            wire, mine, buffer = wire_of(block), self.rank == root, block
+            if not wire.in_place:
+                buffer = wire.outgoing(block) if mine else wire.landing(block.shape, block.dtype)
+            wire.ready()
+            raw, byte = buffer.reshape(-1).view(np.uint8), mpi().BYTE
             for at in range(0, raw.size, MESSAGE_BYTES):
                 self._comm.Bcast(
                     (raw[at : at + MESSAGE_BYTES], byte), self._seats[root] if self._seats else root
                 )
+            if not (mine or wire.in_place):
+                wire.store(block, [(..., buffer)])
             if LISTENERS:
-                mine = self.rank == root
                 report("broadcast", mine, raw.size * mine, raw.size * (not mine))
         return block
 
@@ -164,18 +179,29 @@ class Team:
         size = Fact("its size", f"{nbytes} bytes")
         self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
 
-    def _mpi_sum(
-        self, shape: Shape, dtype: "np.dtype[Any]", nbytes: int
-    ) -> Callable[[Array], Array]:
+    def _small_sum(self, shape: Shape, dtype: "np.dtype[Any]") -> Callable[[Array], Array]:
         allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
-        empty = np.empty if nbytes <= _SMALL_BYTES else self.mesh.backend.empty
 
         def total(block: Array) -> Array:
-            result = empty(shape, dtype)
+            result = np.empty(shape, dtype)
             allreduce((np.asarray(block, order="C"), datatype), (result, datatype))
             if LISTENERS:
-                report("all_reduce", 1, nbytes, nbytes)
+                report("all_reduce", 1, result.nbytes, result.nbytes)
             return result
+
+        return total
+
+    def _mpi_sum(self, shape: Shape, dtype: "np.dtype[Any]") -> Callable[[Array], Array]:
+        allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
+
+        def total(block: Array) -> Array:
+            wire = wire_of(block)
+            given, result = wire.outgoing(block), wire.landing(shape, dtype)
+            wire.ready()
+            allreduce((given, datatype), (result, datatype))
+            if LISTENERS:
+                report("all_reduce", 1, result.nbytes, result.nbytes)
+            return wire.fetched([result])[0]
 
         return total
 
@@ -191,13 +217,19 @@ class Team:
         scatter = Transfer(self.mesh, route(whole, cut, summed=[0]), "all_reduce", combine)
         gather = Transfer(self.mesh, route(cut, whole), "")
         scatter.itemsize = gather.itemsize = dtype.itemsize
-        mine, empty = slice(*cut.box[0]), self.mesh.backend.empty
+        mine = slice(*cut.box[0])
 
         def reduce(block: Array) -> Array:
-            result = empty((size,), dtype)
+            result = backend_of(block).empty((size,), dtype)
             return gather(scatter(block.reshape(-1), result[mine]), result).reshape(shape)
 
         return reduce
+
+
+def _through_host(reducer: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda block: (
+        cuda.bring(reducer(cuda.to_host(block))) if on_gpu(block) else reducer(block)
+    )
 
 
 def _costing(reducer: T, sent: int, received: int) -> T:

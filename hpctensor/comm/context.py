@@ -8,9 +8,10 @@ import threading
 from functools import cache
 from typing import Any, NamedTuple
 
-from hpctensor.comm import cores, failure
+from hpctensor.comm import cores, failure, gpus
 from hpctensor.comm.meetings import Meetings, await_arrival
 from hpctensor.comm.runtime import DEBUG, mpi, running_mpi
+from hpctensor_kernels import cuda
 
 
 class Group(NamedTuple):
@@ -36,7 +37,26 @@ class Context:
         node = self.comm.Split_type(module.COMM_TYPE_SHARED)
         self.one_node = node.size == comm.size
         cores.share_node(node)
+        self._seat = gpus.seat(node, whole_job=comm.size == module.COMM_WORLD.size)
+        self._with_gpus: set[tuple[int, ...] | None] = set()
         node.Free()
+
+    def take_gpus(self, ids: tuple[int, ...] | None = None) -> None:
+        """Give some ranks, by default all, their GPUs, or raise on each. Collective at first."""
+        if self._with_gpus.isdisjoint((None, ids)):
+            failure = None
+            try:
+                gpus.cuda_aware()
+                cuda.start(self._seat)
+            except Exception as error:
+                kind = next(k for k in (ImportError, ValueError, Exception) if isinstance(error, k))
+                where = f"on rank {self.comm.rank} ({mpi().Get_processor_name()}), "
+                failure = (RuntimeError if kind is Exception else kind)(where + str(error))
+            comm = self.comm if ids is None else self.group(ids).private
+            if failures := [error for error in comm.allgather(failure) if error is not None]:
+                raise failures[0]
+            self._with_gpus.add(ids)
+        cuda.activate()
 
     def has_group(self, ids: tuple[int, ...]) -> bool:
         """Tell whether ``group`` would be local."""

@@ -4,7 +4,8 @@ import os
 import sys
 from typing import Any
 
-from hpctensor_kernels import cpu
+from hpctensor_kernels import cpu, cuda
+from hpctensor_kernels.cpu.pool import default_limit
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 _LOCAL_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
@@ -33,6 +34,7 @@ def share_node(node: Any) -> None:
     share = max(1, min(len(mine), cores // ranks))
     kernel_threads = _count("NUMBA_NUM_THREADS") or _count("OMP_NUM_THREADS") or share
     cpu.configure(threads=kernel_threads, ranks_on_node=ranks)
+    cuda.PINNED.limit = default_limit(ranks)
     if share == len(mine):
         return
     if not _count("NUMBA_NUM_THREADS"):

@@ -13,7 +13,7 @@ from hpctensor.comm.meetings import Fact
 from hpctensor.comm.runtime import DEBUG, mpi
 from hpctensor.layout.grid import Grid, axis_names
 from hpctensor.layout.spec import as_ints
-from hpctensor_kernels import Backend, backend_for
+from hpctensor_kernels import Backend, backend_for, cuda
 
 
 class ProcessMesh(Grid):
@@ -28,7 +28,8 @@ class ProcessMesh(Grid):
     dim_names : sequence of str, optional
     comm : mpi4py.MPI.Intracomm, optional
         By default the world. The library works on private duplicates of it.
-    device : str, optional
+    device : {"cpu", "cuda"}, optional
+        With "cuda", blocks are CuPy arrays on each rank's GPU. If any rank has none, all raise.
 
     Attributes
     ----------
@@ -74,6 +75,8 @@ class ProcessMesh(Grid):
         if DEBUG:
             wanted = Fact("the mesh", f"{ids.tolist()} with axes {names} on {device}")
             context.meetings.meet(range(context.comm.size), "building a mesh", [wanted])
+        if backend_for(device) is cuda:
+            context.take_gpus()
         return cls._build(context, ids.shape, tuple(ids.ravel().tolist()), names, device, None)
 
     def __init__(
@@ -139,17 +142,38 @@ class ProcessMesh(Grid):
         """Return the mesh of just this rank, on the same device. No other rank takes part."""
         return self._build(self.context, (1,), (self.me,), ("alone",), self.device, None)
 
+    def on(self, device: str) -> "ProcessMesh":
+        """Return this mesh on another device. Its first use of GPUs is collective over its ranks."""
+        if backend_for(device) is self.backend:
+            return self
+        if device == "cuda":
+            self.context.take_gpus((self.me,) if self.rank is None else self.ids)
+        return self._twin(device)
+
+    def _twin(self, device: str) -> "ProcessMesh":
+        parent = self.parent and (self.parent[0]._twin(device), self.parent[1])
+        return self._build(self.context, self.shape, self.ids, self.dim_names, device, parent)
+
+    def is_twin(self, other: "ProcessMesh") -> bool:
+        """Tell whether another mesh differs from this one in its device alone."""
+        return other.device != self.device and self._twin(other.device) is other
+
     def require_member(self, action: str) -> None:
         """Raise on a rank outside the mesh, which holds nothing to read."""
         if self.rank is None:
             raise RuntimeError(f"{action}: rank {self.me} is outside {self}, so it holds no values")
 
     def __enter__(self) -> "ProcessMesh":
+        self.backend.activate()
         _defaults.stack.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         _defaults.stack.pop()
+
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        return text if self.device == "cpu" else f"{text[:-1]}, device={self.device!r})"
 
     def __copy__(self) -> "ProcessMesh":
         return self
@@ -185,7 +209,8 @@ def init_mesh(
     dim_names : sequence of str, optional
     comm : mpi4py.MPI.Intracomm, optional
         By default the world.
-    device : str, optional
+    device : {"cpu", "cuda"}, optional
+        With "cuda", blocks are CuPy arrays on each rank's GPU. If any rank has none, all raise.
     """
     size = context_of(comm).comm.size
     extents = (size,) if shape is None else as_ints(shape)

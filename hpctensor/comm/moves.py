@@ -13,7 +13,7 @@ from hpctensor.layout.routes import route
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.sharding.cost import traffic
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, Backend
 
 Move = Callable[[Array], Array]
 
@@ -44,8 +44,11 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Mo
 
     Unless ``copy`` is set, the result may be a view of the block that was given.
     """
+    backend, crossing = target.mesh.backend, source.mesh.device != target.mesh.device
+    if crossing and source.mesh.is_twin(target.mesh):  # A move within one mesh, into other memory.
+        target = DTensorSpec.of(source.mesh, target.splits, target.dtype, target.partial)
     if source.mesh is target.mesh and source.partial == target.partial:
-        return _relocation(source, target, (), copy)
+        return _relocation(source, target, (), copy or crossing, backend)
     source, target = _on_shared_mesh(source, target)
     staying = set(source.partial) & set(target.partial) if source.mesh is target.mesh else set()
     settling = [axis for axis in source.partial if axis not in staying]
@@ -57,7 +60,9 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Mo
         steps.append(team.all_reducer(source.local_shape, source.dtype, np.add))
         copy = copy and team.size == 1
     arising = [axis for axis in target.partial if axis not in staying]
-    steps.append(_relocation(source, target, tuple(scattered), copy or bool(arising)))
+    steps.append(
+        _relocation(source, target, tuple(scattered), copy or crossing or bool(arising), backend)
+    )
     if target.mesh.rank is not None and target.mesh.part(arising):
         steps.append(_as_zero_addend)
 
@@ -70,14 +75,14 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Mo
 
 
 def _relocation(
-    source: DTensorSpec, target: DTensorSpec, summed: tuple[int, ...], copy: bool
+    source: DTensorSpec, target: DTensorSpec, summed: tuple[int, ...], copy: bool, backend: Backend
 ) -> Move:
     have, want, mesh = source.tiling, target.tiling, source.mesh
     if mesh.context is not target.mesh.context:
         want = Tiling(_seen_from(mesh, target.mesh), want.splits)
     kind = "reduce_scatter" if mesh.parts(summed) > 1 else kind_of(have, want)
     carry = Transfer(mesh, route(have, want, summed=summed), kind, np.add if summed else None)
-    shape, dtype, empty = target.local_shape, target.dtype, target.mesh.backend.empty
+    shape, dtype, empty = target.local_shape, target.dtype, backend.empty
     carry.itemsize = dtype.itemsize
     if not copy and not summed and kind is None and carry.kept:
         index = carry.kept[0][0]
@@ -117,7 +122,7 @@ def _seen_from(mesh: ProcessMesh, other: ProcessMesh) -> Grid:
 
 
 def gather_to(spec: DTensorSpec, root: int, block: Array) -> Array | None:
-    """Assemble a tensor on the rank at position ``root`` of its mesh. The others get None."""
+    """Assemble a tensor in host memory at position ``root`` of its mesh. The others get None."""
     mesh = spec.mesh
     want = Tiling(Grid([1], ids=[mesh.ids[root]], me=mesh.me), tuple(map(Split.whole, spec.shape)))
     carry = Transfer(mesh, route(spec.tiling, want), "gather" if mesh.size > 1 else None)

@@ -1,6 +1,6 @@
 """Transfer: a reusable plan that carries pieces of blocks between ranks.
 
-It alone knows about packing and message sizes. Everything travels as plain bytes in point-to-point
+It alone knows about message sizes. Everything travels as plain bytes in point-to-point
 messages: Open MPI has no float16 and no empty subarray types, and MPICH's Alltoallw is far slower
 than packing when runs are short.
 """
@@ -16,11 +16,14 @@ import numpy as np
 from hpctensor.comm.counters import LISTENERS, Event, report
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import mpi
+from hpctensor.comm.wires import HOST, wire_of
 from hpctensor.layout.routes import Route
 from hpctensor_kernels import Array
 
 #: Longer pieces are cut up, because Open MPI's counts are 32-bit.
 MESSAGE_BYTES = max(1, int(os.environ.get("HPCTENSOR_MESSAGE_BYTES", 1 << 30)))
+
+_ndarray = np.ndarray
 
 Index = tuple[Any, ...]
 #: The requests under way, the buffers that they fill in place of the target, and the target.
@@ -32,13 +35,14 @@ class Transfer:
 
     ``kind`` names it in profiles, where None hides one that moves nothing between ranks. With
     ``combine``, a binary ufunc, pieces for the same place are combined in the route's order.
+    The source and the target may each be on either device.
     """
 
     def __init__(
         self, mesh: ProcessMesh, route: Route, kind: str | None, combine: np.ufunc | None = None
     ) -> None:
         module, comm, me = mpi(), mesh.context.comm, mesh.me
-        self._kind, self._combine, self._empty = kind, combine, mesh.backend.empty
+        self._kind, self._combine = kind, combine
         self._send, self._receive = comm.Isend, comm.Irecv
         self._byte, self._wait_all = module.BYTE, module.Request.Waitall
         self._sends = [(peer, index or (...,)) for peer, index in route.sends if peer != me]
@@ -62,33 +66,35 @@ class Transfer:
 
     def start(self, source: Array, target: Array, tag: int = 0) -> Pending:
         """Post the messages, and copy this rank's own part. Leave both arrays alone until ``wait``."""
-        requests: list[Any] = []
+        out = HOST if type(source) is _ndarray else wire_of(source)
+        into = HOST if type(target) is _ndarray else wire_of(target)
+        direct = self._combine is None
         staged: list[Any] = []
-        byte, limit, direct = self._byte, MESSAGE_BYTES, self._combine is None
+        posts = []
         for peer, index in self._receives:
             piece = target[index]
-            if not (direct and piece.flags.c_contiguous):
-                piece = self._empty(piece.shape, piece.dtype)
+            if not (direct and into.in_place and piece.flags.c_contiguous):
+                piece = into.landing(piece.shape, piece.dtype)
                 staged.append((index, piece))
-            if piece.nbytes <= limit:
-                requests.append(self._receive((piece, byte), peer, tag))
-            else:
-                requests += self._in_parts(self._receive, piece, peer, tag)
+            posts.append((self._receive, piece, peer))
         for peer, index in self._sends:
-            piece = source[index]
-            if not piece.flags.c_contiguous:
-                packed = self._empty(piece.shape, piece.dtype)
-                packed[...] = piece
-                piece = packed  # The request keeps it alive.
-            if piece.nbytes <= limit:
-                requests.append(self._send((piece, byte), peer, tag))
+            posts.append((self._send, out.outgoing(source[index]), peer))
+        if posts and not (out is HOST is into):
+            (into if out is HOST else out).ready()
+        requests: list[Any] = []
+        for post, piece, peer in posts:  # A request keeps its buffer alive.
+            if piece.nbytes <= MESSAGE_BYTES:
+                requests.append(post((piece, self._byte), peer, tag))
             else:
-                requests += self._in_parts(self._send, piece, peer, tag)
-        if direct:
+                requests += self._in_parts(post, piece, peer, tag)
+        if not direct:
+            staged.append([into.backend.bring(source[given]) for given, _ in self.kept])
+        elif out is into:
             for given, taken in self.kept:
                 target[taken] = source[given]
         else:
-            staged.append(source)
+            for given, taken in self.kept:
+                target[taken] = into.backend.bring(source[given])
         if LISTENERS and self._kind is not None:
             report(*self.event(source.itemsize))
         return requests, staged, target
@@ -98,18 +104,23 @@ class Transfer:
         requests, staged, target = pending
         if requests:
             self._wait_all(requests)
-        if self._combine is None:
-            for index, piece in staged:
-                target[index] = piece
+        if not staged:
             return
-        source = staged.pop()
-        pieces = [piece for _, piece in staged] + [source[given] for given, _ in self.kept]
+        into = HOST if type(target) is _ndarray else wire_of(target)
+        if self._combine is None:
+            into.store(target, staged)
+            return
+        kept = staged.pop()
+        pieces = [*into.fetched([piece for _, piece in staged]), *kept]
+        combine = (
+            self._combine if into is HOST else getattr(into.backend.xp, self._combine.__name__)
+        )
         for index, (first, *rest) in self._sums:
             total, place = pieces[first], target[index]
             if not rest:
                 place[...] = total
             for term in rest:
-                total = self._combine(total, pieces[term], out=place)
+                total = combine(total, pieces[term], out=place)
 
     def _in_parts(self, post: Callable[..., Any], piece: Array, peer: int, tag: int) -> list[Any]:
         raw, step = piece.reshape(-1).view(np.uint8), MESSAGE_BYTES

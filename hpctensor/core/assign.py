@@ -73,21 +73,22 @@ def ASSIGN(target: DTensorSpec, value: Any) -> Plan:
         return Plan(
             lambda block, x: block.fill(as_element(x, target.dtype)), None, pointwise=pointwise
         )
+    overlap = target.mesh.backend.xp.may_share_memory
+
+    def copy(block: Array, given: Array) -> None:
+        # NumPy's own overlap check for assignment misses 1-D views with unequal strides.
+        block[...] = given.copy() if overlap(block, given) else given
+
     extra = max(value.ndim - target.ndim, 0)
     shape = value.shape if any(n != 1 for n in value.shape[:extra]) else value.shape[extra:]
     walks = Selection.broadcast(shape, target.shape).walks
     splits = [Split.whole(1) if walk.dim is None else target.splits[walk.dim] for walk in walks]
     wanted = value.replace(splits=[Split.whole(1)] * extra + splits)
     if value.shape != target.shape or value.dtype != target.dtype or wanted is value:
-        return Plan(_copy, None, (target, wanted), pointwise=None if extra else pointwise)
+        return Plan(copy, None, (target, wanted), pointwise=None if extra else pointwise)
     carry = transfer(value.tiling, target.tiling)
 
     def deliver(block: Array, given: Array) -> None:
-        carry(given.copy() if np.may_share_memory(block, given) else given, block)
+        carry(given.copy() if overlap(block, given) else given, block)
 
     return Plan(deliver, None, pointwise=pointwise)
-
-
-def _copy(block: Array, given: Array) -> None:
-    # NumPy's own overlap check for assignment misses 1-D views with unequal strides.
-    block[...] = given.copy() if np.may_share_memory(block, given) else given

@@ -120,7 +120,9 @@ def results(plan: Plan, operands: Sequence[Any], made: Any) -> Any:
         assert spec is not None
         blocks = made or [None] * len(spec)
         return tuple(wrap(block, s, plan.kind_of(s)) for block, s in zip(blocks, spec, strict=True))
-    result = wrap(made if spec.ndim or made is None else np.asarray(made), spec, plan.kind)
+    if not spec.ndim and made is not None:
+        made = spec.mesh.backend.xp.asarray(made)
+    result = wrap(made, spec, plan.kind)
     if plan.order is not None and spec.ndim > 1:
         tensors = [x for x in operands if isinstance(x, DTensor)]
         if not all(x._buffer.plain for x in tensors):
@@ -143,12 +145,12 @@ def lay_out(tensor: DTensor, order: Sequence[int]) -> DTensor:
 
 def in_order(block: Array, spec: DTensorSpec, order: Sequence[int]) -> Array:
     """Return a block that is dense with its dims in this order, slowest first."""
-    turned = block.transpose(order)
+    turned = block.transpose(tuple(order))
     if turned.flags.c_contiguous:
         return block
     dense = spec.mesh.backend.empty(turned.shape, block.dtype)
     dense[...] = turned
-    return dense.transpose(np.argsort(order))
+    return dense.transpose(np.argsort(order).tolist())
 
 
 def refresh(tensor: DTensor) -> None:
@@ -189,9 +191,9 @@ def unary_entry(op: Op, general: Callable[[Any], Any]) -> Callable[[Any], Any]:
             if plan is not None and plan.run is not None:
                 cache.hits += 1
                 block = plan.run(a._local)
-                return wrap(
-                    block if plan.result.ndim else np.asarray(block), plan.result, plan.kind
-                )
+                if type(block) is not np.ndarray:
+                    block = plan.result.mesh.backend.xp.asarray(block)
+                return wrap(block, plan.result, plan.kind)
         return general(a)
 
     return entry

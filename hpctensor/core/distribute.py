@@ -23,7 +23,7 @@ from hpctensor.layout.dist_attr import DistAttr, Placements, assign_axes
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.layout.split import Shape, Split
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, cuda, on_gpu
 
 
 def layout_for(
@@ -90,7 +90,7 @@ def shard_tensor(
     Parameters
     ----------
     array : array_like
-        The same on every rank.
+        The same on every rank, and on either device.
     mesh : ProcessMesh, optional
     placements : sequence of placements or DistAttr, optional
         By default the leading dims are sharded.
@@ -99,8 +99,13 @@ def shard_tensor(
     if not isinstance(array, DTensor):
         layout = mesh if isinstance(mesh, DistAttr | DTensorSpec) else placements
         known = layout.mesh if isinstance(layout, DistAttr | DTensorSpec) else mesh
-        array = replicated(array, _mesh_for(known, None))
-    result = reshard(array, placements, mesh)
+        home = _mesh_for(known, None)
+        # Only this rank's part of a host array goes to its GPU, where the whole might not fit.
+        whole = replicated(array, home if on_gpu(array) or STATE.tracer else home.on("cpu"))
+        spec = layout_for(mesh, placements, whole.shape, whole.dtype, home)
+        result: DTensor = apply(RESHARD, whole, spec=spec)
+    else:
+        result = reshard(array, placements, mesh)
     return result.requires_grad_() if requires_grad else result
 
 
@@ -115,7 +120,7 @@ def from_local(
 
     Parameters
     ----------
-    block : numpy.ndarray
+    block : numpy.ndarray, or for a mesh on GPUs a CuPy array or any with ``__cuda_array_interface__``
         Blocks may have any lengths along sharded dims, and follow each other in mesh order.
         Along a Replicate axis they must be equal, and along a Partial axis they are addends.
     mesh : ProcessMesh, optional
@@ -126,21 +131,19 @@ def from_local(
     """
     if STATE.tracer is not None:
         raise STATE.tracer.refuse("from_local")
-    if isinstance(block, np.generic):  # Such as a rank's own total, as a Partial addend.
-        block = np.asarray(block)
     if spec is not None:
         if mesh is not None or placements is not None or not isinstance(spec, DTensorSpec):
             raise TypeError(
                 "from_local takes either a mesh and placements, or a DTensorSpec as spec="
             )
-        _check_block(block)
+        block = _as_block(block, spec.mesh)
         if (block.shape, block.dtype) != (spec.local_shape, spec.dtype):
             raise ValueError(
                 f"from_local: the spec gives rank {spec.mesh.me} a block of shape {spec.local_shape} "
                 f"and dtype {spec.dtype}, not {block.shape} and {block.dtype}"
             )
-        tensor = wrap(np.asarray(block), spec, DTensor, Buffer(foreign=True, dense=False))
-        return tensor if block.flags.writeable else read_only(tensor)
+        tensor = wrap(block, spec, DTensor, Buffer(foreign=True, dense=False))
+        return tensor if _writeable(block) else read_only(tensor)
 
     if isinstance(mesh, DistAttr) and placements is None:
         mesh, placements = None, mesh
@@ -150,9 +153,9 @@ def from_local(
     if DEBUG:
         mesh.context.meetings.meet(mesh.ids, "from_local")
     with team.agreement():
-        _check_block(block)
+        block = _as_block(block, mesh)
     flags = block.flags
-    facts = (block.shape, block.dtype, flags.c_contiguous, flags.f_contiguous, flags.writeable)
+    facts = (block.shape, block.dtype, flags.c_contiguous, flags.f_contiguous, _writeable(block))
     shapes, dtypes, c_order, f_order, writeable = zip(*team.share(facts), strict=True)
     if len(set(dtypes)) > 1 or len(set(map(len, shapes))) > 1:
         found = ", ".join(f"{shape} {dtype}" for shape, dtype in zip(shapes, dtypes, strict=True))
@@ -166,19 +169,41 @@ def from_local(
     geometry = Geometry.dense(spec.shape, block.itemsize, range(spec.ndim)[:: -1 if fortran else 1])
     buffer = Buffer(foreign=True, dense=fortran or all(c_order))
     buffer.plain = all(c_order)
-    made = wrap(np.asarray(block), spec, DTensor, buffer, View(geometry, writeable=all(writeable)))
+    made = wrap(block, spec, DTensor, buffer, View(geometry, writeable=all(writeable)))
     if DEBUG:
         verify("from_local", [made], always=True)
     return made
 
 
-def _check_block(block: object) -> None:
-    if not isinstance(block, np.ndarray) or isinstance(block, np.ma.MaskedArray):
-        raise TypeError(f"from_local wraps a NumPy array, not a {type(block).__name__}")
-    if as_dtype(block.dtype) != block.dtype:
+def _writeable(block: Array) -> bool:
+    return getattr(block.flags, "writeable", True)  # CuPy has no read-only arrays.
+
+
+def _as_block(block: Any, mesh: ProcessMesh) -> Array:
+    """View an array as a block of a mesh. One that would need a copy is refused."""
+    if isinstance(block, np.generic):  # Such as a rank's own total, as a Partial addend.
+        return mesh.backend.bring(block)
+    host = isinstance(block, np.ndarray) and not isinstance(block, np.ma.MaskedArray)
+    wanted = "NumPy" if mesh.device == "cpu" else "CuPy"
+    if not host and not on_gpu(block):
+        raise TypeError(f"from_local wraps a {wanted} array, not a {type(block).__name__}")
+    if host != (mesh.device == "cpu"):
+        raise TypeError(
+            f"from_local never copies, and a mesh on {mesh.device} holds {wanted} arrays, but rank "
+            f"{mesh.me} gave one on the {'host' if host else 'GPU'}: convert it with "
+            f"{'cupy.asarray' if host else 'cupy.asnumpy'}, or wrap it on "
+            f"mesh.on({'cpu' if host else 'cuda'!r}) and use .to_device"
+        )
+    view = mesh.backend.bring(block)
+    if not host and view.size and view.data.ptr != block.__cuda_array_interface__["data"][0]:
+        raise ValueError(
+            f"from_local never copies, but rank {mesh.me}'s block is not on its own GPU, {cuda.gpu}"
+        )
+    if as_dtype(view.dtype) != view.dtype:
         raise TypeError(
             f"from_local needs native byte order, not dtype {block.dtype}: use .astype first"
         )
+    return view
 
 
 def _split_of(mesh: ProcessMesh, axes: list[int], dim: int, shapes: tuple[Shape, ...]) -> Split:
@@ -213,8 +238,9 @@ def to_numpy(tensor: DTensor, root: int | None) -> Any:
     if root is not None:
         return attributed("numpy", gather_to, tensor._spec, root, tensor._local)
     if tensor._spec.is_replicated:
-        return tensor._local.copy()
-    whole = DTensorSpec.replicated(mesh, tensor.shape, tensor.dtype)
+        host = mesh.backend.to_host(tensor._local)
+        return host.copy() if host is tensor._local else host
+    whole = DTensorSpec.replicated(mesh.on("cpu"), tensor.shape, tensor.dtype)
     return attributed("numpy", mover(tensor._spec, whole, copy=True), tensor._local)
 
 

@@ -84,7 +84,11 @@ def _facts(subject: str, value: Any) -> Iterator[Fact]:
         yield Fact(f"the view that {subject} is", f"byte offset {offset}, strides {strides}")
     if mesh.rank is not None and mesh.parts(cutting) < mesh.size:
         replicas = (mesh.ids[0], mesh.part(cutting))
-        yield Fact(f"the replicated values of {subject}", _values(value._local), replicas)
+        yield Fact(
+            f"the replicated values of {subject}",
+            _values(mesh.backend.to_host(value._local)),
+            replicas,
+        )
 
 
 @lru_cache(maxsize=1024)

@@ -163,12 +163,6 @@ class ArrayMethods:
         """Return a view of the same bytes, as a dtype of the same size. Nothing communicates."""
         return SPECIALS["view"](self, dtype)
 
-    def to_device(self, device: Any, /, stream: None = None) -> Any:
-        """Return the tensor on a mesh. If that is another, this is collective over both."""
-        if stream is not None:
-            raise ValueError("to_device: stream must be None")
-        return FUNCTIONS["asarray"](self, device=device)
-
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return SPECIALS["namespace"](self, api_version)
 

@@ -19,7 +19,7 @@ from hpctensor.sharding import cost
 from hpctensor.sharding.planner import Layouts, choose
 from hpctensor.sharding.rule import Rule
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, on_gpu
 from hpctensor_kernels.expr import Expr
 
 
@@ -158,6 +158,8 @@ class Op:
             plan.run = _with_moves(
                 self.name, plan.kernel if checked else _checked(self.name, plan), moves
             )
+        if plan.run is not None:
+            plan.run = (specs or results)[0].mesh.backend.on_device(plan.run)
         return plan
 
     def __repr__(self) -> str:
@@ -187,8 +189,9 @@ def planned(layouts: Layouts, kernel: Callable[..., Array]) -> Plan:
     if result.ndim or not result.partial:
         return Plan(kernel, result, operands)
     total = Team(result.mesh, result.partial).all_reducer((), result.dtype, np.add)
+    asarray = result.mesh.backend.xp.asarray
     return Plan(
-        lambda *blocks: total(np.asarray(kernel(*blocks))), result.replace(partial=()), operands
+        lambda *blocks: total(asarray(kernel(*blocks))), result.replace(partial=()), operands
     )
 
 
@@ -242,15 +245,24 @@ def _checked(name: str, plan: Plan) -> Callable[..., Any]:
     kernel, result = plan.kernel, plan.result
 
     def own(block: Array, spec: DTensorSpec, others: Sequence[Any]) -> Array:
-        block = np.asarray(block)
+        backend = spec.mesh.backend
+        xp = backend.xp
+        if type(block) is not xp.ndarray:
+            if getattr(block, "ndim", 0) and on_gpu(block) != (backend.name == "cuda"):
+                raise RuntimeError(
+                    f"{name} made a {type(block).__module__} array, but its mesh is on {backend.name}: "
+                    f"blocks there are {xp.__name__} arrays"
+                )
+            block = backend.bring(block)
         if block.shape != spec.local_shape or block.dtype != spec.dtype:
             raise RuntimeError(
                 f"{name} made a block of shape {block.shape} and dtype {block.dtype}, where its "
                 f"plan has shape {spec.local_shape} and dtype {spec.dtype}"
             )
-        shared = any(isinstance(x, np.ndarray) and np.may_share_memory(x, block) for x in others)
+        shared = any(isinstance(x, xp.ndarray) and xp.may_share_memory(x, block) for x in others)
         flags = block.flags
-        return block if flags.c_contiguous and flags.writeable and not shared else block.copy()
+        writeable = getattr(flags, "writeable", True)  # CuPy has no read-only arrays.
+        return block if flags.c_contiguous and writeable and not shared else block.copy()
 
     def run(*operands: Any) -> Any:
         made = kernel(*operands)

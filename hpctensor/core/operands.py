@@ -11,6 +11,7 @@ from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec, as_dtype
+from hpctensor_kernels import cuda, on_gpu
 
 SCALARS: tuple[Any, ...] = (int, float, complex, np.number, np.bool_, Symbol)
 _PYTHON = (bool, int, float, complex)
@@ -18,7 +19,7 @@ _PYTHON = (bool, int, float, complex)
 
 def is_operand(value: object) -> bool:
     """Tell whether a value is of a type that operators take."""
-    return isinstance(value, (DTensor, np.ndarray, list, tuple, range, *SCALARS))
+    return isinstance(value, (DTensor, np.ndarray, list, tuple, range, *SCALARS)) or on_gpu(value)
 
 
 def first_symbolic(value: Any) -> Any:
@@ -41,21 +42,28 @@ def mesh_of(*values: Any) -> ProcessMesh:
 
 
 def replicated(value: Any, mesh: ProcessMesh, dtype: Any = None) -> DTensor:
-    """View a value that every rank has as a replicated tensor, without a copy where possible."""
+    """View a value that every rank has as a replicated tensor, without a copy where possible.
+
+    An array on another device than the mesh's is copied there.
+    """
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(
             "masked arrays are not supported: pass its .filled(value), or the mask apart"
         )
-    array = np.asarray(value, dtype)
+    array = cuda.bring(value) if on_gpu(value) else np.asarray(value, dtype)
+    dtype = array.dtype if dtype is None else dtype
     # A trace keeps what it sees, so neither later changes to the array nor writes may reach it.
-    array = array.astype(as_dtype(array.dtype), copy=STATE.tracer is not None)
+    array = array.astype(as_dtype(dtype), copy=STATE.tracer is not None)
     spec = DTensorSpec.replicated(mesh, array.shape, array.dtype)
     view = (
         None
-        if array.flags.writeable and STATE.tracer is None
+        if getattr(array.flags, "writeable", True) and STATE.tracer is None
         else View(Geometry.dense(spec.shape, array.itemsize), writeable=False)
     )
-    block = array if mesh.rank is not None else np.empty(spec.local_shape, spec.dtype)
+    backend = mesh.backend
+    block = (
+        backend.empty(spec.local_shape, spec.dtype) if mesh.rank is None else backend.bring(array)
+    )
     # The array's layout may differ between ranks, so it must decide nothing.
     return wrap(block, spec, DTensor, Buffer(foreign=True, dense=False), view)
 

@@ -16,6 +16,7 @@ from hpctensor.comm.source import Line
 from hpctensor.core import timeline
 from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.text import columns, in_bytes
+from hpctensor_kernels import cuda
 
 
 @dataclass
@@ -221,13 +222,22 @@ def profile(*, max_events: int = 100_000) -> Profile:
     return Profile(index(max_events))
 
 
+def _drain() -> None:
+    """Wait for the GPU, if there is one, so that queued work is timed with its own operator."""
+    if cuda.gpu is not None:
+        cuda.synchronize()
+
+
 def attributed(name: str, function: Callable[..., Any], *args: Any) -> Any:
     """Call a function, and put its time and traffic down to an operator in open profiles."""
     if not WATCHERS or not LISTENERS or STATE.operator is not None:
         return function(*args)
+    _drain()
     STATE.operator, start = name, time.perf_counter()
     try:
-        return function(*args)
+        result = function(*args)
+        _drain()
+        return result
     finally:
         STATE.operator, seconds = None, time.perf_counter() - start
         for watcher in tuple(WATCHERS):

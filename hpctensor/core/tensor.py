@@ -143,7 +143,7 @@ class DTensor(ArrayMethods, GradientMethods):
 
     @property
     def local(self) -> Array:
-        """This rank's block, without a copy. Nothing communicates."""
+        """This rank's block, a NumPy or CuPy array, without a copy. Nothing communicates."""
         self._require_values("reading .local")
         if self._spec.partial:
             raise ValueError(
@@ -155,6 +155,7 @@ class DTensor(ArrayMethods, GradientMethods):
                 "this tensor is tied to a reshaped copy, and a write to one has not reached the "
                 "other, which takes communication: use .copy() on every rank first"
             )
+        self._spec.mesh.backend.activate()
         return self._local
 
     def reshard(
@@ -172,8 +173,31 @@ class DTensor(ArrayMethods, GradientMethods):
         result: DTensor = SPECIALS["reshard"](self, placements, mesh)
         return result
 
+    def to_device(self, device: ProcessMesh | str, /, stream: None = None) -> "DTensor":
+        """Return the tensor on a mesh or device: itself if it is there, and else a copy.
+
+        Parameters
+        ----------
+        device : ProcessMesh, "cpu" or "cuda"
+            A name keeps the layout, and each rank copies its own block. A move to a mesh of other
+            ranks or axes is collective over both, and gives the default placements.
+        stream : None
+        """
+        if stream is not None:
+            raise ValueError("to_device: stream must be None")
+        here = self.mesh
+        mesh = here.on(device) if isinstance(device, str) else device
+        if not isinstance(mesh, ProcessMesh):
+            raise TypeError(f"to_device takes a ProcessMesh, 'cpu' or 'cuda', not {device!r}")
+        if mesh is here:
+            return self
+        if not here.is_twin(mesh):
+            return self.reshard(None, mesh)
+        spec = self._spec
+        return self.reshard(DTensorSpec.of(mesh, spec.splits, spec.dtype, spec.partial))
+
     def numpy(self, root: int | None = None) -> Any:
-        """Assemble the global value as a new NumPy array. Collective.
+        """Assemble the global value as a new NumPy array, in host memory. Collective.
 
         Parameters
         ----------
@@ -273,7 +297,13 @@ class DTensor(ArrayMethods, GradientMethods):
                 * (dtype is not None)
             )
         self.mesh.require_member("converting to a NumPy array")
-        return np.array(self.local, dtype, copy=copy)
+        block = self.local
+        host = self.mesh.backend.to_host(block)
+        if copy is False and host is not block:
+            raise ValueError(
+                "unable to avoid a copy: the tensor is on a GPU, and NumPy's array is not"
+            )
+        return np.array(host, dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         ours = getattr(counterpart(ufunc), method, None)
@@ -295,7 +325,9 @@ class DTensor(ArrayMethods, GradientMethods):
             return "<outside the mesh>"
         if self._spec.partial:
             return "<a pending sum>"
-        return "<behind a tied copy>" if self._buffer.stale else self._local
+        if self._buffer.stale:
+            return "<behind a tied copy>"
+        return self.mesh.backend.to_host(self._local)
 
     def __repr__(self) -> str:
         block = self._shown

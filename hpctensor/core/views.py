@@ -72,7 +72,7 @@ def as_array(scalar: DTensor) -> DTensor:
 def read_only(view: DTensor) -> DTensor:
     """Forbid writes through a tensor that nobody else has seen yet."""
     view._view = (view._view or View(view._geometry))._replace(writeable=False)
-    if view._local is not None:
+    if isinstance(view._local, np.ndarray):  # CuPy has no read-only arrays.
         view._local = view._local.view()
         view._local.flags.writeable = False
     return view
@@ -88,7 +88,7 @@ def _plan(base: DTensor, selection: Selection) -> _ViewPlan:
 
     def arranged(whole: Array) -> Array:
         turned = whole[index].transpose(order)
-        return turned if turned.shape == shape else np.broadcast_to(turned, shape)
+        return turned if turned.shape == shape else spec.mesh.backend.xp.broadcast_to(turned, shape)
 
     simple = order == sorted(order) and all(shape[dim] == 1 for dim in selection.repeated)
     chosen = (lambda _: empty(shape, dtype)) if 0 in shape else block if simple else arranged
@@ -129,11 +129,11 @@ def alias(source: DTensor, how: Alias) -> DTensor:
         STATE.tracer.record_alias(alias, source, (how,), result)
         return result
     whole, make, restore = source._local, how.block, how.restore
+    source.mesh.backend.activate()
     if restore is None:
         return wrap(make(whole), how.spec, DTensor, buffer, view)
     refresh(source)
     block: Any = make(whole)
-    buffer.tie(
-        origin, lambda: np.copyto(block, make(whole)), lambda: np.copyto(whole, restore(block))
-    )
+    copyto = source.mesh.backend.on_device(source.mesh.backend.xp.copyto)
+    buffer.tie(origin, lambda: copyto(block, make(whole)), lambda: copyto(whole, restore(block)))
     return wrap(block, how.spec, DTensor, buffer, view)

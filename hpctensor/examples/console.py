@@ -19,6 +19,9 @@ class Parser(argparse.ArgumentParser):
             description=description,
             formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         )
+        self.add_argument(
+            "--device", choices=("cpu", "cuda"), default="cpu", help="where the blocks live"
+        )
         if plot:
             self.add_argument("--plot", type=_picture, metavar="FILE.png", help="save a picture")
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hpctensor_kernels import cpu
+from hpctensor_kernels import cpu, cuda
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.loops import Nest
 
@@ -16,8 +16,25 @@ Array = Any
 class Backend(Protocol):
     """All that differs between devices."""
 
+    #: "cpu" or "cuda".
+    name: str
     #: The module of array functions, whose ``asarray`` brings a host array to the device.
     xp: Any
+
+    def bring(self, array: Array) -> Array:
+        """Return an array of either device on this one, without a copy if it is there."""
+
+    def copy(self, target: Array, source: Array) -> None:
+        """Copy between two of this device's blocks, of one shape and dtype, that don't overlap."""
+
+    def activate(self) -> None:
+        """Direct the calling thread's array functions to this rank's device."""
+
+    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function of blocks that any thread may call."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that this thread has queued on the device."""
 
     def to_host(self, block: Array) -> "np.ndarray[Any, Any]":
         """Return a block's values in host memory, which is the block itself if it is there."""
@@ -33,11 +50,16 @@ class Backend(Protocol):
 
 def backend_for(device: str) -> Backend:
     """Return the back end of a device."""
-    if device != "cpu":
-        raise ValueError(f"unknown device {device!r}: the only device is 'cpu'")
-    return cpu
+    if not isinstance(device, str) or device not in ("cpu", "cuda"):
+        raise ValueError(f"unknown device {device!r}: the devices are 'cpu' and 'cuda'")
+    return cpu if device == "cpu" else cuda
+
+
+def on_gpu(value: object) -> bool:
+    """Tell whether a value is an array in GPU memory: CuPy's, or any that CuPy can view."""
+    return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
 
 
 def backend_of(block: Array) -> Backend:
     """Return the back end that a block belongs to."""
-    return cpu if isinstance(block, np.ndarray | np.generic) else backend_for("cuda")
+    return cpu if isinstance(block, np.ndarray | np.generic) else cuda

@@ -37,6 +37,8 @@ def launch(ranks, *args, env=None, timeout=60, cwd=ROOT):
 def run_script(ranks, source, **options):
     """Run source text as a job, after the usual imports."""
     prelude = "import sys\nimport numpy as np\nimport hpctensor as ht\n"
+    if os.environ.get("HPCTENSOR_TEST_DEVICE"):
+        prelude += f"sys.path.append({str(ROOT)!r})\nimport tests.support.device\n"
     return launch(ranks, "-c", prelude + textwrap.dedent(source), **options)
 
 

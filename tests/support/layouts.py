@@ -46,7 +46,8 @@ def place(array, spec):
     parts, part = spec.mesh.parts(spec.partial), spec.mesh.part(spec.partial)
     owner = np.arange(array.size).reshape(array.shape) % parts
     addend = np.where(owner == part, array, np.zeros((), array.dtype))
-    return ht.from_local(np.array(addend[(*spec.local_slices, ...)]), spec=spec).reshard(spec)
+    block = spec.mesh.backend.bring(np.array(addend[(*spec.local_slices, ...)]))
+    return ht.from_local(block, spec=spec).reshard(spec)
 
 
 def specs_for(mesh, array, seed=0):

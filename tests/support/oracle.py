@@ -3,6 +3,7 @@
 import numpy as np
 
 import hpctensor as ht
+from tests.support.device import on_host
 
 
 def tolerance(dtype):
@@ -31,6 +32,7 @@ def assert_matches(actual, expected, exact=False, note=""):
         rtol = tolerance(expected.dtype)
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
         np.testing.assert_allclose(value, expected, rtol, rtol * float(scale), err_msg=note)
+    assert isinstance(actual.local, actual.mesh.backend.xp.ndarray), f"wrong device: {note}"
     part = value[(*actual.local_slices, ...)]
     assert actual.local.shape == part.shape, note
-    assert actual.local.tobytes() == part.tobytes(), f"the local block differs: {note}"
+    assert on_host(actual.local).tobytes() == part.tobytes(), f"the local block differs: {note}"

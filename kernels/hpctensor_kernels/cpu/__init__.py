@@ -10,6 +10,7 @@ from hpctensor_kernels.cpu.pool import POOL, default_limit
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.loops import Nest
 
+name = "cpu"
 xp: Any = np
 empty = POOL.empty
 
@@ -17,6 +18,33 @@ empty = POOL.empty
 def to_host(block: Any) -> "np.ndarray[Any, Any]":
     """Return the block, which is in host memory."""
     return np.asarray(block)
+
+
+def bring(array: Any) -> "np.ndarray[Any, Any]":
+    """Return an array of either device in host memory, without a copy if it is there."""
+    if isinstance(array, np.ndarray) or not hasattr(array, "__cuda_array_interface__"):
+        return np.asarray(array)
+    import cupy
+
+    return np.asarray(cupy.asnumpy(array))
+
+
+def copy(target: Any, source: Any) -> None:
+    """Copy between blocks of one shape and dtype that don't overlap."""
+    target[...] = source
+
+
+def activate() -> None:
+    """Do nothing: every thread has the CPU."""
+
+
+def on_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function, which any thread may call."""
+    return function
+
+
+def synchronize() -> None:
+    """Do nothing: work on the CPU is never queued."""
 
 
 def configure(*, threads: int, ranks_on_node: int) -> None:

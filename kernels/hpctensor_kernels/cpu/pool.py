@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,26 @@ POOLED_BYTES = 1 << 17
 _ALIGNMENT = 64
 
 
+def _aligned(nbytes: int) -> "np.ndarray[Any, Any]":
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes]
+
+
 class Pool:
     """Lends out buffers, and takes each back when the last array that views it is gone.
 
     Idle buffers are dropped, oldest first, when they exceed ``limit``, or when a new buffer would
-    take the total well past the most that was ever in use at once.
+    take the total well past the most that was ever in use at once. ``allocate`` makes the
+    buffers, for all arrays of at least ``pooled_bytes``.
     """
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(
+        self,
+        limit: int,
+        allocate: Callable[[int], "np.ndarray[Any, Any]"] = _aligned,
+        pooled_bytes: int = POOLED_BYTES,
+    ) -> None:
+        self.limit, self._allocate, self._pooled_bytes = limit, allocate, max(pooled_bytes, 1)
         self._idle: list[np.ndarray[Any, Any]] = []
         self._returned: deque[np.ndarray[Any, Any]] = deque()
         self._loans: dict[int, tuple[Any, np.ndarray[Any, Any]]] = {}
@@ -40,10 +52,10 @@ class Pool:
         dtype = np.dtype(dtype)
         count = math.prod(shape)
         nbytes = count * dtype.itemsize
-        if nbytes < POOLED_BYTES:
+        if nbytes < self._pooled_bytes:
             return np.empty(shape, dtype)
         with self._lock:
-            buffer = self._take(nbytes)
+            buffer = self._take(max(nbytes, POOLED_BYTES))
         # Through a memoryview, views have `loan` as their base, not `buffer`, and keep it alive.
         loan = np.frombuffer(buffer.data, dtype, count)
         watch = weakref.ref(loan, self._give_back)
@@ -65,8 +77,7 @@ class Pool:
         else:
             peak = max(self._peak, self._lent + nbytes)
             self._trim(peak + peak // 4 - self._lent - nbytes)
-            raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-            buffer = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes]
+            buffer = self._allocate(nbytes)
         self._lent += buffer.size
         self._peak = max(self._peak, self._lent)
         return buffer

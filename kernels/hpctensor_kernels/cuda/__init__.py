@@ -1,0 +1,126 @@
+"""The CUDA back end: CuPy blocks on this rank's GPU. CuPy loads on first use.
+
+All work is queued on the calling thread's current stream. CUDA's current device is per thread
+too, so whatever starts work here calls ``activate`` first.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hpctensor_kernels.cpu.pool import Pool, default_limit
+from hpctensor_kernels.expr import Kernel
+from hpctensor_kernels.loops import Nest
+
+name = "cuda"
+#: CuPy. The module's ``__getattr__`` imports it.
+xp: Any
+#: This process's GPU among the visible ones, once it has taken one.
+gpu: int | None = None
+
+_PORTABLE = 1  # cudaHostAllocPortable
+
+
+@cache
+def _cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError(
+            'device="cuda" needs CuPy: install the extra for your CUDA version, `pip install '
+            f'".[cuda12]"` or `".[cuda13]"` in the hpctensor source folder ({error})'
+        ) from error
+    return cupy
+
+
+def __getattr__(attribute: str) -> Any:
+    if attribute != "xp":
+        raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
+    return globals().setdefault("xp", _cupy())
+
+
+def start(seat: int) -> None:
+    """Take a GPU, once: the ranks that see the same GPUs take them in turn, by their ``seat``."""
+    global gpu
+    if gpu is None:
+        runtime = _cupy().cuda.runtime
+        try:
+            chosen = seat % runtime.getDeviceCount()
+            runtime.setDevice(chosen)
+            _cupy().empty(1)  # A GPU that another process holds exclusively fails only now.
+        except (RuntimeError, ZeroDivisionError, MemoryError) as error:
+            cause = "CUDA counts none" if isinstance(error, ZeroDivisionError) else error
+            raise RuntimeError(f'device="cuda" found no usable GPU: {cause}') from error
+        gpu = chosen
+    activate()
+
+
+def activate() -> None:
+    """Make this rank's GPU the calling thread's current device."""
+    runtime = _cupy().cuda.runtime
+    if gpu is not None and runtime.getDevice() != gpu:
+        runtime.setDevice(gpu)
+
+
+def on_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function of blocks that any thread may call."""
+
+    def run(*operands: Any) -> Any:
+        activate()
+        return function(*operands)
+
+    return run
+
+
+def synchronize() -> None:
+    """Wait for the work that this thread has queued."""
+    activate()
+    _cupy().cuda.get_current_stream().synchronize()
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return an uninitialised C-ordered block, from CuPy's pool."""
+    activate()
+    return _cupy().empty(shape, dtype)
+
+
+def bring(array: Any) -> Any:
+    """Return an array of either device on this rank's GPU, without a copy if it is there."""
+    activate()
+    # Otherwise the copy of a pinned array would still be under way when its owner next writes it.
+    return _cupy().asarray(array, blocking=True)
+
+
+def to_host(block: Any) -> "np.ndarray[Any, Any]":
+    """Return a copy of a block in host memory."""
+    activate()
+    host: np.ndarray[Any, Any] = _cupy().asnumpy(block)
+    return host
+
+
+def copy(target: Any, source: Any) -> None:
+    """Copy between blocks of one shape and dtype that don't overlap."""
+    activate()
+    target[...] = source
+
+
+def bind(
+    kernel: Kernel, nests: Sequence[Nest], strides: Sequence[tuple[int, ...]]
+) -> Callable[..., None]:
+    """Return a function that runs a kernel over loop nests, on arrays with these strides."""
+    from importlib import import_module
+
+    return on_device(import_module("hpctensor_kernels.cuda.launch").bind(kernel, nests, strides))
+
+
+def _pin(nbytes: int) -> "np.ndarray[Any, Any]":
+    # Not from CuPy's own pinned pool, which keeps everything that it ever allocated.
+    cuda = _cupy().cuda
+    memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, _PORTABLE), 0)
+    return np.frombuffer(memory, np.uint8, nbytes)
+
+
+#: Page-locked host buffers, through which blocks reach an MPI library that can't read the GPU.
+PINNED = Pool(default_limit(1), _pin, pooled_bytes=0)
