@@ -37,7 +37,7 @@ def verify(
     results = result if isinstance(result, tuple) else (result,)
     kinds = [x._spec if isinstance(x, DTensor) else x for x in (*operands, *results)]
     specs = [kind for kind in kinds if isinstance(kind, DTensorSpec)]
-    meshes = list(dict.fromkeys(spec.mesh for spec in specs))
+    meshes = list(dict.fromkeys(spec.mesh.on("cpu") for spec in specs))
     if len(meshes) == 1 and not always and all(spec.is_replicated for spec in specs):
         return
     context, across = meshes[0].context, len(meshes) > 1

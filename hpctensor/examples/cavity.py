@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--steps", type=console.at_least(1), default=1000000, help="at most")
     args = parser.parse_args()
 
-    mesh = ht.init_mesh()
+    mesh = ht.init_mesh(device=args.device)
     h = 1 / (args.size - 1)
     dt = min(0.2 * h**2 * REYNOLDS, 2 / REYNOLDS)  # The limits of diffusion and of advection.
     psi, w = ht.zeros((args.size, args.size)), ht.zeros((args.size, args.size))

@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=console.at_least(1), default=30, help="the most to add")
     args = parser.parse_args()
 
-    mesh = ht.init_mesh(dim_names=["tensor"])
+    mesh = ht.init_mesh(dim_names=["tensor"], device=args.device)
     found: Any = None
     if mesh.rank == 0:
         try:

@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--steps", type=console.at_least(1), default=2000, help="time steps")
     args = parser.parse_args()
 
-    mesh = ht.init_mesh()
+    mesh = ht.init_mesh(device=args.device)
     h = 1 / (args.size - 1)
     u = exact(args.size, 0.0)
     v = u.copy()
@@ -54,6 +54,7 @@ def main() -> None:
     for _ in console.progress(range(args.steps), mesh, "heat"):
         step(u, v, K)
         u, v = v, u
+    float(u[1, 1])  # Waits for the work that a GPU has queued.
     seconds = time.perf_counter() - start
 
     t = args.steps * K * h**2

@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--iterations", type=console.at_least(1), default=200, help="Adam's steps")
     args = parser.parse_args()
 
-    mesh = ht.init_mesh()
+    mesh = ht.init_mesh(device=args.device)
     start, truth = experiments(args.size), hidden(args.size)
     measured = simulate(truth, start, args.steps)
 
@@ -88,6 +88,7 @@ def main() -> None:
         optimizer.step()
         with ht.no_grad():
             k.clip(0.05, 2.4, out=k)
+    float(k.detach()[1, 1])  # Waits for the work that a GPU has queued.
     seconds, found = time.perf_counter() - began, k.detach()
 
     if args.plot:

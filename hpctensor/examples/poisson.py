@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--iterations", type=console.at_least(1), default=20000, help="at most")
     args = parser.parse_args()
 
-    mesh = ht.init_mesh()
+    mesh = ht.init_mesh(device=args.device)
     exact, r = problem(args.size)
     u, p, q = ht.zeros_like(r), r.copy(), ht.zeros_like(r)
     rr = (r * r).sum()

@@ -45,9 +45,8 @@ def solve(
     return u
 
 
-def run(folder: Path, size: int, steps: int, every: int) -> None:
+def run(mesh: ht.ProcessMesh, folder: Path, size: int, steps: int, every: int) -> None:
     """Leave either the result in the folder, or the file that tells the batch script to requeue."""
-    mesh = ht.init_mesh()
     # A launcher may repeat the signal after the watch has ended. That must not fail the job.
     for number in (signal.SIGUSR1, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -63,9 +62,8 @@ def run(folder: Path, size: int, steps: int, every: int) -> None:
         (folder / "interrupted").touch()
 
 
-def check(size: int, steps: int, every: int) -> None:
+def check(mesh: ht.ProcessMesh, size: int, steps: int, every: int) -> None:
     """Check that an interrupted run ends with the very bits of an uninterrupted one."""
-    mesh = ht.init_mesh()
     # Nodes seldom share their temporary folder.
     parent = None if mesh.context.one_node else Path.cwd()
     with tempfile.TemporaryDirectory(dir=parent) if mesh.rank == 0 else nullcontext() as name:
@@ -89,10 +87,11 @@ def main() -> None:
         "--every", type=console.at_least(1), default=10_000, help="steps between checkpoints"
     )
     args = parser.parse_args()
+    mesh = ht.init_mesh(device=args.device)
     if args.folder is None:
-        check(args.size, args.steps, args.every)
+        check(mesh, args.size, args.steps, args.every)
     else:
-        run(args.folder, args.size, args.steps, args.every)
+        run(mesh, args.folder, args.size, args.steps, args.every)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def main() -> None:
 
     ranks = np.init_mesh().size
     rows = max(k for k in range(1, math.isqrt(ranks) + 1) if ranks % k == 0)
-    mesh = np.init_mesh((-1, rows) if rows > 1 else None)
+    mesh = np.init_mesh((-1, rows) if rows > 1 else None, device=args.device)
     flow = Flow(args.size, 1 / args.reynolds)
     # Well within the limits of stability, for advection and for diffusion.
     dt = min(0.02, 1 / args.size, args.reynolds / args.size**2)

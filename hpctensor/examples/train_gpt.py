@@ -56,7 +56,7 @@ def main() -> None:
     data = args.data or (2 if ranks > 2 and ranks % 2 == 0 else 1)
     if ranks % data:
         parser.error(f"--data {data} does not divide the {ranks} ranks")
-    mesh = ht.init_mesh((data, -1), ["data", "tensor"])
+    mesh = ht.init_mesh((data, -1), ["data", "tensor"], device=args.device)
     ht.random.seed(0)
     width = 16 * args.heads
     config = Config(len(ALPHABET), len(LINES[0]), width, args.heads, args.layers, 4 * width)

@@ -20,6 +20,7 @@ from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.io import hdf5, npy, safetensors, zarr
 from hpctensor.io.staging import require_same
 from hpctensor.io.stored import Stored
+from hpctensor.io.tiles import read_block
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec
 
@@ -166,7 +167,7 @@ def read_tensor(
         spec = layout_for(mesh, placements, stored.shape, stored.dtype.str)
         block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
         if block.size:
-            stored.read(spec.box, block)
+            read_block(stored.read, spec.box, block)
     require_same(team, f"the array in {path}", (spec.shape, spec.dtype.name))
     tensor = wrap(block, spec.replace(partial=()))
     return tensor.reshard(spec) if spec.partial else tensor

@@ -11,10 +11,12 @@ from hpctensor.comm.transfer import Transfer
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.routes import Piece, Route
 from hpctensor.layout.split import Box, Range, Shape, box_shape
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, backend_of, cpu
 
 #: A rank stages a few tiles at most. One is long enough to hide the cost of a call.
 TILE_BYTES = 1 << 22
+#: A GPU's block is read in slabs of this many tiles. A compressed chunk that two share is read twice.
+SLAB_TILES = 16
 
 
 def whole(shape: Shape) -> Box:
@@ -27,10 +29,10 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
     return tuple(slice(a - at, b - at) for (a, b), (at, _) in zip(box, outer, strict=True))
 
 
-def tile_shape(shape: Shape, itemsize: int, chunks: Shape | None = None) -> Shape:
+def tile_shape(shape: Shape, itemsize: int, chunks: Shape | None = None, room: int = 1) -> Shape:
     """Return the extents of a tile: whole chunks, at least one, with the last dims filled first."""
     chunks = chunks or (1,) * len(shape)
-    room, extents = TILE_BYTES // (math.prod(chunks) * itemsize), []
+    room, extents = room * TILE_BYTES // (math.prod(chunks) * itemsize), []
     for extent, chunk in zip(shape[::-1], chunks[::-1], strict=True):
         count = max(1, min(-(-extent // chunk), room))
         extents.append(count * chunk)
@@ -38,21 +40,31 @@ def tile_shape(shape: Shape, itemsize: int, chunks: Shape | None = None) -> Shap
     return tuple(extents[::-1])
 
 
-def tiles(box: Box, itemsize: int, chunks: Shape | None = None) -> Iterator[Box]:
-    """Cut a box into tiles, in row-major order, and never through a chunk."""
-    return product(*_cuts(box, itemsize, chunks))
+def tiles(box: Box, itemsize: int, chunks: Shape | None = None, room: int = 1) -> Iterator[Box]:
+    """Cut a box into tiles, in row-major order, and never through a chunk. ``room`` scales them."""
+    return product(*_cuts(box, itemsize, chunks, room))
 
 
-def _cuts(box: Box, itemsize: int, chunks: Shape | None) -> list[list[Range]]:
+def _cuts(box: Box, itemsize: int, chunks: Shape | None, room: int = 1) -> list[list[Range]]:
     if 0 in box_shape(box):
         return [[]]
     chunks = chunks or (1,) * len(box)
     aligned = tuple((a - a % chunk, b) for (a, b), chunk in zip(box, chunks, strict=True))
-    steps = tile_shape(box_shape(aligned), itemsize, chunks)
+    steps = tile_shape(box_shape(aligned), itemsize, chunks, room)
     return [
         [(max(at, start), min(at + step, stop)) for at in range(first, stop, step)]
         for (start, stop), (first, _), step in zip(box, aligned, steps, strict=True)
     ]
+
+
+def read_block(read: Callable[[Box, Array], None], box: Box, block: Array) -> None:
+    """Fill a block of either device with a box of a stored array, which ``read`` puts on the host."""
+    if isinstance(block, np.ndarray):
+        return read(box, block)
+    for slab in tiles(box, block.itemsize, room=SLAB_TILES):
+        staged = cpu.empty(box_shape(slab), block.dtype)
+        read(slab, staged)
+        block[(*within(slab, box), ...)] = backend_of(block).bring(staged)
 
 
 def write_tiles(
@@ -60,7 +72,7 @@ def write_tiles(
 ) -> Exception | None:
     """Call ``write`` for each tile of a settled tensor, on one rank. Collective over its mesh.
 
-    Without ``chunks``, a tile is one run of the C-ordered array. A rank whose ``write`` fails goes
+    Without ``chunks``, a tile is one run of the C-ordered array. It is in host memory. A rank whose ``write`` fails goes
     on serving the others, and returns the error for an agreement.
     """
     failure = None
@@ -70,7 +82,7 @@ def write_tiles(
         for box, values in _own_tiles(tensor) if rows else _moved_tiles(tensor, chunks):
             try:
                 if failure is None:
-                    write(box, values)
+                    write(box, cpu.bring(values))
             except Exception as error:
                 failure = error
     return failure
@@ -114,7 +126,7 @@ def _moved_tiles(tensor: DTensor, chunks: Shape | None) -> Iterator[tuple[Box, A
             [p for rank in boxes for p in _meeting(rank, spec.box, tile(rank, turn))],
             [p for rank, box in boxes.items() for p in _meeting(rank, mine, box)],
         )
-        values = mesh.backend.empty((0,) if mine is None else box_shape(mine), spec.dtype)
+        values = cpu.empty((0,) if mine is None else box_shape(mine), spec.dtype)
         Transfer(mesh, route, "all_to_all" if len(boxes) > 1 else None)(tensor._local, values)
         if mine is not None:
             yield mine, values
