@@ -5,7 +5,7 @@ import os
 from functools import cache
 from typing import Any
 
-from hpctensor.comm.runtime import enabled, mpi
+from hpctensor.comm.runtime import mpi
 
 _LOCAL_RANK_VARIABLES = (
     "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
@@ -33,11 +33,11 @@ def cuda_aware() -> tuple[bool, str]:
             raise ValueError(f"HPCTENSOR_CUDA_AWARE must be 0 or 1, not {setting!r}")
         return setting == "1", f"HPCTENSOR_CUDA_AWARE={setting}"
     version = mpi().Get_library_version().upper()
-    # These have GPU support off unless a variable turns it on, and refuse to start if they lack it.
+    # These have GPU support off unless a variable turns it on.
     for mark, switch in (("CRAY MPICH", "MPICH_GPU_SUPPORT_ENABLED"), ("MVAPICH2", "MV2_USE_CUDA")):
         if mark in version:
-            on = enabled(switch, default=False)
-            return on, f"{switch} is {'on' if on else 'off'}"
+            on = os.environ.get(switch, "").strip() == "1"
+            return on, f"{switch} is {'1' if on else 'not 1'}"
     answer = _query()
     if answer is None:
         return False, "the library has no MPIX_Query_cuda_support"

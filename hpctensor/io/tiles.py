@@ -72,8 +72,8 @@ def write_tiles(
 ) -> Exception | None:
     """Call ``write`` for each tile of a settled tensor, on one rank. Collective over its mesh.
 
-    Without ``chunks``, a tile is one run of the C-ordered array. It is in host memory. A rank whose ``write`` fails goes
-    on serving the others, and returns the error for an agreement.
+    Without ``chunks``, a tile is one run of the C-ordered array. It is in host memory. A rank
+    whose ``write`` fails goes on serving the others, and returns the error for an agreement.
     """
     failure = None
     if tensor.mesh.rank is not None:
