@@ -1,5 +1,6 @@
 """The state of this thread that dispatch depends on: its tracer, profile and grad mode."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
@@ -77,6 +78,12 @@ class _State(threading.local):
     keeper: Callable[[Any], None] | None = None
     draw_logs: tuple[Callable[[Any], None], ...] = ()
     replayed_draws: Iterator[Any] | None = None
+    #: The rows of its batch that a pipeline's stage is working on.
+    rows: range = range(0)
+
+    def __init__(self) -> None:
+        #: The skip connections that have been stashed and not yet popped.
+        self.skips: dict[Any, Any] = {}
 
 
 STATE = _State()
@@ -115,3 +122,12 @@ def on_each_call(change: Callable[[], Any], kind: type = NoneType) -> Any:
     for log in STATE.draw_logs:
         log(value)
     return value
+
+
+def first_drawn(shape: tuple[int, ...]) -> int:
+    """Return the place in its stream at which a random tensor starts.
+
+    A micro-batch skips what the rows before it take, and so gets its part of the whole batch's draw.
+    """
+    rows, size = STATE.rows, math.prod(shape)
+    return size // len(rows) * rows.start if rows and shape and not size % len(rows) else 0
