@@ -23,6 +23,7 @@ import numpy as np
 
 from hpctensor.comm.collectives import Team
 from hpctensor.core.op import Plan, operator
+from hpctensor.core.state import first_drawn
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -75,7 +76,7 @@ def _bits(ticket: Ticket, spec: DTensorSpec) -> Bits:
     if not math.prod(local):
         return Bits(ticket, np.zeros(0, np.int64), 0)
     last = max((dim for dim in range(spec.ndim) if local[dim] != shape[dim]), default=0)
-    starts = np.zeros(1, np.int64)
+    starts = np.full(1, first_drawn(shape), np.int64)
     for dim, (start, stop) in enumerate(spec.box[: last + 1]):
         indices = np.arange(start, stop if dim < last else start + 1)
         starts = np.add.outer(starts, indices * math.prod(shape[dim + 1 :])).ravel()
