@@ -69,7 +69,7 @@ class Team:
         # A small block is combined on the host, which needs no MPI library that can add on a GPU.
         hosted = (lambda reducer: reducer) if self.mesh.backend is cpu else _through_host
         if vendor and combine is np.add and dtype.char in _MPI_SUMS and nbytes <= MESSAGE_BYTES:
-            total = hosted(self._small_sum(shape, dtype)) if small else self._mpi_sum(shape, dtype)
+            total = hosted(self._small_sum(dtype)) if small else self._mpi_sum(shape, dtype)
             return _costing(total, nbytes, nbytes)
         if small or math.prod(shape) == 1:
 
@@ -179,12 +179,13 @@ class Team:
         size = Fact("its size", f"{nbytes} bytes")
         self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
 
-    def _small_sum(self, shape: Shape, dtype: "np.dtype[Any]") -> Callable[[Array], Array]:
+    def _small_sum(self, dtype: "np.dtype[Any]") -> Callable[[Array], Array]:
         allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
+        in_place = mpi().IN_PLACE
 
         def total(block: Array) -> Array:
-            result = np.empty(shape, dtype)
-            allreduce((np.asarray(block, order="C"), datatype), (result, datatype))
+            result = np.array(block, order="C")
+            allreduce(in_place, (result, datatype))
             if LISTENERS:
                 report("all_reduce", 1, result.nbytes, result.nbytes)
             return result

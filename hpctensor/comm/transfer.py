@@ -46,18 +46,24 @@ class Transfer:
         self._send, self._receive = comm.Isend, comm.Irecv
         self._byte, self._wait_all = module.BYTE, module.Request.Waitall
         self._sends = [(peer, index or (...,)) for peer, index in route.sends if peer != me]
-        self._receives = [(peer, index or (...,)) for peer, index in route.receives if peer != me]
+        arriving = [(peer, index or (...,)) for peer, index in route.receives if peer != me]
         given = [index or (...,) for peer, index in route.sends if peer == me]
         taken = [index or (...,) for peer, index in route.receives if peer == me]
         #: The pieces that stay on this rank, as an index into the source and one into the target.
         self.kept = list(zip(given, taken, strict=True))
         #: Whether this rank exchanges nothing.
-        self.local = not (self._sends or self._receives)
+        self.local = not (self._sends or arriving)
         #: Whether profiles leave it out, since it moves nothing between any ranks.
         self.hidden = kind is None
         #: For ht.explain: the size of the elements, if the planner has said.
         self.itemsize: int | None = None
         self._sums = _sums(route, me) if combine else []
+        # One of a sum's first two terms may arrive in its place, which saves a pass over memory.
+        firsts = {min(terms[:2]) for _, terms in self._sums}
+        self._receives = [
+            (peer, index, not combine or number in firsts)
+            for number, (peer, index) in enumerate(arriving)
+        ]
 
     def __call__(self, source: Array, target: Array) -> Array:
         """Fill the wanted parts of ``target``, which must not overlap what is sent, and return it."""
@@ -71,10 +77,12 @@ class Transfer:
         direct = self._combine is None
         staged: list[Any] = []
         posts = []
-        for peer, index in self._receives:
+        for peer, index, in_place in self._receives:
             piece = target[index]
-            if not (direct and into.in_place and piece.flags.c_contiguous):
+            if not (in_place and into.in_place and piece.flags.c_contiguous):
                 piece = into.landing(piece.shape, piece.dtype)
+                staged.append((index, piece))
+            elif not direct:
                 staged.append((index, piece))
             posts.append((self._receive, piece, peer))
         for peer, index in self._sends:
@@ -134,7 +142,7 @@ class Transfer:
         def sizes(pieces: list[Any]) -> list[int]:
             spans = (
                 [len(range(s.start, s.stop, s.step or 1)) for s in index if isinstance(s, slice)]
-                for _, index in pieces
+                for _, index, *_ in pieces
             )
             return [math.prod(span) * itemsize for span in spans]
 

@@ -183,7 +183,7 @@ def settle(tensor: DTensor) -> None:
 
 def unary_entry(op: Op, general: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Return ``general`` with a fast path for a hit on a trusted plan of ``op``."""
-    cache, plans = CACHE, CACHE.plans
+    cache, plans, new, ndarray = CACHE, CACHE.plans, object.__new__, np.ndarray
 
     def entry(a: Any) -> Any:
         if type(a) is DTensor and a._buffer.plain and not WATCHERS:
@@ -191,9 +191,14 @@ def unary_entry(op: Op, general: Callable[[Any], Any]) -> Callable[[Any], Any]:
             if plan is not None and plan.run is not None:
                 cache.hits += 1
                 block = plan.run(a._local)
-                if type(block) is not np.ndarray:
+                if type(block) is not ndarray:
                     block = plan.result.mesh.backend.xp.asarray(block)
-                return wrap(block, plan.result, plan.kind)
+                result = new(plan.kind)
+                result._local = block
+                result._spec = plan.result
+                result._buffer = UNSHARED
+                result._view = result._track = None
+                return result
         return general(a)
 
     return entry

@@ -362,6 +362,12 @@ class Scalar(DTensor):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _rebinds
     __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __imatmul__ = _rebinds
 
+    def __float__(self) -> float:
+        block = self._local
+        if self._buffer.plain and not WATCHERS and type(block) is np.ndarray and not block.ndim:
+            return float(block.item())
+        return float(self._number())
+
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("a scalar does not support item assignment")
 
