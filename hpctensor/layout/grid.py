@@ -24,6 +24,7 @@ class Grid:
         self.ids = tuple(range(self.size) if ids is None else ids)
         self.me = me
         self.strides = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
+        self._offsets: dict[tuple[int, ...], tuple[int, ...]] = {}
         self.positions = {rank: position for position, rank in enumerate(self.ids)}
         #: This rank's row-major position in the mesh, or None outside it.
         self.rank = self.positions.get(me)
@@ -58,13 +59,16 @@ class Grid:
             part = part * self.shape[axis] + coordinate[axis]
         return part
 
-    def offsets(self, axes: Iterable[int]) -> list[int]:
+    def offsets(self, axes: Iterable[int]) -> tuple[int, ...]:
         """Return, for each part over these axes, what it adds to a row-major position."""
-        offsets = [0]
-        for axis in axes:
-            stride = self.strides[axis]
-            offsets = [base + i * stride for base in offsets for i in range(self.shape[axis])]
-        return offsets
+        axes = tuple(axes)
+        if axes not in self._offsets:
+            offsets = [0]
+            for axis in axes:
+                stride = self.strides[axis]
+                offsets = [base + i * stride for base in offsets for i in range(self.shape[axis])]
+            self._offsets[axes] = tuple(offsets)
+        return self._offsets[axes]
 
     def offset(self, axes: Iterable[int], position: int) -> int:
         """Return the share of a row-major position that these axes contribute."""
@@ -74,7 +78,7 @@ class Grid:
         """Return the ids of the ranks that differ from this one only along these axes."""
         assert self.rank is not None
         base = self.rank - self.offset(axes, self.rank)
-        return tuple(self.ids[base + offset] for offset in self.offsets(axes))
+        return tuple([self.ids[base + offset] for offset in self.offsets(axes)])
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{a}={n}" for a, n in zip(self.dim_names, self.shape, strict=True))

@@ -123,7 +123,7 @@ def _carried(spec: DTensorSpec, shape: Shape, group: Group) -> Split | None:
     split = spec.splits[group.old[0]]
     old = math.prod(spec.shape[dim] for dim in group.old[1:])
     new = math.prod(shape[dim] for dim in group.new[1:])
-    if any(start * old % new for start, _ in split.ranges):
+    if (split.table[:, 0] * old % new).any():
         return None
     return split.scaled(old, new)
 

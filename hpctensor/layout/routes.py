@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.split import Range, Split, Tiling
 
@@ -82,20 +84,20 @@ def _turns(period: int | None, span: Range, sign: int) -> list[int]:
 
 def _meetings(grid: Grid, split: Split, mine: Range, shifts: list[int]) -> list[tuple[int, slice]]:
     """Return the position offset of each part that meets my range, and where in my range it does."""
-    offsets, ranges, length = grid.offsets(split.axes), split.ranges, mine[1] - mine[0]
-    found = []
+    offsets, length = grid.offsets(split.axes), mine[1] - mine[0]
+    found: list[tuple[int, slice]] = []
     for shift in shifts:
         origin = mine[0] + shift
-        for part in split.overlapping(origin, origin + length):
-            start, stop = ranges[part]
-            found.append((offsets[part], slice(max(start - origin, 0), min(stop - origin, length))))
+        parts = split.overlapping(origin, origin + length)
+        bounds = np.minimum(np.maximum(split.table[parts] - origin, 0), length)
+        found += zip([offsets[part] for part in parts], map(slice, *bounds.T.tolist()), strict=True)
     return found
 
 
 def _pieces(
     grid: Grid,
     meetings: list[list[tuple[int, slice]]],
-    bases: list[int],
+    bases: Sequence[int],
     keep: Callable[[int], bool] | None = None,
 ) -> list[Piece]:
     offsets = map(sum, product(*[[offset for offset, _ in found] for found in meetings]))

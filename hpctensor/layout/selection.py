@@ -4,8 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.layout.split import EMPTY, Range, Shape, Split
+from hpctensor.layout.split import Shape, Split
 
 
 class Walk(NamedTuple):
@@ -93,10 +95,7 @@ class Selection(NamedTuple):
         splits = [Split.whole(extent) for extent in self.shape]
         for walk, split in zip(self.walks, base.splits, strict=True):
             if walk.dim is not None:
-                extent = self.shape[walk.dim]
-                splits[walk.dim] = Split(
-                    split.axes, [_visits(walk, extent, r) for r in split.ranges]
-                )
+                splits[walk.dim] = _visits(walk, self.shape[walk.dim], split)
         for walk, split in reversed(list(zip(self.walks, base.splits, strict=True))):
             if walk.dim is None and split.axes:
                 splits[0] = owned_by(split, walk.start, splits[0])
@@ -125,8 +124,8 @@ class Selection(NamedTuple):
 
 def owned_by(owner: Split, index: int, inner: Split) -> Split:
     """Nest ``inner`` in the axes of ``owner``; only the part that holds ``index`` keeps anything."""
-    ranges = [r if a <= index < b else EMPTY for a, b in owner.ranges for r in inner.ranges]
-    return Split(owner.axes + inner.axes, ranges)
+    holds = (owner.table[:, 0] <= index) & (index < owner.table[:, 1])
+    return Split(owner.axes + inner.axes, np.multiply.outer(holds, inner.table).reshape(-1, 2))
 
 
 def expand_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:
@@ -143,10 +142,14 @@ def expand_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:
     return [*index[:at], *[slice(None)] * (ndim - used), *index[at + 1 :]]
 
 
-def _visits(walk: Walk, extent: int, held: Range) -> Range:
-    """Return the steps of a walk that land in a range of the base."""
+def _visits(walk: Walk, extent: int, held: Split) -> Split:
+    """Return, for each range of the base, the steps of a walk that land in it."""
+    if not held.axes:
+        return Split.whole(extent)
+    if walk.step == 1 and extent == held.extent:
+        return held
     if walk.step > 0:
-        first, stop = (-((walk.start - bound) // walk.step) for bound in held)
+        steps = -((walk.start - held.table) // walk.step)
     else:
-        stop, first = ((walk.start - bound) // -walk.step + 1 for bound in held)
-    return max(first, 0), min(stop, extent)
+        steps = (walk.start - held.table[:, ::-1]) // -walk.step + 1
+    return Split(held.axes, np.minimum(np.maximum(steps, 0), extent))

@@ -1,18 +1,20 @@
 """How one tensor dim is cut: its mesh axes, and the range that each coordinate holds."""
 
 import threading
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from hpctensor.layout.grid import Grid
 
 Range = tuple[int, int]
 Box = tuple[Range, ...]
 Shape = tuple[int, ...]
+Table: TypeAlias = "np.ndarray[Any, np.dtype[np.int64]]"
 
 EMPTY: Range = (0, 0)
 
@@ -25,21 +27,28 @@ class Split:
 
     In a spec the ranges partition the dim, in any order. As a request they may also overlap, as
     halos do, leave gaps, or reach outside the dim.
+
+    The ranges are the rows of ``table``, so that planning for thousands of ranks is array work.
     """
 
     axes: tuple[int, ...]
-    ranges: tuple[Range, ...]
+    table: Table
 
-    def __new__(cls, axes: Iterable[int], ranges: Iterable[Range]) -> "Split":
-        key = (tuple(axes), tuple([r if r[0] < r[1] else EMPTY for r in ranges]))
+    def __new__(cls, axes: Iterable[int], ranges: "Iterable[Range] | Table") -> "Split":
+        if isinstance(ranges, np.ndarray):
+            table = ranges * (ranges[:, :1] < ranges[:, 1:])
+        else:
+            table = _as_table([r if r[0] < r[1] else EMPTY for r in ranges])
+        key = (tuple(axes), table.astype(np.int64, copy=False).tobytes())
         with _lock:
             split = _interned.get(key)
             if split is None:
                 split = _interned[key] = super().__new__(cls)
-                split.axes, split.ranges = key
+                split.axes, split.table = key[0], np.frombuffer(key[1], np.int64).reshape(-1, 2)
         return split
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def whole(extent: int) -> "Split":
         """Return the split of a dim that every rank holds in full."""
         return Split((), [(0, extent)])
@@ -47,11 +56,9 @@ class Split:
     @staticmethod
     def balanced(grid: Grid, axes: Sequence[int], extent: int) -> "Split":
         """Return the default split: each axis in turn cuts evenly, longer parts first."""
-        lengths = [extent]
-        for axis in axes:
-            n = grid.shape[axis]
-            lengths = [length // n + (i < length % n) for length in lengths for i in range(n)]
-        return Split.from_lengths(axes, lengths)
+        if not axes:
+            return Split.whole(extent)
+        return _balanced(tuple(axes), tuple([grid.shape[axis] for axis in axes]), extent)
 
     @staticmethod
     def from_lengths(axes: Iterable[int], lengths: Sequence[int]) -> "Split":
@@ -60,51 +67,64 @@ class Split:
         return Split(axes, zip([0, *stops], stops, strict=False))
 
     @cached_property
+    def ranges(self) -> tuple[Range, ...]:
+        """The rows of the table as Python's integers, which take ten times the memory."""
+        return tuple(zip(*self.table.T.tolist(), strict=True))
+
+    @property
+    def lengths(self) -> Table:
+        """The length of each range."""
+        return self.table[:, 1] - self.table[:, 0]
+
+    @cached_property
     def extent(self) -> int:
         """The total length of the ranges."""
-        return sum(stop - start for start, stop in self.ranges)
+        return int(self.lengths.sum())
 
     @cached_property
     def longest(self) -> int:
         """The length of the longest range."""
-        return max(stop - start for start, stop in self.ranges)
+        return int(self.lengths.max())
 
     @cached_property
-    def _search(self) -> tuple[list[int], list[int], list[int]]:
-        parts = sorted(
-            (p for p, r in enumerate(self.ranges) if r != EMPTY), key=self.ranges.__getitem__
-        )
-        reach = list(accumulate((self.ranges[p][1] for p in parts), max))
-        return parts, [self.ranges[p][0] for p in parts], reach
+    def search(self) -> tuple[Table, Table, Table]:
+        """The parts that are not empty, by ascending range; their starts; the furthest stop so far."""
+        parts = self.lengths.nonzero()[0]
+        starts, stops = self.table[parts].T
+        order = np.lexsort((stops, starts))
+        return parts[order], starts[order], np.maximum.accumulate(stops[order])
 
-    @property
+    @cached_property
     def ascending(self) -> list[int]:
         """The parts that are not empty, in the order of their ranges."""
-        return self._search[0]
+        parts: list[int] = self.search[0].tolist()
+        return parts
 
     @property
     def span(self) -> Range:
         """The smallest range that contains all the others."""
-        _, starts, reach = self._search
-        return (starts[0], reach[-1]) if starts else EMPTY
+        _, starts, reach = self.search
+        return (starts.item(0), reach.item(-1)) if starts.size else EMPTY
 
     def overlapping(self, start: int, stop: int) -> list[int]:
         """Return, by bisection, the parts whose ranges meet ``[start, stop)``."""
         if start >= stop:
             return []
-        parts, starts, reach = self._search
-        near = parts[bisect_right(reach, start) : bisect_left(starts, stop)]
-        return [part for part in near if self.ranges[part][1] > start]
+        parts, starts, reach = self.search
+        near = parts[reach.searchsorted(start, "right") : starts.searchsorted(stop)]
+        found: list[int] = near[self.table[:, 1][near] > start].tolist()
+        return found
 
     def mine(self, grid: Grid) -> Range:
         """Return this rank's range."""
-        return EMPTY if grid.rank is None else self.ranges[grid.part(self.axes)]
+        if grid.rank is None:
+            return EMPTY
+        start, stop = self.table[grid.part(self.axes)].tolist()
+        return start, stop
 
     def widened(self, before: int, after: int) -> "Split":
         """Return this split with each range that is not empty extended at both ends."""
-        return Split(
-            self.axes, [(a - before, b + after) if a < b else EMPTY for a, b in self.ranges]
-        )
+        return Split(self.axes, self.table + np.outer(self.lengths > 0, [-before, after]))
 
     def shifted(self, by: int) -> "Split":
         """Return this split with ``by`` added to every index."""
@@ -112,10 +132,26 @@ class Split:
 
     def scaled(self, times: int, over: int = 1) -> "Split":
         """Return this split with every bound multiplied by ``times / over``."""
-        return Split(self.axes, [(a * times // over, b * times // over) for a, b in self.ranges])
+        return Split(self.axes, self.table * times // over)
 
     def __repr__(self) -> str:
         return f"Split(axes={self.axes}, ranges={self.ranges})"
+
+
+def _as_table(values: Any) -> Table:
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:
+        raise ValueError("Maximum allowed dimension exceeded") from None
+
+
+@lru_cache(maxsize=256)
+def _balanced(axes: tuple[int, ...], counts: tuple[int, ...], extent: int) -> Split:
+    lengths = _as_table([[extent]])
+    for n in counts:
+        lengths = (lengths // n + (np.arange(n) < lengths % n)).reshape(-1, 1)
+    stops = lengths.cumsum(0)
+    return Split(axes, np.concatenate([stops - lengths, stops], 1))
 
 
 class Tiling(NamedTuple):

@@ -39,7 +39,7 @@ def traffic(have: Tiling, want: Tiling) -> Traffic:
         (start, stop), (first, last) = _bounds(have.mesh, held), _bounds(have.mesh, asked)
         wanted = wanted * (last - first)
         kept = kept * np.maximum(np.minimum(stop, last) - np.maximum(start, first), 0)
-        starts = [held.ranges[part][0] for part in held.ascending]
+        starts = held.search[1]
         met = np.searchsorted(starts, last) - np.searchsorted(starts, first, "right") + 1
         sources = sources * np.where(last > first, met, 0)
     return Traffic(int((sources - (kept > 0)).max()), int((wanted - kept).max()))
@@ -52,6 +52,6 @@ def reduction_cost(ranks: int, nbytes: int) -> int:
 
 def _bounds(grid: Grid, split: Split) -> Any:
     """Return a split's starts and stops as arrays that broadcast over the mesh."""
-    table = np.array(split.ranges, np.int64).T.reshape(2, *(grid.shape[a] for a in split.axes))
+    table = split.table.T.reshape(2, *(grid.shape[a] for a in split.axes))
     table = table.transpose(0, *(1 + np.argsort(split.axes)))
     return table.reshape(2, *(n if a in split.axes else 1 for a, n in enumerate(grid.shape)))
