@@ -7,6 +7,7 @@ import hpctensor as ht
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import route
 from hpctensor.layout.split import Split, Tiling, box_shape
+from hpctensor.layout.streams import Panels, Stream
 from hpctensor.sharding.cost import traffic
 from tests.support.layouts import random_spec
 
@@ -166,3 +167,35 @@ GRID = Grid([2, 2], ["x", "y"])
 def test_bad_layouts_name_their_cause(make, error, text):
     with pytest.raises(error, match=text):
         make()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_stream_delivers_each_panel_once(shape):
+    grids = viewers(shape)
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        array = random_array(rng)
+        have, want = (
+            [
+                random_spec(np.random.default_rng([seed, k]), grid, array.shape, int)
+                for grid in grids
+            ]
+            for k in range(2)
+        )
+        dim, count = rng.integers(array.ndim), int(rng.integers(1, 6))
+        ring = [axis for axis in range(len(shape)) if axis not in want[0].tiling.axes]
+        panels = [Panels(grid, count, ring) for grid in grids]
+        streams = [
+            Stream(a.tiling, b.tiling, dim, p) for a, b, p in zip(have, want, panels, strict=True)
+        ]
+        taken = [[] for _ in grids]
+        for step in range(count):
+            expected = []
+            for spec, mine, indices in zip(want, panels, taken, strict=True):
+                span = range(*mine.span(step, spec.local_shape[dim]))
+                expected.append(part(array, spec.box).take(span, dim))
+                indices += span
+            blocks, shapes = [part(array, a.box) for a in have], [e.shape for e in expected]
+            found = deliver([stream.route(step) for stream in streams], blocks, shapes)
+            assert all(map(np.array_equal, found, expected))
+        assert [sorted(t) for t in taken] == [list(range(b.local_shape[dim])) for b in want]
