@@ -8,7 +8,7 @@ from hpctensor.core.buckets import Buckets
 from hpctensor.core.cotangents import Sum, fitted, follow, spread, unwrite
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import GradMode
-from hpctensor.core.tape import Edge, Leaf, Node, Write
+from hpctensor.core.tape import Edge, Leaf, Node, Write, split_off
 from hpctensor.core.tensor import DTensor
 
 Seed = tuple[Edge, DTensor]
@@ -17,21 +17,60 @@ Seed = tuple[Edge, DTensor]
 def accumulate(seeds: Sequence[Seed], retain: bool) -> None:
     """Send gradients back from some edges, and add what arrives at each leaf to its ``grad``."""
     buckets = Buckets()
-
-    def arrived(node: Node, index: int, total: Sum) -> None:
-        assert isinstance(node, Leaf)
-
-        def store(gradient: DTensor) -> None:
-            if node.grad is None:
-                node.grad = gradient
-            else:
-                node.grad += gradient
-
-        buckets.deliver(*total.value(), node.grad_spec, store)
-
     with GradMode(False):
-        _run(seeds, None, arrived, retain)
+        _run(seeds, None, lambda leaf, _, total: _add(buckets, leaf, *total.value()), retain)
         buckets.flush()
+
+
+def _add(buckets: Buckets, leaf: Node, gradient: DTensor, owned: bool) -> None:
+    assert isinstance(leaf, Leaf)
+
+    def store(total: DTensor) -> None:
+        if leaf.grad is None:
+            leaf.grad = total
+        else:
+            leaf.grad += total
+
+    buckets.deliver(gradient, owned, leaf.grad_spec, store)
+
+
+class Passes:
+    """Backward passes, such as those of micro-batches, whose pending sums are taken only once."""
+
+    def __init__(self) -> None:
+        self._pending: dict[Node, Sum] = {}
+
+    def run(
+        self, seeds: Sequence[Seed], inputs: Sequence[Node] = (), *, split: bool = False
+    ) -> list[Seed]:
+        """Accumulate gradients. Only those of the leaves ``inputs`` are sure to be in ``grad`` yet.
+
+        With ``split``, do only the work that those need, and return the seeds of all the rest.
+        """
+        buckets, first = Buckets(), set(inputs)
+
+        def arrived(leaf: Node, index: int, total: Sum) -> None:
+            assert isinstance(leaf, Leaf)
+            gradient, owned = total.value()
+            # A gradient that is kept sharded to save memory is reduced at once.
+            waits = gradient._spec.partial and gradient._spec.tiling == leaf.grad_spec.tiling
+            if waits and leaf not in first:
+                self._pending.setdefault(leaf, Sum(total.spec)).add(gradient, owned)
+            else:
+                _add(buckets, leaf, gradient, owned)
+
+        with GradMode(False):
+            rest = _run(seeds, None, arrived, False, first if split else None)
+            buckets.flush()
+        return rest
+
+    def finish(self) -> None:
+        """Take the pending sums, and add them to their leaves' ``grad``."""
+        buckets = Buckets()
+        with GradMode(False):
+            for leaf in list(self._pending):
+                _add(buckets, leaf, *self._pending.pop(leaf).value())
+            buckets.flush()
 
 
 def gradients(
@@ -66,9 +105,20 @@ def _run(
     wanted: set[tuple[Node, int]] | None,
     arrived: Callable[[Node, int, Sum], None],
     retain: bool,
-) -> None:
-    """Call ``arrived`` with the gradient of each wanted result, by default of each leaf."""
+    first: set[Node] | None = None,
+) -> list[Seed]:
+    """Call ``arrived`` with the gradient of each wanted result, by default of each leaf.
+
+    Work that leads to none of the leaves ``first`` is left undone, and its seeds are returned.
+    """
     nodes, live = _needed([edge.node for edge, _ in seeds], wanted)
+    urgent, rest = live, list[Seed]()
+    if first is not None:
+        urgent = set(first)
+        for node in reversed(nodes):
+            if any(edge is not None and edge.node in urgent for edge in node.edges):
+                urgent.add(node)
+        nodes = [node for node in nodes if node in urgent]
     sums: dict[Node, dict[int, Sum]] = {}
     # A leaf is finished as soon as its last user has run, which frees its addends early.
     users: Counter[Node] = Counter(
@@ -76,6 +126,9 @@ def _run(
     )
 
     def send(edge: Edge, gradient: DTensor, owned: bool) -> None:
+        if edge.node not in urgent:
+            rest.append((edge, gradient))
+            return
         totals = sums.setdefault(edge.node, {})
         if edge.index not in totals:
             totals[edge.index] = Sum(edge.node.specs[edge.index])
@@ -94,9 +147,13 @@ def _run(
         totals = sums.pop(node, {})
         if wanted is not None:
             report(node, totals)
-        for edge, (gradient, owned) in zip(
-            node.edges, _step(node, totals, wanted is None), strict=False
-        ):
+        given, may_own = {index: total.value() for index, total in totals.items()}, wanted is None
+        if first is not None:
+            places = {i for i, edge in enumerate(node.edges) if edge and edge.node in urgent}
+            if (other := split_off(node, places)) is not None:
+                rest += [(Edge(other, i, (), other.specs[i]), g) for i, (g, _) in given.items()]
+                may_own = False
+        for edge, (gradient, owned) in zip(node.edges, _step(node, given, may_own), strict=False):
             if edge is not None and gradient is not None and edge.node in live:
                 send(edge, gradient, owned)
         for edge in node.edges:
@@ -108,13 +165,15 @@ def _run(
             node.backward, node.saved, node.edges = None, (), ()
     for node, totals in sums.items():
         report(node, totals)
+    return rest
 
 
-def _step(node: Node, totals: dict[int, Sum], may_own: bool) -> list[tuple[Any, bool]]:
+def _step(
+    node: Node, given: dict[int, tuple[DTensor, bool]], may_own: bool
+) -> list[tuple[Any, bool]]:
     """Run one node, and return for each edge its gradient and whether nothing else refers to that."""
-    if not totals:
+    if not given:
         return []
-    given = {index: total.value() for index, total in totals.items()}
     if isinstance(node, Write):
         gradient, owned = given[0]
         if node.edges[0] is None:

@@ -13,7 +13,7 @@ class Derivative(NamedTuple):
 
     - an operand's name, that of the planner's ``*args``, or ``operands`` for all of them; with
       ``_spec`` added, just the spec, and with ``_order``, the dims in memory order;
-    - ``out`` for the result, and ``out_spec``;
+    - ``out`` for the result, and ``out_spec``; of several results, ``extras`` for all but the first;
     - a static argument's name, for which it needs a default if callers may leave that out;
     - ``needs``, which tells for each of ``places`` whether that gradient is wanted.
 

@@ -10,7 +10,7 @@ import numpy as np
 from hpctensor.comm.mesh import known_default
 from hpctensor.core.captures import tensors_reached
 from hpctensor.core.dispatch import refresh, settle
-from hpctensor.core.state import STATE, GradMode
+from hpctensor.core.state import STATE, GradMode, with_skips
 from hpctensor.core.tape import Saved, owner_of, protect
 from hpctensor.core.tensor import DTensor
 
@@ -60,7 +60,8 @@ class _Rerun:
         self.draws: list[Any] = []
         self._call, self._mesh = (function, args, kwargs), known_default()
         self._dropped: list[tuple[weakref.ref[Saved], Any]] = []
-        self._bindings = tensors_reached(self._call, variables=True)
+        self._skips = dict(STATE.skips)
+        self._bindings = tensors_reached([*self._call, self._skips], variables=True)
         tensors = (value for _, value in self._bindings if isinstance(value, DTensor))
         self._inputs = []
         for owner in {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values():
@@ -80,6 +81,7 @@ class _Rerun:
         with (
             self._as_at_first(),
             _hooks(fresh.append, None, iter(self.draws)),
+            with_skips(dict(self._skips)),
             GradMode(True),
             self._mesh or nullcontext(),
         ):

@@ -78,6 +78,8 @@ class _State(threading.local):
     keeper: Callable[[Any], None] | None = None
     draw_logs: tuple[Callable[[Any], None], ...] = ()
     replayed_draws: Iterator[Any] | None = None
+    #: Whether other threads may step the weights before this one's backward, as in an rpc context.
+    contended = False
     #: The rows of its batch that a pipeline's stage is working on.
     rows: range = range(0)
 
@@ -102,6 +104,16 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
     finally:
         WATCHERS.remove(tracer)
         STATE.tracer = previous
+
+
+@contextmanager
+def with_skips(skips: dict[Any, Any]) -> Iterator[None]:
+    """Make skippable layers stash in this dict, and pop from it."""
+    previous, STATE.skips = STATE.skips, skips
+    try:
+        yield
+    finally:
+        STATE.skips = previous
 
 
 def eager() -> bool:

@@ -13,6 +13,7 @@ from hpctensor.core.buffer import Buffer
 from hpctensor.core.derivative import Derivative
 from hpctensor.core.state import STATE, GradMode
 from hpctensor.core.tensor import DTensor, Scalar, View, wrap
+from hpctensor.core.trees import leaves
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec
 
@@ -61,9 +62,10 @@ class Node:
 class Leaf(Node):
     """Where gradients end up. They take ``grad_spec``, by default the tensor's own."""
 
-    __slots__ = ("grad", "grad_spec")
+    __slots__ = ("grad", "grad_spec", "tensor")
 
-    def __init__(self, spec: DTensorSpec) -> None:
+    def __init__(self, spec: DTensorSpec, tensor: DTensor | None = None) -> None:
+        self.tensor = None if tensor is None else weakref.ref(tensor)
         self.grad_spec = spec.replace(partial=())
         super().__init__("leaf", (), (self.grad_spec,))
         self.grad: DTensor | None = None
@@ -124,7 +126,7 @@ def save(tensor: DTensor) -> Saved:
     exposed = buffer.foreign and not buffer.dense and tensor._spec.is_replicated
     if exposed and tensor._local is not None and edge_of(tensor) is None:
         tensor = _snapshot(tensor)
-    saved = Saved(tensor)
+    saved = Saved(tensor, always_copy=STATE.contended)
     if STATE.keeper is not None and STATE.tracer is None:  # Only a replay saves real values.
         STATE.keeper(saved)
     return saved
@@ -146,7 +148,9 @@ def protect(buffer: Buffer, region: Geometry | None, recorded: bool) -> None:
     if not watching:
         return
     copies: dict[Any, DTensor] = {}
-    for saved in list(watching):
+    # Another thread may save meanwhile, and only these two ways of listing are atomic.
+    listed = list(watching) if type(watching) is dict else [ref() for ref in watching.keyrefs()]
+    for saved in filter(None, listed):
         tensor = saved.tensor
         if tensor is not None:
             if (
@@ -162,7 +166,7 @@ def protect(buffer: Buffer, region: Geometry | None, recorded: bool) -> None:
                 saved.tensor = (
                     copies[key] if key in copies else copies.setdefault(key, _snapshot(tensor))
                 )
-        del watching[saved]
+        watching.pop(saved, None)
 
 
 def _snapshot(tensor: DTensor) -> DTensor:
@@ -278,6 +282,7 @@ def _prepared(
         **{name: tuple(operands[part]) for name, part in op.rest.items()},
         "operands": tuple(operands),
         "out": made,
+        "extras": made[1:] if type(made) is tuple else (),
     }
     calls: list[tuple[Derivative, Sequence[int], dict[str, Any]]] = []
     missing = {place for place, edge in enumerate(edges) if edge is not None}
@@ -301,26 +306,48 @@ def _prepared(
                 given[name] = tuple(place in missing for place in places)
         calls.append((derivative, places, given))
         missing.difference_update(places)
-    count, name, several = len(edges), op.name, type(made) is tuple
+    return Derivatives(op.name, len(edges), type(made) is tuple, missing, calls), [*saved.values()]
 
-    def backward(*gradients: Any) -> list[Any]:
-        if missing:
+
+class Derivatives(NamedTuple):
+    """An operator's backward: a call for each of its derivatives, with the values that it needs."""
+
+    name: str
+    operands: int
+    several: bool
+    #: The operands that need a gradient and have no derivative.
+    missing: set[int]
+    calls: list[tuple[Derivative, Sequence[int], dict[str, Any]]]
+
+    def __call__(self, *gradients: Any) -> list[Any]:
+        if self.missing:
             raise NotImplementedError(
-                f"{name} has no gradient with respect to operand {min(missing)}, as it was called: "
-                ".detach() that operand if it is meant to be a constant"
+                f"{self.name} has no gradient with respect to operand {min(self.missing)}, as it "
+                "was called: .detach() that operand if it is meant to be a constant"
             )
-        found: list[Any] = [None] * count
-        for derivative, places, given in calls:
+        found: list[Any] = [None] * self.operands
+        for derivative, places, given in self.calls:
             values = derivative.function(
-                gradients if several else gradients[0],
+                gradients if self.several else gradients[0],
                 **{k: _restored(v) for k, v in given.items()},
             )
             for place, value in zip(places, values if derivative.joint else [values], strict=True):
-                if place < count:
+                if place < self.operands:
                     found[place] = value
         return found
 
-    return backward, list(saved.values())
+
+def split_off(node: Node, urgent: set[int]) -> Node | None:
+    """Move the derivatives that serve none of these operands to a new node, if there are any."""
+    whole = node.backward
+    if not isinstance(whole, Derivatives):
+        return None
+    if not (later := [call for call in whole.calls if urgent.isdisjoint(call[1])]):
+        return None
+    node.backward = whole._replace(calls=[c for c in whole.calls if not urgent.isdisjoint(c[1])])
+    saved = [x for x in leaves([given for _, _, given in later]) if type(x) is Saved]
+    edges = [None if place in urgent else edge for place, edge in enumerate(node.edges)]
+    return Node(node.name, edges, node.specs, whole._replace(calls=later), saved)
 
 
 # Not closures: one that calls itself is a cycle, which would keep saved values until a collection.
