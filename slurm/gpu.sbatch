@@ -1,18 +1,16 @@
 #!/bin/bash
 # One rank for each GPU. UNTESTED: this script has never run on a cluster with GPUs.
 #
-# hpctensor has no CUDA back end, so its tensors stay in host memory. This script only binds one
-# GPU to each rank, for your own program's use: through CuPy or PyTorch on `t.local`, say.
-# Each rank sees its GPU as device 0.
-#
 #   sbatch gpu.sbatch solver.py                  the arguments go to python
-#   sbatch gpu.sbatch                            runs the doctor, which shows each rank's GPU
+#   sbatch gpu.sbatch -m hpctensor.examples.heat --device cuda
+#   sbatch gpu.sbatch                            runs the doctor, which tries each rank's GPU
 #
-# Set --ntasks-per-node to the GPUs of a node. Add your site's --account and --partition.
+# Set --ntasks-per-node and --gpus-per-node to the GPUs of a node. Add your site's --account and
+# --partition.
 #SBATCH --job-name=hpctensor
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
-#SBATCH --gpus-per-task=1
+#SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=4
 #SBATCH --time=00:30:00
 #SBATCH --output=%x-%j.out
@@ -27,8 +25,12 @@ mpi=${SLURM_MPI_TYPE:-pmi2}
 
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 
-[ $# -gt 0 ] || set -- -m hpctensor doctor
+[ $# -gt 0 ] || set -- -m hpctensor doctor --device cuda
 
-# --gpus-per-task also binds: Slurm sets CUDA_VISIBLE_DEVICES for each rank.
+# Cray MPICH takes GPU buffers only with MPICH_GPU_SUPPORT_ENABLED=1, and MVAPICH2 with MV2_USE_CUDA=1.
+# Without a CUDA-aware MPI, messages pass through host memory.
+
+# Every rank sees all of its node's GPUs, and takes one by its rank on the node. --gpus-per-task=1
+# works too, but where it hides the others, a CUDA-aware MPI may fail to reach them.
 srun --mpi="$mpi" --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores \
-  --gpus-per-task=1 python "$@"
+  python "$@"

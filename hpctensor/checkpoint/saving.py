@@ -16,6 +16,7 @@ from hpctensor.checkpoint.checksums import Terms
 from hpctensor.checkpoint.tree import Encoding, spell
 from hpctensor.comm.collectives import Team
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.sections import enclosing
 from hpctensor.core.profile import attributed
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.trees import leaves
@@ -54,7 +55,7 @@ def team_for(state: Any, mesh: ProcessMesh | None) -> Team:
     if mesh is None:
         with suppress(RecursionError):  # Encoding explains that.
             meshes = {leaf.mesh for leaf in leaves(state) if isinstance(leaf, DTensor)}
-            tops = {m.parent[0] if m.parent else m for m in meshes}
+            tops = {enclosing(m.parent[0] if m.parent else m) for m in meshes}
             mesh = tops.pop() if len(tops) == 1 else None
     return Team(mesh_for(mesh, None))
 

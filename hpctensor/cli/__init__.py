@@ -20,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "would your program: alone, or under mpirun or srun. The exit status is 1 after an error.",
     )
     check.add_argument("--strict", action="store_true", help="exit with 1 after a warning too")
+    check.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="with cuda, check the GPUs too"
+    )
     look = commands.add_parser(
         "inspect",
         help="describe a checkpoint or an array file",
@@ -28,4 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     look.add_argument("path", type=Path, metavar="PATH")
     args = parser.parse_args(argv)
-    return doctor.run(strict=args.strict) if args.command == "doctor" else contents.run(args.path)
+    if args.command == "doctor":
+        return doctor.run(strict=args.strict, device=args.device)
+    return contents.run(args.path)

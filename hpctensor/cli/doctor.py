@@ -5,7 +5,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from hpctensor.cli import survey
+from hpctensor.cli import gpus, survey
 from hpctensor.cli.diagnosis import (
     Finding,
     by_node,
@@ -26,7 +26,7 @@ _WIDTH = 100
 Row = tuple[str, str]
 
 
-def run(*, strict: bool) -> int:
+def run(*, strict: bool, device: str = "cpu") -> int:
     """Print the report once, and return the exit status."""
     try:
         module = unstarted_mpi()
@@ -48,8 +48,11 @@ def run(*, strict: bool) -> int:
     ranks = survey.ranks(comm)
     links = survey.links(comm, ranks)
     findings = diagnose(library, ranks)
-    if comm.rank == 0:
+    if comm.rank == 0:  # Shown now, because an MPI that is wrongly handed GPU memory crashes.
         _show_rows(_rows(ranks, links))
+    if device == "cuda":
+        findings += gpus.examine(lambda *row: _show_rows([row] if comm.rank == 0 else []))
+    if comm.rank == 0:
         _show_findings(findings)
     return int(comm.bcast(any(strict or finding.level == "error" for finding in findings)))
 

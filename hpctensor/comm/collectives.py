@@ -53,11 +53,12 @@ class Team:
         self._seats = None if ordered == self.ids else [seat[rank] for rank in self.ids]
 
     def all_reducer(
-        self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc
+        self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc, *, scratch: bool = False
     ) -> Callable[[Array], Array]:
-        """Plan an all-reduce. It gives every member the same bits, and never changes its argument.
+        """Plan an all-reduce, which gives every member the same bits.
 
-        In a team of one, the result is the argument itself.
+        It changes its argument only if that is said to be ``scratch``: a new C-ordered array. In a
+        team of one, the result is the argument itself.
         """
         nbytes = math.prod(shape) * dtype.itemsize
         if self.size == 1 or not nbytes:
@@ -69,7 +70,9 @@ class Team:
         # A small block is combined on the host, which needs no MPI library that can add on a GPU.
         hosted = (lambda reducer: reducer) if self.mesh.backend is cpu else _through_host
         if vendor and combine is np.add and dtype.char in _MPI_SUMS and nbytes <= MESSAGE_BYTES:
-            total = hosted(self._small_sum(dtype)) if small else self._mpi_sum(shape, dtype)
+            total = (
+                hosted(self._small_sum(dtype, scratch)) if small else self._mpi_sum(shape, dtype)
+            )
             return _costing(total, nbytes, nbytes)
         if small or math.prod(shape) == 1:
 
@@ -179,12 +182,12 @@ class Team:
         size = Fact("its size", f"{nbytes} bytes")
         self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
 
-    def _small_sum(self, dtype: "np.dtype[Any]") -> Callable[[Array], Array]:
+    def _small_sum(self, dtype: "np.dtype[Any]", scratch: bool) -> Callable[[Array], Array]:
         allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
         in_place = mpi().IN_PLACE
 
         def total(block: Array) -> Array:
-            result = np.array(block, order="C")
+            result = block if scratch else np.array(block, order="C")
             allreduce(in_place, (result, datatype))
             if LISTENERS:
                 report("all_reduce", 1, result.nbytes, result.nbytes)

@@ -156,7 +156,7 @@ class ProcessMesh(Grid):
 
     def is_twin(self, other: "ProcessMesh") -> bool:
         """Tell whether another mesh differs from this one in its device alone."""
-        return other.device != self.device and self._twin(other.device) is other
+        return other.device != self.device and self._twin("cpu") is other._twin("cpu")
 
     def require_member(self, action: str) -> None:
         """Raise on a rank outside the mesh, which holds nothing to read."""

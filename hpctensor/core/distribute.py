@@ -136,14 +136,14 @@ def from_local(
             raise TypeError(
                 "from_local takes either a mesh and placements, or a DTensorSpec as spec="
             )
-        block = _as_block(block, spec.mesh)
+        block, writable = _as_block(block, spec.mesh)
         if (block.shape, block.dtype) != (spec.local_shape, spec.dtype):
             raise ValueError(
                 f"from_local: the spec gives rank {spec.mesh.me} a block of shape {spec.local_shape} "
                 f"and dtype {spec.dtype}, not {block.shape} and {block.dtype}"
             )
         tensor = wrap(block, spec, DTensor, Buffer(foreign=True, dense=False))
-        return tensor if _writeable(block) else read_only(tensor)
+        return tensor if writable else read_only(tensor)
 
     if isinstance(mesh, DistAttr) and placements is None:
         mesh, placements = None, mesh
@@ -153,9 +153,9 @@ def from_local(
     if DEBUG:
         mesh.context.meetings.meet(mesh.ids, "from_local")
     with team.agreement():
-        block = _as_block(block, mesh)
+        block, writable = _as_block(block, mesh)
     flags = block.flags
-    facts = (block.shape, block.dtype, flags.c_contiguous, flags.f_contiguous, _writeable(block))
+    facts = (block.shape, block.dtype, flags.c_contiguous, flags.f_contiguous, writable)
     shapes, dtypes, c_order, f_order, writeable = zip(*team.share(facts), strict=True)
     if len(set(dtypes)) > 1 or len(set(map(len, shapes))) > 1:
         found = ", ".join(f"{shape} {dtype}" for shape, dtype in zip(shapes, dtypes, strict=True))
@@ -175,14 +175,10 @@ def from_local(
     return made
 
 
-def _writeable(block: Array) -> bool:
-    return getattr(block.flags, "writeable", True)  # CuPy has no read-only arrays.
-
-
-def _as_block(block: Any, mesh: ProcessMesh) -> Array:
-    """View an array as a block of a mesh. One that would need a copy is refused."""
+def _as_block(block: Any, mesh: ProcessMesh) -> tuple[Array, bool]:
+    """View an array as a block of a mesh, never copying it, and tell whether it may be written."""
     if isinstance(block, np.generic):  # Such as a rank's own total, as a Partial addend.
-        return mesh.backend.bring(block)
+        return mesh.backend.bring(block), True
     host = isinstance(block, np.ndarray) and not isinstance(block, np.ma.MaskedArray)
     wanted = "NumPy" if mesh.device == "cpu" else "CuPy"
     if not host and not on_gpu(block):
@@ -194,16 +190,17 @@ def _as_block(block: Any, mesh: ProcessMesh) -> Array:
             f"{'cupy.asarray' if host else 'cupy.asnumpy'}, or wrap it on "
             f"mesh.on({'cpu' if host else 'cuda'!r}) and use .to_device"
         )
-    view = mesh.backend.bring(block)
-    if not host and view.size and view.data.ptr != block.__cuda_array_interface__["data"][0]:
+    mesh.backend.activate()
+    if not host and not cuda.holds(block):
         raise ValueError(
             f"from_local never copies, but rank {mesh.me}'s block is not on its own GPU, {cuda.gpu}"
         )
+    view = mesh.backend.bring(block)
     if as_dtype(view.dtype) != view.dtype:
         raise TypeError(
             f"from_local needs native byte order, not dtype {block.dtype}: use .astype first"
         )
-    return view
+    return view, view.flags.writeable if host else not block.__cuda_array_interface__["data"][1]
 
 
 def _split_of(mesh: ProcessMesh, axes: list[int], dim: int, shapes: tuple[Shape, ...]) -> Split:

@@ -6,7 +6,7 @@ import numpy as np
 
 import hpctensor as ht
 from hpctensor.comm import mesh as meshes
-from hpctensor_kernels import backend_for, cpu
+from hpctensor_kernels import backend_for, cpu, cuda
 
 DEVICE = os.environ.get("HPCTENSOR_TEST_DEVICE") or "cpu"
 BACKEND = backend_for(DEVICE)
@@ -17,6 +17,12 @@ if DEVICE != "cpu":
 
 #: Return an array of either device as NumPy's.
 on_host = cpu.bring
+
+
+def busy():
+    """Tell whether the GPU has queued work. The stand-in's has until the host waits for it."""
+    standin = getattr(cuda.xp, "standin", None)
+    return standin.pending if standin else not cuda.xp.cuda.get_current_stream().done
 
 
 def on_device(array):

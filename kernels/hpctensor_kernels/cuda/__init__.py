@@ -93,6 +93,14 @@ def bring(array: Any) -> Any:
     return _cupy().asarray(array, blocking=True)
 
 
+def holds(array: Any) -> bool:
+    """Tell whether an array in GPU memory is on this rank's GPU, so that ``bring`` only views it."""
+    if isinstance(array, _cupy().ndarray):
+        return bool(array.device.id == gpu)
+    address = array.__cuda_array_interface__["data"][0]
+    return not address or bool(_cupy().cuda.runtime.pointerGetAttributes(address).device == gpu)
+
+
 def to_host(block: Any) -> "np.ndarray[Any, Any]":
     """Return a copy of a block in host memory."""
     activate()
