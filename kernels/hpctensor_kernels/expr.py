@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BOOL = np.dtype(bool)
+#: The primitives whose last bits may differ from NumPy's.
+APPROXIMATE = frozenset({"exp", "log", "tanh"})
 
 
 class Expr:

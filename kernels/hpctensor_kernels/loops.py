@@ -1,7 +1,9 @@
 """Loop nests: the boxes that a kernel runs over, and where each of its accesses lies in memory."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from hpctensor_kernels.expr import Kernel
 
 
 class Place(NamedTuple):
@@ -20,6 +22,38 @@ class Nest(NamedTuple):
 
     shape: tuple[int, ...]
     places: tuple[Place, ...]
+
+
+class Stage(NamedTuple):
+    """One of several kernels that run in turn over one frame, and share their arrays and scalars.
+
+    The nest starts at ``corner`` of the frame, and ``params`` numbers the scalars that the kernel
+    takes. Every access to an array that some stage writes moves by one index along each loop.
+    """
+
+    kernel: Kernel
+    nest: Nest
+    corner: tuple[int, ...]
+    params: tuple[int, ...]
+
+
+class Tiler(Protocol):
+    """What a device offers if it gains by running stages tile by tile, through a cache."""
+
+    def workers(self) -> int:
+        """Return how many jobs are worth running at once."""
+
+    def run_all(self, jobs: Sequence[Callable[[], None]]) -> None:
+        """Run jobs that don't depend on each other."""
+
+    def bind(
+        self, stages: Sequence[Stage], strides: Sequence[tuple[int, ...]], params: Sequence[Any]
+    ) -> Callable[[Sequence[Any], Sequence[Any]], None]:
+        """Return a function of arrays and scalars that has the effect of the stages in turn.
+
+        The arrays have these strides, and the scalars the dtypes ``params``. Arrays with higher
+        numbers are temporaries: the tiler finds room for as much of them as it needs at once.
+        """
 
 
 class Sweep(NamedTuple):

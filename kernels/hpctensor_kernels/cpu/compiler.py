@@ -38,6 +38,18 @@ def build(source: str, signature: tuple[Any, ...]) -> Callable[..., Any]:
 
     It releases the GIL, and does not check that its arguments have the signature's types.
     """
+    entry: Callable[..., Any] = _result(source, signature).entry_point
+    return entry
+
+
+def pointer(source: str, signature: tuple[Any, ...]) -> int:
+    """Return the address of the same function's machine code, for ``intrinsics.call``."""
+    result = _result(source, signature)
+    with global_compiler_lock:
+        return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
+
+
+def _result(source: str, signature: tuple[Any, ...]) -> Any:
     global compiled
     digest = hashlib.sha256(f"{_toolchain()}\n{signature}\n{source}".encode()).hexdigest()[:40]
     with global_compiler_lock:
@@ -49,8 +61,7 @@ def build(source: str, signature: tuple[Any, ...]) -> Callable[..., Any]:
                 compiled += 1
                 _write(path, result)
             _loaded[digest] = result
-    entry: Callable[..., Any] = _loaded[digest].entry_point
-    return entry
+    return _loaded[digest]
 
 
 @cache

@@ -53,6 +53,20 @@ def store(typing: Any, start: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def call(typing: Any, function: Any, a: Any, b: Any, c: Any) -> Any:
+    """Call the compiled function at an address, which takes three integers and never raises."""
+    integers = (types.int64,) * 3
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        convention = context.call_conv
+        kind = convention.get_function_type(types.none, integers)
+        callee = builder.inttoptr(args[0], ir.PointerType(kind))
+        convention.call_function(builder, callee, types.none, integers, args[1:])
+
+    return types.void(types.int64, *integers), emit
+
+
+@intrinsic
 def select(typing: Any, condition: Any, yes: Any, no: Any) -> Any:
     """Choose one of two values without a branch."""
     return yes(types.boolean, yes, yes), lambda context, builder, signature, args: builder.select(

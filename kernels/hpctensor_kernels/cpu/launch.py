@@ -27,10 +27,9 @@ def bind(
     """
     lead = next((item.access for item in kernel.stores if item.combine is None), 0)
     sweeps = [sweep(nest, strides, lead) for nest in nests]
-    kernel = _in_place(kernel, sweeps)
     # Always two loops or more, so that whether rows happen to join compiles nothing new.
     loops = max(2, *(len(nest.shape) for nest in nests))
-    motions = tuple(_motion(sweeps, k, dtype.itemsize) for k, dtype in enumerate(kernel.accesses))
+    kernel, motions = specialised(kernel, sweeps)
     arrays = [
         types.Array(from_dtype(d), len(s), "A", readonly=True)
         for d, s in zip(kernel.arrays, strides, strict=True)
@@ -40,8 +39,8 @@ def bind(
 
     workers = min(threads.count, sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS)
     if workers <= 1:
-        return partial(run, _table(sweeps, loops))
-    tables = [_table([_share(s, k, workers) for s in sweeps], loops) for k in range(workers)]
+        return partial(run, table_of(sweeps, loops))
+    tables = [table_of([_share(s, k, workers) for s in sweeps], loops) for k in range(workers)]
     totals = {sweeps[0].arrays[item.access]: item.combine for item in kernel.stores if item.combine}
 
     def run_on_threads(*args: Any) -> None:
@@ -56,6 +55,12 @@ def bind(
                 getattr(np, how)(args[array], call[1 + array], out=args[array])
 
     return run_on_threads
+
+
+def specialised(kernel: Kernel, sweeps: list[Sweep]) -> tuple[Kernel, tuple[str, ...]]:
+    """Return the kernel to print for some sweeps, and how each access moves in the inner loop."""
+    motions = (_motion(sweeps, k, dtype.itemsize) for k, dtype in enumerate(kernel.accesses))
+    return _in_place(kernel, sweeps), tuple(motions)
 
 
 def _in_place(kernel: Kernel, sweeps: list[Sweep]) -> Kernel:
@@ -85,7 +90,8 @@ def _share(whole: Sweep, worker: int, workers: int) -> Sweep:
     return whole.part(loop, n * worker // workers, n * (worker + 1) // workers)
 
 
-def _table(sweeps: list[Sweep], loops: int) -> "np.ndarray[Any, Any]":
+def table_of(sweeps: list[Sweep], loops: int) -> "np.ndarray[Any, Any]":
+    """Return the table that printed kernels read, with a row for each sweep."""
     rows = []
     for shape, arrays, offsets, strides in sweeps:
         unused = loops - len(shape)

@@ -147,29 +147,50 @@ def source(kernel: Kernel, motions: tuple[str, ...], loops: int) -> str:
     """Return a module that defines ``kernel(table, *arrays, *params)``."""
     arrays = [f"a{k}" for k in range(len(kernel.arrays))]
     params = [f"x{k}" for k in range(len(kernel.params))]
-    accesses, constants = range(len(kernel.accesses)), dict[str, str]()
-    lines = [
-        (0, f"def kernel({', '.join(['table', *arrays, *params])}):"),
-        (1, f"bases = ({''.join(f'address({array}), ' for array in arrays)})"),
-        (1, "for row in range(len(table)):"),
-        (2, "entry = address(table) + row * table.strides[0]"),
+    head = [
+        f"def kernel({', '.join(['table', *arrays, *params])}):",
+        f"    bases = ({''.join(f'address({array}), ' for array in arrays)})",
+        "    for row in range(len(table)):",
+        "        entry = address(table) + row * table.strides[0]",
     ]
+    return _module(head, 2, "bases[{}]", kernel, motions, loops)
+
+
+def stage_source(kernel: Kernel, motions: tuple[str, ...], loops: int) -> str:
+    """Return a module that defines ``kernel(entry, bases, scalars)``, for compiled code to call.
+
+    All three are addresses: of one row, of the arrays' addresses, and of the scalars. The row ends
+    with the offset of each param among the scalars.
+    """
+    head = ["def kernel(entry, bases, scalars):"]
+    for k, dtype in enumerate(kernel.params):
+        offset = f"load(types.int64, entry, {loops + len(kernel.accesses) * (2 + loops) + k})"
+        head.append(f"    x{k} = load(types.{type_name(dtype)}, scalars + {offset}, 0)")
+    return _module(head, 1, "load(types.int64, bases, {})", kernel, motions, loops)
+
+
+def _module(
+    head: list[str], indent: int, base: str, kernel: Kernel, motions: tuple[str, ...], loops: int
+) -> str:
+    """Follow a function's first lines with the nest of the row at ``entry``."""
+    accesses, constants = range(len(kernel.accesses)), dict[str, str]()
     columns = (
         f"load(types.int64, entry, {column})"
         for column in range(loops + len(accesses) * (2 + loops))
     )
-    lines += [(2, f"n{loop} = {next(columns)}") for loop in range(loops)]
+    lines = [(0, f"n{loop} = {next(columns)}") for loop in range(loops)]
     for k in accesses:
-        lines.append((2, f"p{k}_0 = bases[{next(columns)}] + {next(columns)}"))
+        lines.append((0, f"p{k}_0 = {base.format(next(columns))} + {next(columns)}"))
         for loop in range(loops):
             column = next(columns)
             if loop < loops - 1 or motions[k] == STRIDED:
-                lines.append((2, f"s{k}_{loop} = {column}"))
+                lines.append((0, f"s{k}_{loop} = {column}"))
     for loop in range(loops - 1):
-        lines.append((2 + loop, f"for i{loop} in range(n{loop}):"))
+        lines.append((loop, f"for i{loop} in range(n{loop}):"))
         lines += [
-            (3 + loop, f"p{k}_{loop + 1} = p{k}_{loop} + i{loop} * s{k}_{loop}") for k in accesses
+            (1 + loop, f"p{k}_{loop + 1} = p{k}_{loop} + i{loop} * s{k}_{loop}") for k in accesses
         ]
-    lines += [(1 + loops, line) for line in _innermost(kernel, motions, loops - 1, constants)]
-    lines = [(0, f"{name} = {text}") for text, name in constants.items()] + lines
-    return _HEADER + "".join(f"{'    ' * depth}{line}\n" for depth, line in lines)
+    lines += [(loops - 1, line) for line in _innermost(kernel, motions, loops - 1, constants)]
+    named = [f"{name} = {text}" for text, name in constants.items()]
+    body = ["    " * (indent + depth) + line for depth, line in lines]
+    return _HEADER + "".join(f"{line}\n" for line in (*named, *head, *body))
