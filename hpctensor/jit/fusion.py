@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.assign import as_element
+from hpctensor.core.buffer import Buffer
 from hpctensor.jit.steps import Access, Step, must_precede
 from hpctensor.jit.symbols import TracedScalar
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Tiling
 from hpctensor.sharding.cost import LATENCY, traffic
-from hpctensor_kernels.expr import Expr
+from hpctensor_kernels.expr import Expr, operands_first
 
 #: Compile time grows faster than a kernel's length.
 _LONGEST_RUN = 256
@@ -83,6 +84,11 @@ class Run:
         self.writes += new.step.writes
         self.results += new.step.results
         self.pinned = self.pinned if new.step.results else new.space.tiling
+
+    def kept(self, escaping: set[Buffer]) -> list[tuple[Access, Expr]]:
+        """Return the stores that anything outside the run can see, with their values."""
+        unseen = {result.buffer for result in self.results} - escaping
+        return [(s.target, v) for s, v in self.stores.values() if s.target.buffer not in unseen]
 
     def _value(self, operand: Any, dtype: "np.dtype[Any]") -> Expr:
         if not isinstance(operand, Access):
@@ -161,3 +167,19 @@ def _joinable(units: list[Step | Run], statement: Statement) -> Run | None:
         if blocked or must_precede(unit, statement.step):
             needed.insert(0, unit)
     return None
+
+
+def numbered(roots: list[Expr]) -> tuple[list[Access], list[Expr], list[Expr]]:
+    """Return the distinct loads and params that values need, and the values with numbers in their leaves."""
+    loads: dict[Any, tuple[int, Access]] = {}
+    params: list[Expr] = []
+    done: dict[Expr, Expr] = {}
+    for node in operands_first(roots, done):
+        value = node.value
+        if node.op == "load":
+            value = loads.setdefault(value.key, (len(loads), value))[0]
+        elif node.op == "param":
+            value = len(params)
+            params.append(node)
+        done[node] = Expr(node.op, node.dtype, tuple(done[arg] for arg in node.args), value)
+    return [access for _, access in loads.values()], params, [done[root] for root in roots]

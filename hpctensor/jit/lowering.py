@@ -12,7 +12,7 @@ from hpctensor.core.assign import assign
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import lay_out, plan_for, refresh
 from hpctensor.core.tensor import DTensor, wrap
-from hpctensor.jit.fusion import Run, Statement
+from hpctensor.jit.fusion import Run, Statement, numbered
 from hpctensor.jit.halos import Halos
 from hpctensor.jit.steps import Access, Slots, fetcher
 from hpctensor.jit.symbols import TracedScalar
@@ -20,7 +20,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Shape, box_shape
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
-from hpctensor_kernels.expr import Expr, Kernel, Store, operands_first
+from hpctensor_kernels.expr import Kernel, Store
 from hpctensor_kernels.loops import Nest, Place
 
 _BOUND_LAYOUTS = 16
@@ -43,16 +43,21 @@ def like_stand_in(tensor: DTensor, model: DTensor) -> DTensor:
     return tensor
 
 
+def allocator(spec: DTensorSpec, order: tuple[int, ...]) -> Callable[[], Array]:
+    """Return a function that makes a block whose dims lie in ``order``, slowest first."""
+    shape, dtype, empty = spec.local_shape, spec.dtype, spec.mesh.backend.empty
+    if list(order) == sorted(order):
+        return lambda: empty(shape, dtype)
+    turned, back = tuple(shape[dim] for dim in order), tuple(np.argsort(order))
+    return lambda: empty(turned, dtype).transpose(back)
+
+
 class FusedRun:
     """The action that does a run. ``escaping`` are the buffers that anything outside it touches."""
 
     def __init__(self, run: Run, escaping: set[Buffer]) -> None:
         fresh = {result.buffer: result for result in run.results}
-        stores = [
-            (s.target, value)
-            for s, value in run.stores.values()
-            if s.target.buffer not in fresh or s.target.buffer in escaping
-        ]
+        stores = run.kept(escaping)
         reductions = [(s, value) for s, value in run.reductions if s.target.buffer in escaping]
         last = (
             reductions[-1][0].space
@@ -65,7 +70,7 @@ class FusedRun:
         self._mesh = last.mesh
         self.idle = not stores and not reductions
 
-        loads, params, values = _numbered([value for _, value in stores + reductions])
+        loads, params, values = numbered([value for _, value in stores + reductions])
         self._outputs: list[_Output] = []
         targets: list[Access | int] = []
         for target, value in stores:
@@ -208,19 +213,7 @@ class FusedRun:
     def _block(
         self, spec: DTensorSpec, order: tuple[int, ...], finish: Callable[[Slots, Array], None]
     ) -> int:
-        shape, dtype, empty = spec.local_shape, spec.dtype, self._mesh.backend.empty
-        turned, back = tuple(shape[dim] for dim in order), tuple(np.argsort(order))
-        plain = list(order) == sorted(order)
-        return self._add(
-            _Output(
-                shape,
-                dtype,
-                (lambda: empty(shape, dtype))
-                if plain
-                else lambda: empty(turned, dtype).transpose(back),
-                finish,
-            )
-        )
+        return self._add(_Output(spec.local_shape, spec.dtype, allocator(spec, order), finish))
 
     def _new_tensor(self, result: Access) -> int:
         computed = self._space(result.spec.dtype)
@@ -279,19 +272,3 @@ def _keeper(
         slots[slot] = like_stand_in(wrap(block if move is None else move(block), spec), model)
 
     return keep
-
-
-def _numbered(roots: list[Expr]) -> tuple[list[Access], list[Expr], list[Expr]]:
-    """Return the distinct loads and params that values need, and the values with numbers in their leaves."""
-    loads: dict[Any, tuple[int, Access]] = {}
-    params: list[Expr] = []
-    done: dict[Expr, Expr] = {}
-    for node in operands_first(roots, done):
-        value = node.value
-        if node.op == "load":
-            value = loads.setdefault(value.key, (len(loads), value))[0]
-        elif node.op == "param":
-            value = len(params)
-            params.append(node)
-        done[node] = Expr(node.op, node.dtype, tuple(done[arg] for arg in node.args), value)
-    return [access for _, access in loads.values()], params, [done[root] for root in roots]

@@ -1,6 +1,5 @@
 """A trace made ready to replay: its actions in order, with each value freed after its last use."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
@@ -15,10 +14,12 @@ from hpctensor.core.lockstep import verify
 from hpctensor.core.profile import attributed
 from hpctensor.core.state import WATCHERS
 from hpctensor.core.tape import protect
+from hpctensor.jit.chains import Chain
 from hpctensor.jit.fusion import Run, fuse
 from hpctensor.jit.lowering import FusedRun, like_stand_in
-from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher
+from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher, shared
 from hpctensor.jit.symbols import TracedScalar
+from hpctensor.jit.tiling import TiledChain
 from hpctensor.jit.tracer import Tracer
 from hpctensor.layout.geometry import Geometry
 
@@ -28,12 +29,10 @@ class Program:
 
     def __init__(self, tracer: Tracer, outputs: Sequence[Access], *, checked: bool = True) -> None:
         self.name = f"jit {tracer.name}"
-        units = fuse(tracer.steps)
+        runs, returned = fuse(tracer.steps), [access.buffer for access in outputs]
+        units = runs
+        escaping = shared(units, returned)
         touched = [unit.reads + unit.writes + unit.results for unit in units]
-        users = Counter(
-            buffer for accesses in (*touched, outputs) for buffer in {a.buffer for a in accesses}
-        )
-        escaping = {buffer for buffer, count in users.items() if count > 1}
         last_use = {access.slot: at for at, accesses in enumerate(touched) for access in accesses}
         kept = {access.slot for access in outputs}
         self._prelude = tracer.prelude
@@ -46,7 +45,7 @@ class Program:
             dead = list({a.slot for a in touched[at] if a.slot in made and last_use[a.slot] == at})
             if isinstance(unit, Step):
                 self._actions.append((_eager(unit), False, dead))
-            elif not (fused := FusedRun(unit, escaping)).idle:
+            elif (fused := lower(unit, escaping)) is not None:
                 if DEBUG:
                     self._actions.append((partial(_verify, self.name, unit, fused), False, []))
                 self._actions.append((fused, True, dead))
@@ -70,6 +69,13 @@ class Program:
                 slots[slot] = None
 
 
+def lower(unit: Run | Chain, escaping: set[Buffer]) -> FusedRun | TiledChain | None:
+    """Return the action that does a run or a chain, unless nothing would see its work."""
+    if isinstance(unit, Chain):
+        return TiledChain(unit, escaping)
+    return None if (fused := FusedRun(unit, escaping)).idle else fused
+
+
 def _eager(step: Step) -> Action:
     function, static, fetchers = step.function, step.static, [fetcher(arg) for arg in step.args]
     results = [(result.slot, result.base) for result in step.results]
@@ -85,7 +91,7 @@ def _eager(step: Step) -> Action:
     return action
 
 
-def _verify(name: str, run: Run, fused: FusedRun, slots: Slots) -> None:
+def _verify(name: str, run: Run | Chain, fused: FusedRun | TiledChain, slots: Slots) -> None:
     """Compare a fused run between ranks: its tensors, and each statement with its scalars."""
 
     def stated(x: Any) -> Any:

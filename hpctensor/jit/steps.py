@@ -1,5 +1,6 @@
 """What a trace consists of: steps, and the parts of buffers that they read and write."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -119,6 +120,12 @@ def must_precede(first: Unit, second: Unit) -> bool:
         or meet(first.writes, touched)
         or meet(second.writes, first.reads)
     )
+
+
+def shared(units: Iterable[Unit], outputs: Iterable[Buffer]) -> set[Buffer]:
+    """Return the buffers that are outputs, or that more than one of some units touches."""
+    users = Counter(b for u in units for b in {a.buffer for a in u.reads + u.writes + u.results})
+    return {*outputs, *(buffer for buffer, count in users.items() if count > 1)}
 
 
 def fetcher(arg: Any) -> Callable[[Slots], Any]:
