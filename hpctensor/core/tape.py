@@ -7,6 +7,7 @@ it sees every later write to any view of that buffer.
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hpctensor.core.buffer import Buffer
@@ -309,7 +310,8 @@ def _prepared(
     return Derivatives(op.name, len(edges), type(made) is tuple, missing, calls), [*saved.values()]
 
 
-class Derivatives(NamedTuple):
+@dataclass(slots=True)
+class Derivatives:
     """An operator's backward: a call for each of its derivatives, with the values that it needs."""
 
     name: str
@@ -344,10 +346,10 @@ def split_off(node: Node, urgent: set[int]) -> Node | None:
         return None
     if not (later := [call for call in whole.calls if urgent.isdisjoint(call[1])]):
         return None
-    node.backward = whole._replace(calls=[c for c in whole.calls if not urgent.isdisjoint(c[1])])
+    node.backward = replace(whole, calls=[c for c in whole.calls if not urgent.isdisjoint(c[1])])
     saved = [x for x in leaves([given for _, _, given in later]) if type(x) is Saved]
     edges = [None if place in urgent else edge for place, edge in enumerate(node.edges)]
-    return Node(node.name, edges, node.specs, whole._replace(calls=later), saved)
+    return Node(node.name, edges, node.specs, replace(whole, calls=later), saved)
 
 
 # Not closures: one that calls itself is a cycle, which would keep saved values until a collection.
