@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -104,6 +105,19 @@ class Team:
             report(kind, 1, block.nbytes, stack.nbytes - block.nbytes)
         return stack if self._seats is None else stack[wire.backend.bring(np.array(self._seats))]
 
+    def swap(self, entries: Array) -> Array:
+        """Give member ``i`` entry ``i`` of a small host array, and return the entry of each for this one."""
+        if self.size == 1:
+            return entries
+        if DEBUG:
+            self._meet("metadata", entries.nbytes)
+        given = entries if self._seats is None else entries[np.argsort(self._seats)]
+        taken, byte = np.empty(entries.shape, entries.dtype), mpi().BYTE
+        self._comm.Alltoall((given.ravel().view(np.uint8), byte), (taken.view(np.uint8), byte))
+        if LISTENERS:
+            report("metadata", 1, entries.nbytes, entries.nbytes)
+        return taken if self._seats is None else taken[self._seats]
+
     def share(self, value: T) -> list[T]:
         """Return every member's small Python value."""
         if self.size == 1:
@@ -139,12 +153,11 @@ class Team:
         Unless the caller knows those numbers, as ``expected``, they are exchanged first.
         """
         if expected is None:
-            table = np.array(counts, np.int64)
-            expected = self.all_to_all(table, [1] * self.size, [1] * self.size)[0].tolist()
+            expected = self.swap(np.array(counts, np.int64)).tolist()
         rest = tuple(slice(0, extent) for extent in rows.shape[1:])
 
         def pieces(lengths: Sequence[int]) -> list[Any]:
-            ranges = Split.from_lengths((), list(map(int, lengths))).ranges
+            ranges = pairwise(accumulate(map(int, lengths), initial=0))
             return [
                 (peer, (slice(a, b), *rest))
                 for peer, (a, b) in zip(self.ids, ranges, strict=True)

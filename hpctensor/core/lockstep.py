@@ -95,8 +95,8 @@ def _facts(subject: str, value: Any) -> Iterator[Fact]:
 def _layout(spec: DTensorSpec) -> tuple[str, str]:
     parent = spec.mesh.parent
     mesh = spec.mesh if parent is None else f"axes {parent[1]} of {parent[0]}"
-    ranges = repr([split.ranges for split in spec.splits])
-    checksum = zlib.crc32(repr(spec.splits).encode())
+    ranges = repr([tuple(map(tuple, split.table[:16].tolist())) for split in spec.splits])
+    checksum = zlib.crc32(b"".join(bytes(s.axes) + s.table.tobytes() for s in spec.splits))
     return (
         f"{spec.dtype} {spec.shape} {list(spec.placements)} on {mesh}",
         f"{ranges[:80]} (checksum {checksum:08x})",

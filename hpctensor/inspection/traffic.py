@@ -18,6 +18,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.jit.steps import Access
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels import cuda
 
 #: Code that names one of these plans its communication only when it runs.
 _PLANNERS = frozenset({"Team", "Transfer", "transfer", "mover", "plan_for"})
@@ -57,7 +58,7 @@ def _reach(value: Any, seen: set[int]) -> Iterator[Any]:
     elif isinstance(value, FunctionType):
         if "event" in vars(value):
             yield vars(value)["event"]
-        elif (value.__module__ or "").startswith("hpctensor."):
+        elif (value.__module__ or "").startswith(("hpctensor.", cuda.__name__)):
             if _plans(value.__code__):
                 yield value.__code__
             parts = [*_captured(value), *(value.__defaults__ or ())]
