@@ -28,6 +28,8 @@ SHARED_BYTES, PARAMETER_BYTES = 48 * 1024, 4096
 
 _COMMON = ("-std=c++17", "-w", "-pipe", "-fno-exceptions", "-fcf-protection=none")
 _KERNEL = ("-O1", "-shared", "-fPIC", "-nostdlib", "-ffp-contract=off", "-fno-strict-aliasing")
+# Otherwise all libraries would share the static variables of templates that have the same name.
+_KERNEL += ("-fno-gnu-unique",)
 _UNDEFINED = "alignment,signed-integer-overflow,integer-divide-by-zero,shift-exponent,bounds"
 _CHECKS = {
     None: (f"-fsanitize={_UNDEFINED}", "-fno-sanitize-recover=all"),
