@@ -24,9 +24,10 @@ from hpctensor.core.views import alias, select
 from hpctensor.inspection.simulation import SimulatedMesh, carried_over, phantom, simulated_mesh
 from hpctensor.inspection.traffic import predict
 from hpctensor.jit.bindings import undo_rebinding
+from hpctensor.jit.chains import Chain, link
 from hpctensor.jit.fusion import Run, fuse
-from hpctensor.jit.lowering import FusedRun
-from hpctensor.jit.steps import Step
+from hpctensor.jit.program import lower
+from hpctensor.jit.steps import Step, shared
 from hpctensor.jit.tracer import TraceError, Tracer
 from hpctensor.layout.spec import DTensorSpec, as_ints
 
@@ -45,6 +46,8 @@ class Stage:
     transfers: list[Event] = field(default_factory=list)
     #: False if it may communicate beyond ``transfers``, in ways that are settled only when it runs.
     exact: bool = True
+    #: How many sweeps over the block it does together, tile by tile.
+    sweeps: int = 1
 
     def _add(self, function: Any, specs: Iterable[DTensorSpec]) -> None:
         events, complete = predict(function, {spec.dtype.itemsize for spec in specs})
@@ -66,6 +69,7 @@ class Stage:
             times = f"{len(alike)} x " * (len(alike) > 1)
             notes.append(f"{times}{kind}: {_amounts(*map(sum, zip(*alike, strict=True)))}")
         notes += ["may send more, which is decided when it runs"] * (not self.exact)
+        notes += [f"{self.sweeps} sweeps, tiled together"] * (self.sweeps > 1)
         name, (first, *others) = self.operators[0], self.lines
         if len(self.operators) > 1:
             counts = Counter(self.operators).items()
@@ -205,22 +209,19 @@ class _Explainer(Tracer):
 
     def stages(self) -> list[Stage]:
         """Fuse the steps of each jitted call as ht.jit would, and describe what is left to do."""
-        units: list[Step | Run] = []
-        for call, group in groupby(self.steps, self.steps.calls.get):
-            steps = list(group)
-            units += steps if call is None else fuse(steps)
-        users = Counter(
-            buffer for u in units for buffer in {a.buffer for a in u.reads + u.writes + u.results}
-        )
-        escaping = self.returned | {buffer for buffer, count in users.items() if count > 1}
-        found = [self._fused(u, escaping) if isinstance(u, Run) else self._alone(u) for u in units]
+        calls = [(call, list(steps)) for call, steps in groupby(self.steps, self.steps.calls.get)]
+        runs = [(call, [*steps] if call is None else fuse(steps)) for call, steps in calls]
+        escaping = shared([unit for _, group in runs for unit in group], self.returned)
+        units = [u for call, group in runs for u in (link(group, escaping) if call else group)]
+        escaping = shared(units, self.returned)
+        found = [self._alone(u) if isinstance(u, Step) else self._fused(u, escaping) for u in units]
         stages = [stage for stage in found if stage is not None]
         if self.stale and stages:
             stages[0].exact = False
         return stages
 
-    def _fused(self, run: Run, escaping: set[Buffer]) -> Stage | None:
-        if (fused := FusedRun(run, escaping)).idle:
+    def _fused(self, run: Run | Chain, escaping: set[Buffer]) -> Stage | None:
+        if (fused := lower(run, escaping)) is None:
             return None
         steps, fresh = [s.step for s in run.statements], {r.buffer for r in run.results}
         written = [w for w in run.writes if w.buffer in escaping or w.buffer not in fresh]
@@ -230,6 +231,7 @@ class _Explainer(Tracer):
             [access.spec for access in written],
             transfers=fused.halos,
             exact=not any(map(_writes_tied, steps)),
+            sweeps=len(run.stages) if isinstance(run, Chain) else 1,
         )
         for finish in fused.finishers:
             stage._add(finish, stage.results)

@@ -14,7 +14,7 @@ from hpctensor.core.lockstep import verify
 from hpctensor.core.profile import attributed
 from hpctensor.core.state import WATCHERS
 from hpctensor.core.tape import protect
-from hpctensor.jit.chains import Chain
+from hpctensor.jit.chains import Chain, link
 from hpctensor.jit.fusion import Run, fuse
 from hpctensor.jit.lowering import FusedRun, like_stand_in
 from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher, shared
@@ -30,7 +30,7 @@ class Program:
     def __init__(self, tracer: Tracer, outputs: Sequence[Access], *, checked: bool = True) -> None:
         self.name = f"jit {tracer.name}"
         runs, returned = fuse(tracer.steps), [access.buffer for access in outputs]
-        units = runs
+        units = link(runs, shared(runs, returned))
         escaping = shared(units, returned)
         touched = [unit.reads + unit.writes + unit.results for unit in units]
         last_use = {access.slot: at for at, accesses in enumerate(touched) for access in accesses}

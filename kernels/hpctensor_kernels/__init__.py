@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor_kernels import cpu, cuda
 from hpctensor_kernels.expr import Kernel
-from hpctensor_kernels.loops import Nest
+from hpctensor_kernels.loops import Nest, Tiler
 
 #: A rank's block, in its back end's array type.
 Array = Any
@@ -46,6 +46,9 @@ class Backend(Protocol):
         self, kernel: Kernel, nests: Sequence[Nest], strides: Sequence[tuple[int, ...]]
     ) -> Callable[..., None]:
         """Return a function that runs a kernel over loop nests, on arrays with these strides."""
+
+    def tiler(self) -> Tiler | None:
+        """Return what runs several stencil sweeps tile by tile, if the device gains by that."""
 
 
 def backend_for(device: str) -> Backend:

@@ -8,7 +8,7 @@ import numpy as np
 from hpctensor_kernels.cpu import threads as _threads
 from hpctensor_kernels.cpu.pool import POOL, default_limit
 from hpctensor_kernels.expr import Kernel
-from hpctensor_kernels.loops import Nest
+from hpctensor_kernels.loops import Nest, Tiler
 
 name = "cpu"
 xp: Any = np
@@ -51,6 +51,13 @@ def configure(*, threads: int, ranks_on_node: int) -> None:
     """Fit the kernels' threads and the pool to this rank's share of the node."""
     _threads.count = threads
     POOL.limit = default_limit(ranks_on_node)
+
+
+def tiler() -> Tiler:
+    """Return what runs several stencil sweeps tile by tile, through the cache."""
+    from hpctensor_kernels.cpu import wavefront
+
+    return wavefront
 
 
 def bind(

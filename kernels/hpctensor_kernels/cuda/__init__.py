@@ -114,6 +114,10 @@ def copy(target: Any, source: Any) -> None:
     target[...] = source
 
 
+def tiler() -> None:
+    """A GPU runs each stencil sweep whole."""
+
+
 def bind(
     kernel: Kernel, nests: Sequence[Nest], strides: Sequence[tuple[int, ...]]
 ) -> Callable[..., None]:
