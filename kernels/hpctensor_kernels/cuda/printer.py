@@ -100,7 +100,7 @@ def _identity(item: Store) -> Any:
     return const(ends[item.combine == "minimum"], dtype).value
 
 
-class _Block:
+class Block:
     """Prints each distinct value once, as a declaration."""
 
     def __init__(self) -> None:
@@ -139,7 +139,7 @@ class _Block:
 
 
 def _combiner(item: Store) -> str:
-    dtype, body = item.value.dtype, _Block()
+    dtype, body = item.value.dtype, Block()
     a, b = (Expr("variable", dtype, value=name) for name in "ab")
     result = body.name(_COMBINE[str(item.combine)](a, b))
     kind = type_name(dtype)
@@ -158,7 +158,7 @@ def _statements(kernel: Kernel, form: Form) -> Iterator[str]:
         yield "    }"
 
     totals = {item.access: item for item in kernel.stores if item.combine}
-    read, body = loads(kernel), _Block()
+    read, body = loads(kernel), Block()
     writes = [
         f"t{item.access} = c{item.access}(t{item.access}, {body.name(item.value)});"
         if item.combine
