@@ -42,6 +42,9 @@ class Backend(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return an uninitialised C-ordered block."""
 
+    def random(self, form: str, key: int, stream: int, starts: Array, length: int) -> Array:
+        """Return runs of a Philox stream, which is the same on all devices. See ``cpu.philox``."""
+
     def bind(
         self, kernel: Kernel, nests: Sequence[Nest], strides: Sequence[tuple[int, ...]]
     ) -> Callable[..., None]:

@@ -60,6 +60,13 @@ def tiler() -> Tiler:
     return wavefront
 
 
+def random(form: str, key: int, stream: int, starts: Any, length: int) -> Any:
+    """Return runs of a Philox stream."""
+    from hpctensor_kernels.cpu import philox
+
+    return philox.runs(form, key, stream, starts, length)
+
+
 def bind(
     kernel: Kernel, nests: Sequence[Nest], strides: Sequence[tuple[int, ...]]
 ) -> Callable[..., None]:

@@ -110,21 +110,31 @@ def to_host(block: Any) -> "np.ndarray[Any, Any]":
 
 def copy(target: Any, source: Any) -> None:
     """Copy between blocks of one shape and dtype that don't overlap."""
+    from hpctensor_kernels.cuda import packing
+
     activate()
-    target[...] = source
+    packing.copy(target, source)
 
 
 def tiler() -> None:
     """A GPU runs each stencil sweep whole."""
 
 
+def random(form: str, key: int, stream: int, starts: Any, length: int) -> Any:
+    """Return runs of a Philox stream."""
+    from hpctensor_kernels.cuda import philox
+
+    activate()
+    return philox.runs(form, key, stream, starts, length)
+
+
 def bind(
     kernel: Kernel, nests: Sequence[Nest], strides: Sequence[tuple[int, ...]]
 ) -> Callable[..., None]:
     """Return a function that runs a kernel over loop nests, on arrays with these strides."""
-    from importlib import import_module
+    from hpctensor_kernels.cuda import launch
 
-    return on_device(import_module("hpctensor_kernels.cuda.launch").bind(kernel, nests, strides))
+    return on_device(launch.bind(kernel, nests, strides))
 
 
 def _pin(nbytes: int) -> "np.ndarray[Any, Any]":
