@@ -87,14 +87,48 @@ def by_hand(shape, kernel, steps=1):
     return step if steps == 1 else several, pair[0][owned]
 
 
-def with_jax(shape):
+def scattered(u, v, k):
+    return v.at[(slice(1, -1),) * u.ndim].set(updated(u, k))
+
+
+def selected(u, v, k):
+    from jax import numpy as jnp
+
+    inside = jnp.pad(jnp.ones([n - 2 for n in u.shape], bool), 1)
+    return jnp.where(inside, jnp.pad(updated(u, k), 1), u)
+
+
+def with_halo(interior):
+    """Update a device's own block, and then its row beside the other device's."""
+    from jax import lax
+    from jax import numpy as jnp
+
+    def update(u, v, k):
+        above, below = lax.ppermute(u[-1:], "x", [(0, 1)]), lax.ppermute(u[:1], "x", [(1, 0)])
+        new, me = interior(u, v, k), lax.axis_index("x")
+        for device, rows, window in [
+            (1, slice(1), [above, u[:2]]),
+            (0, slice(-1, None), [u[-2:], below]),
+        ]:
+            edge = (rows, *[slice(1, -1)] * (u.ndim - 1))
+            values = jnp.where(me == device, updated(jnp.concatenate(window), k), u[edge])
+            new = new.at[edge].set(values)
+        return new
+
+    return update
+
+
+def with_jax(shape, update, by_block):
+    """Of six forms under shard_map, ``scattered`` was the fastest in 2-D and ``selected`` in 3-D."""
     import jax
 
     sharding = jax_sharding("x")
-    inside = (slice(1, -1),) * len(shape)
-    update = jax.jit(
-        lambda u, v, k: v.at[inside].set(updated(u, k)), out_shardings=sharding, donate_argnums=1
-    )
+    if by_block:
+        specs = sharding.spec, sharding.spec, jax_sharding().spec
+        update = jax.shard_map(
+            with_halo(update), mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec
+        )
+    update = jax.jit(update, out_shardings=sharding, donate_argnums=1, keep_unused=True)
     pair = [jax.device_put(field(shape), sharding) for _ in range(2)]
 
     def step():
@@ -105,7 +139,15 @@ def with_jax(shape):
     return step, np.array(pair[0])
 
 
-FUSED_MULTIPLY_ADD = close(rtol=1e-14)
+def jax_sides(shape, update):
+    """The target is set against JAX at its best. Left to split the step itself, it is far slower."""
+    check = close(rtol=1e-14)  # XLA fuses multiplications with additions.
+    return [
+        jax_peer(with_jax, shape, update, True, name="JAX, shard_map", target=0.5, check=check),
+        jax_peer(with_jax, shape, scattered, False, name="JAX, jit alone", check=check),
+    ]
+
+
 SQUARE, CUBE, SMALL = (4096, 4096), (256, 256, 256), (256, 256)
 
 row(
@@ -117,14 +159,14 @@ row(
     "jit heat step, 4096² float64",
     ours(with_tensors, SQUARE, example.step),
     peer("mpi4py + Numba", by_hand, SQUARE, heat_rows, target=1.05),
-    jax_peer(with_jax, SQUARE, target=0.5, check=FUSED_MULTIPLY_ADD),
+    *jax_sides(SQUARE, scattered),
     peer("mpi4py + NumPy", by_hand, SQUARE, eager_step),
 )
 row(
     "jit heat step, 256³ float64",
     ours(with_tensors, CUBE, ht.jit(eager_step)),
     peer("mpi4py + Numba", by_hand, CUBE, heat_planes, target=1.05),
-    jax_peer(with_jax, CUBE, target=0.5, check=FUSED_MULTIPLY_ADD),
+    *jax_sides(CUBE, selected),
 )
 row(
     "jit heat step, 256² float64",

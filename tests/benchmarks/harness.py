@@ -63,9 +63,9 @@ def peer(name, prepare, *args, **options):
     return Side(name, partial(prepare, *args), True, **options)
 
 
-def jax_peer(prepare, *args, **options):
+def jax_peer(prepare, *args, name="JAX", **options):
     """JAX as one process on two cores, with a CPU device for each."""
-    return peer("JAX", prepare, *args, ranks=1, threads=2, **options)
+    return peer(name, prepare, *args, ranks=1, threads=2, **options)
 
 
 def faster_of(*sides, target):
