@@ -1,5 +1,6 @@
 """The shipped batch scripts on a real Slurm. Only `make test-slurm` collects this file."""
 
+import csv
 import os
 import re
 
@@ -36,7 +37,7 @@ def uninterrupted(tmp_path_factory):
     return np.load(folder / "field.npy")
 
 
-@pytest.mark.parametrize("script", ["cpu", "hybrid", "preemptible"])
+@pytest.mark.parametrize("script", ["cpu", "hybrid", "preemptible", "scaling"])
 def test_slurm_accepts_a_scripts_own_request(slurm, script):
     job = slurm.run("sbatch", "--test-only", ROOT / "slurm" / f"{script}.sbatch")
     assert job.returncode == 0 and "32 processors on nodes n[1-2]" in job.stderr, job.stderr
@@ -57,6 +58,18 @@ def test_the_hybrid_script_gives_ranks_their_threads(slurm):
     blas = min(3, len(os.sched_getaffinity(0)))  # OpenBLAS takes no more than there are cores.
     assert output.count(f"threads: 3 for kernels, {blas} for BLAS") == 4, output
     assert "4 ranks on 2 nodes, 2 a node" in output and "in a node" in output
+
+
+def test_the_scaling_script_writes_a_table_and_a_plot(slurm):
+    sizes = ("--heat", 64, "--fft", 16, "--matmul", 32, "--seconds", 0.01)
+    job = slurm.submit("scaling", *sizes, options="--ntasks-per-node=2")
+    assert "largest relative error" in job.finish()
+    with open(slurm.folder / f"scaling-{job.id}.csv") as file:
+        rows = list(csv.DictReader(file))
+    weak = [r for r in rows if (r["scaling"], r["work"]) == ("weak", "heat")]
+    found = [tuple(int(r[key]) for key in ("ranks", "nodes", "side")) for r in weak]
+    assert len(rows) == 18 and found == [(1, 1, 64), (2, 1, 91), (4, 2, 128)]
+    assert (slurm.folder / f"scaling-{job.id}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", ["USR1", "TERM"])
