@@ -1,12 +1,13 @@
 """Timing a row: a job for each side, their results compared, then their timings alternated."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from statistics import median
 from typing import NamedTuple
@@ -48,16 +49,26 @@ def launch(*args, ranks=2, threads=1, tuned=False, **options):
 class Job:
     """The ranks of one side, which run only when they are asked something."""
 
-    def __init__(self, name, ranks):
-        self.name, self.ranks = name, ranks
+    def __init__(self, side, ranks):
+        self.name, self.ranks = side.name, ranks
+        pids = [rank.recv() for rank in ranks]
+        self._spinning = pids if side.spins else []
+
+    def signal(self, number):
+        for pid in self._spinning:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def ask(self, question):
-        for rank in self.ranks:
-            rank.send(question)
+        self.signal(signal.SIGCONT)
         try:
-            return [rank.recv() for rank in self.ranks]
+            for rank in self.ranks:
+                rank.send(question)
+            answers = [rank.recv() for rank in self.ranks]
         except (EOFError, ConnectionError):
             raise RuntimeError(f"the job of {self.name} failed") from None
+        self.signal(signal.SIGSTOP)
+        return answers
 
     def prepare(self, module, work):
         """Return the side's result, as a list of flat arrays."""
@@ -90,7 +101,11 @@ def started(side):
                     ranks.append(Connection(listener.accept()[0].detach()))
                 elif process.poll() is not None:
                     raise RuntimeError(f"the job of {side.name} did not start")
-            yield Job(side.name, ranks)
+            job = Job(side, ranks)
+            try:
+                yield job
+            finally:
+                job.signal(signal.SIGCONT)
             for rank in ranks:
                 rank.send(0)
             if process.wait():

@@ -17,7 +17,10 @@ COMM = MPI.COMM_WORLD  # Only a side may use it: the driver, which imports the r
 
 
 class Side(NamedTuple):
-    """``tuned`` jobs get the allocator's and thread pools' best settings. Ours get none."""
+    """``tuned`` jobs get the allocator's and thread pools' best settings. Ours get none.
+
+    A job whose library ``spins`` when it is idle is stopped between its timings.
+    """
 
     name: str
     prepare: Callable
@@ -26,6 +29,7 @@ class Side(NamedTuple):
     ranks: int = 2
     threads: int = 1
     check: Callable | None = None
+    spins: bool = False
 
 
 class Baseline(NamedTuple):

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import sys
 import time
 from multiprocessing.connection import Client
@@ -20,6 +21,7 @@ def seconds(step, calls):
 
 
 def serve(driver):
+    driver.send(os.getpid())
     module, work, name = driver.recv()
     importlib.import_module(module)
     (found,) = (row for row in ROWS if row.work == work)
