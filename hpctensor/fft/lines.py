@@ -86,16 +86,16 @@ def _four_step(
         transfer(by_columns.tiling, by_rows.tiling),
     )
     norm = "backward" if forward else "forward"
-    down = Pass(dim, rows, "c2c", forward, norm).local(True)
-    across = Pass(dim + 1, columns, "c2c", forward, norm).local(True)
+    down = Pass(dim, rows, "c2c", forward, norm).local(mesh.backend, True)
+    across = Pass(dim + 1, columns, "c2c", forward, norm).local(mesh.backend, True)
 
     def empty(spec: DTensorSpec) -> Array:
         return mesh.backend.empty(spec.local_shape, x.dtype)
 
     def twiddle(matrix: Array) -> None:
         # Each factor is a product of two, so that only a few rows of exponentials are needed.
-        mine, band = np.arange(*some_columns.mine(mesh)), math.isqrt(rows)
-        near = _roots(np.arange(band)[:, None] * mine, n, forward, x.dtype)
+        mine, band = mesh.backend.xp.arange(*some_columns.mine(mesh)), math.isqrt(rows)
+        near = _roots(mesh.backend.xp.arange(band)[:, None] * mine, n, forward, x.dtype)
         for top in range(0, rows, band):
             factors = near[: rows - top] * _roots(top * mine, n, forward, x.dtype)
             matrix[..., top : top + band, :] *= factors
@@ -125,7 +125,7 @@ def _bluestein(
     transform_line = _four_step(line, 0, m, side, True)[1]
 
     def run(block: Array) -> Array:
-        places = np.arange(*spec.box[dim])
+        places = x.mesh.backend.xp.arange(*spec.box[dim])
         lags = np.minimum(places, m - places)
         chirp = _roots(_square_modulo(lags, 2 * n), 2 * n, forward, x.dtype)
         response = transform_line(np.where(lags < n, chirp.conj() / m, 0))

@@ -7,8 +7,9 @@ import numpy as np
 
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
-from hpctensor_kernels import Array
-from hpctensor_kernels.cpu import threads
+from hpctensor_kernels import Array, Backend
+from hpctensor_kernels.cpu.solvers import transform
+from hpctensor_kernels.portable import portable
 
 #: Complex to complex, real to half a spectrum, or half a spectrum to real.
 Kind = Literal["c2c", "r2c", "c2r"]
@@ -49,13 +50,11 @@ class Pass(NamedTuple):
             dtype=self.dtype(x.dtype)
         )
 
-    def local(self, overwrite: bool) -> Step:
+    def local(self, backend: Backend, overwrite: bool) -> Step:
         """Return the pass as a function of a block that holds the dim whole."""
-        import scipy.fft
-
-        function = getattr(scipy.fft, _NAMES[self.kind][self.forward])
+        function, name = portable(transform, backend), _NAMES[self.kind][self.forward]
         n, dim, norm = self.n, self.dim, self.norm
-        return lambda block: function(block, n, dim, norm, overwrite, threads.count)
+        return lambda block: function(name, block, n, dim, norm, overwrite)
 
 
 def recut(x: DTensorSpec, dim: int, axes: tuple[int, ...], extent: int) -> DTensorSpec:

@@ -33,7 +33,7 @@ def TRANSFORM(x: DTensorSpec, *, passes: tuple[Pass, ...]) -> Plan:
         )
         work = next((p for p in ready if x.mesh.parts(x.splits[p.dim].axes) == 1), None)
         if work is not None:
-            steps.append(work.local(overwrite=bool(steps)))
+            steps.append(work.local(x.mesh.backend, overwrite=bool(steps)))
             x = work.result(x)
             pending.remove(work)
             continue
@@ -114,6 +114,6 @@ def _gathered(x: DTensorSpec, work: Pass) -> list[Step]:
     whole = recut(x, work.dim, (), x.shape[work.dim])
     return [
         mover(x, whole, copy=True),
-        work.local(overwrite=True),
+        work.local(x.mesh.backend, overwrite=True),
         mover(work.result(whole), work.result(x)),
     ]

@@ -17,7 +17,9 @@ from hpctensor.layout.routes import route
 from hpctensor.layout.split import Split, Tiling
 from hpctensor.linalg import stacks
 from hpctensor_kernels import Array
+from hpctensor_kernels.cpu import solvers
 from hpctensor_kernels.cpu.blas import add_product
+from hpctensor_kernels.portable import portable
 
 
 class Panel(NamedTuple):
@@ -34,12 +36,6 @@ def _height(extent: int, ranks: int) -> int:
     return min(stacks.PANEL_ROWS, -(-extent // (4 * ranks)))
 
 
-def _solve_triangular(a: Array, b: Array, **options: Any) -> Array:
-    from scipy.linalg import solve_triangular
-
-    return solve_triangular(a, b, check_finite=False, **options) if b.size else b
-
-
 class Rows:
     """Which rows each rank holds, in ascending order: a range from each of some splits."""
 
@@ -47,6 +43,8 @@ class Rows:
         self.mesh, self.team, self._rounds = mesh, Team(mesh, rounds[0].axes), rounds
         #: The global index of each of this rank's rows.
         self.mine = np.concatenate([np.arange(*split.mine(mesh)) for split in rounds])
+        self._solve = portable(solvers.solve_triangular, mesh.backend)
+        self._add_product = portable(add_product, mesh.backend)
         self.extent = sum(split.extent for split in rounds)
         height = _height(self.extent, len(rounds[0].ranges))
         self.panels = [
@@ -120,9 +118,8 @@ class Rows:
         This is LU with partial pivoting of the transpose, so that a pivot is sought within one rank.
         Return the order, L's diagonal and the number of swaps. A zero pivot ends the work.
         """
-        from scipy.linalg import get_lapack_funcs
-
-        getrf, laswp = get_lapack_funcs(("getrf", "laswp"), dtype=rows.dtype)
+        backend = self.mesh.backend
+        factor, swap = (portable(f, backend) for f in (solvers.factor_panel, solvers.swap_columns))
         n, buffer = self.extent, self._buffers(self.extent, rows.dtype)
         pivots, diagonal = np.arange(n, dtype=np.intc), np.zeros(n, rows.dtype)
         for start, stop, owner, local in self.panels:
@@ -130,22 +127,20 @@ class Rows:
             panel = buffer(height, n - start)
             if owned:
                 panel[...] = rows[local, start:]
-                panel.T[...], chosen, _ = getrf(panel.T, overwrite_a=True)
-                pivots[start:stop] = start + chosen
+                pivots[start:stop] = start + factor(panel)
             self.team.broadcast(pivots[start:stop], owner)
             self.team.broadcast(panel, owner)
-            diagonal[start:stop] = panel.diagonal()
+            diagonal[start:stop] = backend.to_host(panel.diagonal())
             if not diagonal[start:stop].all():
                 break
-            if len(rows):
-                laswp(rows.T, pivots, start, stop - 1, overwrite_a=True)
+            swap(rows, pivots, start, stop)
             if owned:
                 rows[local, start:] = panel
             below = rows[local.stop :]
-            below[:, start:stop] = _solve_triangular(
-                panel[:, :height], below[:, start:stop].T, trans="T", unit_diagonal=True
+            below[:, start:stop] = self._solve(
+                panel[:, :height], below[:, start:stop].T, trans="T", unit=True
             ).T
-            add_product(below[:, stop:], below[:, start:stop], panel[:, height:], -1)
+            self._add_product(below[:, stop:], below[:, start:stop], panel[:, height:], -1)
         order = list(range(n))
         for i, j in enumerate(pivots.tolist()):
             order[i], order[j] = order[j], order[i]
@@ -154,13 +149,14 @@ class Rows:
     def factor_cholesky(self, rows: Array) -> None:
         """Overwrite A, of which only the upper triangle counts, with U such that ``A == U^H @ U``."""
         n, buffer = self.extent, self._buffers(self.extent, rows.dtype)
+        cholesky = portable(np.linalg.cholesky, self.mesh.backend)
         own = [panel for panel in self.panels if panel.owner == self.team.rank]
         for start, stop, owner, local in self.panels:
             panel = buffer(stop - start, n - stop)
             with self.team.agreement():
                 if owner == self.team.rank:
-                    corner = np.linalg.cholesky(rows[local, start:stop], upper=True)
-                    panel[...] = _solve_triangular(corner, rows[local, stop:], trans="C")
+                    corner = cholesky(rows[local, start:stop], upper=True)
+                    panel[...] = self._solve(corner, rows[local, stop:], trans="C")
                     rows[local, :start], rows[local, start:stop], rows[local, stop:] = (
                         0,
                         corner,
@@ -171,7 +167,7 @@ class Rows:
                 if later.start >= stop:
                     right = panel[:, later.start - stop :]
                     left = right[:, : later.stop - later.start].conj().T
-                    add_product(rows[later.local, later.start :], left, right, -1)
+                    self._add_product(rows[later.local, later.start :], left, right, -1)
 
     def substitute(
         self, rows: Array, values: Array, *, lower: bool, unit: bool
@@ -182,10 +178,10 @@ class Rows:
         for start, stop, owner, local in self.panels if lower else reversed(self.panels):
             solved = buffer(stop - start, width)
             if owner == self.team.rank:
-                solved[...] = values[local] = _solve_triangular(
-                    rows[local, start:stop], values[local], lower=lower, unit_diagonal=unit
+                solved[...] = values[local] = self._solve(
+                    rows[local, start:stop], values[local], lower=lower, unit=unit
                 )
             self.team.broadcast(solved, owner)
             rest = slice(local.stop, None) if lower else slice(local.start)
-            add_product(values[rest], rows[rest, start:stop], solved, -1)
+            self._add_product(values[rest], rows[rest, start:stop], solved, -1)
             yield slice(start, stop), solved

@@ -28,6 +28,8 @@ from hpctensor.ops.axes import moveaxis
 from hpctensor.ops.diagonals import tril, triu
 from hpctensor.ops.products import conjugated
 from hpctensor_kernels import Array
+from hpctensor_kernels.cpu import solvers
+from hpctensor_kernels.portable import portable
 
 
 class SlogdetResult(NamedTuple):
@@ -130,7 +132,7 @@ def SLOGDET(a: DTensorSpec) -> Plan:
 def CHOLESKY(a: DTensorSpec, *, upper: bool) -> Plan:
     """Factorise Hermitian matrices, reading only the triangle that the factor fills."""
     if not _in_panels(a):
-        return local_plan("nn->nn", [a], [a.dtype], partial(np.linalg.cholesky, upper=upper))
+        return local_plan("nn->nn", [a], [a.dtype], np.linalg.cholesky, upper=upper)
     # The lower factor is the transpose of the upper factor of the transpose.
     rows, turn = Rows.cyclic(a.mesh, _axes(a), a.shape[0]), (0, 1) if upper else (1, 0)
     tiling = Tiling(a.mesh, tuple(a.splits[dim] for dim in turn))
@@ -159,15 +161,14 @@ def SOLVE_TRIANGULAR(
             raise LinAlgError("solve_triangular: singular matrix, with a zero on its diagonal")
 
     def locally(stack: Array, given: Array) -> Array:
-        from scipy.linalg import solve_triangular
-
+        solve = portable(solvers.solve_triangular, a.mesh.backend)
         check(stack.diagonal(0, -2, -1), stack, given)
         core = given.shape[-2:]
         batch = np.broadcast_shapes(stack.shape[:-2], given.shape[:-2])
         stack = np.broadcast_to(stack, (*batch, *stack.shape[-2:]))
         result = np.broadcast_to(given, (*batch, *core)).copy()
         for at in np.ndindex(batch) if result.size else ():
-            result[at] = solve_triangular(stack[at], result[at], 0, lower, unit, check_finite=False)
+            result[at] = solve(stack[at], result[at], "N", lower, unit)
         return result
 
     if not _in_panels(a, b):

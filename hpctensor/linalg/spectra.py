@@ -1,6 +1,5 @@
 """Singular values, what follows from them, and eigenvalues."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from hpctensor.linalg.stacks import in_double, local_plan, matrices, real_of, ro
 from hpctensor.linalg.tsqr import is_tall, qr
 from hpctensor.ops.creation import empty
 from hpctensor.ops.elementwise import where
+from hpctensor_kernels.portable import on_either
 
 _UNSET: Any = object()
 
@@ -43,10 +43,9 @@ def SVD(a: DTensorSpec, *, full: bool, vectors: bool, hermitian: bool) -> Plan:
     """Decompose whole matrices."""
     real = real_of(a.dtype)
     signature = "mn->k" if not vectors else "mn->mm,k,nn" if full else "mn->mk,k,kn"
-    svd: Any = np.linalg.svd
-    function = partial(svd, full_matrices=full, compute_uv=vectors, hermitian=hermitian)
+    options = {"full_matrices": full, "compute_uv": vectors, "hermitian": hermitian}
     dtypes = [a.dtype, real, a.dtype] if vectors else [real]
-    return local_plan(signature, [a], dtypes, function, {"k": min(a.shape[-2:])})
+    return local_plan(signature, [a], dtypes, np.linalg.svd, {"k": min(a.shape[-2:])}, **options)
 
 
 @operator("eigh")
@@ -54,7 +53,7 @@ def EIGH(a: DTensorSpec, *, triangle: str, vectors: bool) -> Plan:
     """Solve whole Hermitian eigenproblems."""
     function: Any = np.linalg.eigh if vectors else np.linalg.eigvalsh
     dtypes = [real_of(a.dtype), a.dtype][: 1 + vectors]
-    return local_plan("nn->n" + ",nn" * vectors, [a], dtypes, partial(function, UPLO=triangle))
+    return local_plan("nn->n" + ",nn" * vectors, [a], dtypes, function, UPLO=triangle)
 
 
 @operator("eig")
@@ -64,8 +63,8 @@ def EIG(a: DTensorSpec, *, vectors: bool) -> Plan:
 
     def kernel(block: Any) -> Any:
         if vectors:
-            return [part.astype(dtype, copy=False) for part in np.linalg.eig(block)]
-        return np.linalg.eigvals(block).astype(dtype, copy=False)
+            return [part.astype(dtype, copy=False) for part in on_either(np.linalg.eig, block)]
+        return on_either(np.linalg.eigvals, block).astype(dtype, copy=False)
 
     return local_plan("nn->n" + ",nn" * vectors, [a], [dtype] * (1 + vectors), kernel)
 

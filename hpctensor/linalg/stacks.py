@@ -19,6 +19,7 @@ from hpctensor.ops.axes import broadcast_to
 from hpctensor.ops.joining import stack
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_shape
+from hpctensor_kernels.portable import portable
 
 DType = np.dtype[Any]
 
@@ -92,6 +93,7 @@ def local_plan(
     dtypes: Sequence[DType],
     function: Callable[..., Any],
     extents: Mapping[Hashable, int] | None = None,
+    **options: Any,
 ) -> Plan:
     """Plan a function of whole matrices, whose errors all ranks raise.
 
@@ -116,8 +118,10 @@ def local_plan(
     )
     team = Team(outer.mesh, outer.tiling.axes)
 
+    function = portable(function, outer.mesh.backend)
+
     def kernel(*blocks: Any) -> Any:
         with team.agreement():
-            return function(*blocks)
+            return function(*blocks, **options)
 
     return Plan(kernel, results if len(results) > 1 else results[0], wanted)

@@ -1,7 +1,6 @@
 """QR. Each rank factorises its rows of a tall matrix, and the triangles merge up a binary tree."""
 
 import warnings
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from hpctensor.linalg.stacks import (
 )  # fmt: skip
 from hpctensor.sharding import cost
 from hpctensor_kernels import Array
+from hpctensor_kernels.portable import portable
 
 _SIGNATURES = {"reduced": "mn->mk,kn", "complete": "mn->mm,mn", "r": "mn->kn", "raw": "mn->nm,k"}
 
@@ -76,8 +76,7 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
     m, n = a.shape[-2:]
     if a.ndim > 2 or mode not in ("reduced", "r") or not is_tall(a):
         dtypes = [a.dtype] * (1 if mode == "r" else 2)
-        function: Any = partial(np.linalg.qr, mode=mode)  # type: ignore[call-overload, unused-ignore]
-        return local_plan(_SIGNATURES[mode], [a], dtypes, function, {"k": min(m, n)})
+        return local_plan(_SIGNATURES[mode], [a], dtypes, np.linalg.qr, {"k": min(m, n)}, mode=mode)
     mesh, split, columns = a.mesh, row_split(a, sorted(a.tiling.axes)), Split.whole(n)
     tall, square = a.replace(splits=[split, columns]), DTensorSpec.replicated(mesh, (n, n), a.dtype)
     # Householder's signs depend on the top square, and on the other rows only through their
@@ -93,7 +92,7 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
         return (None, np.linalg.qr(matrix, "r")) if mode == "r" else np.linalg.qr(matrix)
 
     def received(link: _Link) -> Array:
-        target = np.empty((link.height, n), a.dtype)
+        target = mesh.backend.empty((link.height, n), a.dtype)
         return link.receive(target, target)
 
     def kernel(block: Array) -> Any:
@@ -103,7 +102,7 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
                 f"is more than a rank's share of the matrix. Use at most {m // n} ranks to avoid that."
             )
             warnings.warn(message, GatherWarning, stacklevel=user_frame()[1])
-        head = fetch_top(block, np.empty((n, n), a.dtype))
+        head = fetch_top(block, mesh.backend.empty((n, n), a.dtype))
         leaf, r = factorise(block[skipped:])
         merges = []
         for child in children:
@@ -120,7 +119,7 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
         for child, merge in zip(reversed(children), reversed(merges), strict=True):
             weights, theirs = np.split(merge @ weights, [len(merge) - child.height])
             child.send(theirs, theirs)
-        np.matmul(leaf, weights, out=result[skipped:])
+        portable(np.matmul, mesh.backend)(leaf, weights, out=result[skipped:])
         return result, r
 
     return Plan(kernel, square if mode == "r" else (tall, square), [tall])

@@ -36,15 +36,17 @@ def _arg_extreme(name: str, reducer: Reducer) -> Op:
             team.all_reducer(shape, result.dtype, np.minimum),
         )
 
+        xp = x.mesh.backend.xp
+
         def local(block: Array) -> tuple[Array, Array]:
             if not block.size:
-                return np.full(shape, reducer.identity(x.dtype)), np.full(shape, nowhere)
+                return xp.full(shape, reducer.identity(x.dtype)), xp.full(shape, nowhere)
             if len(dims) == 1:
                 at = find(block, dims[0], keepdims=True)
                 return np.take_along_axis(block, at, dims[0]).reshape(shape), (
                     at + x.box[dims[0]][0]
                 ).reshape(shape)
-            at = np.unravel_index(find(block), block.shape)
+            at = np.unravel_index(int(find(block)), block.shape)
             flat = (
                 np.ravel_multi_index(
                     [i + start for i, (start, _) in zip(at, x.box, strict=True)], x.shape
@@ -52,7 +54,7 @@ def _arg_extreme(name: str, reducer: Reducer) -> Op:
                 if at
                 else 0
             )
-            return np.full(shape, block[at]), np.full(shape, flat)
+            return xp.full(shape, block[at], x.dtype), xp.full(shape, flat)
 
         def kernel(block: Array) -> Array:
             value, index = local(block)

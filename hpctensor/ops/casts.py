@@ -36,7 +36,7 @@ def memory_order(tensor: DTensor, order: str | None) -> tuple[int, ...]:
 def CAST(x: DTensorSpec, *, dtype: "np.dtype[Any]", order: tuple[int, ...], scalar: bool) -> Plan:
     """Copy a tensor into a dtype and a memory order."""
     result, empty = x.replace(dtype=dtype), x.mesh.backend.empty
-    shape, back = tuple(result.local_shape[dim] for dim in order), tuple(np.argsort(order))
+    shape, back = tuple(result.local_shape[dim] for dim in order), np.argsort(order).tolist()
 
     def kernel(block: Array) -> Array:
         made = empty(shape, dtype).transpose(back)
@@ -69,7 +69,7 @@ def _astype(x: DTensor, dtype: Any, order: str | None, casting: Any, copy: bool)
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> DTensor:
     """Return the values as another dtype. Communicates only to move to another ``device``."""
     tensor = as_tensor(x).astype(dtype, copy=copy)
-    return tensor if device in (None, tensor.mesh) else tensor.reshard(mesh=device)
+    return tensor if device is None else tensor.to_device(device)
 
 
 def copy(a: Any, order: str = "K", subok: bool = False) -> DTensor:

@@ -13,6 +13,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.joining import resized_spec
 from hpctensor_kernels import Array
+from hpctensor_kernels.portable import portable
 
 __all__ = ["convolve", "correlate"]
 
@@ -29,7 +30,8 @@ def _reach(result: DTensorSpec, start: int, count: int, length: int) -> tuple[Sp
 @operator("convolve")
 def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec) -> Plan:
     """Compute the full convolution from index ``start`` on, which may reach outside it, in ``spec``."""
-    count, empty = taps.size, x.mesh.backend.empty
+    count, backend = taps.size, x.mesh.backend
+    empty, convolve = backend.empty, portable(np.convolve, backend)
     # Zeros in place of what lies outside would turn an infinite tap into NaN.
     reach, window = _reach(spec, start, count, x.size)
     fetch = transfer(x.tiling, x.tiling.replace(0, window))
@@ -39,12 +41,12 @@ def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec
     def kernel(block: Array, panel: Array) -> Array:
         values, panel = fetch(block, empty((high - low,), x.dtype)), share(panel)
         if low < high and (low, high) == (first, stop):
-            return np.convolve(values, panel, "valid")
-        result = np.zeros(spec.local_shape, spec.dtype)
+            return convolve(values, panel, "valid")
+        result = backend.xp.zeros(spec.local_shape, spec.dtype)
         if low < high:
             offset = first + count - 1 - low  # Of the result's start, in the window's convolution.
             skipped = max(-offset, 0)
-            part = np.convolve(values, panel)[offset + skipped : offset + len(result)]
+            part = convolve(values, panel)[offset + skipped : offset + len(result)]
             result[skipped : skipped + len(part)] = part
         return result
 
@@ -58,12 +60,14 @@ def _TO_TAPS(g: DTensorSpec, x: DTensorSpec, *, start: int, count: int) -> Plan:
     fetch = transfer(x.tiling, x.tiling.replace(0, window))
     (low, high), (first, stop) = window.mine(x.mesh), reach.mine(x.mesh)
 
+    zeros, correlate = x.mesh.backend.xp.zeros, portable(np.correlate, x.mesh.backend)
+
     def kernel(gradient: Array, block: Array) -> Array:
-        values = np.zeros(stop - first, x.dtype)
+        values = zeros(stop - first, x.dtype)
         fetch(block, values[low - first : high - first])
         if low == high:
-            return np.zeros(count, x.dtype)
-        return np.correlate(values, gradient, "valid")[::-1].conj()
+            return zeros(count, x.dtype)
+        return correlate(values, gradient, "valid")[::-1].conj()
 
     return Plan(kernel, DTensorSpec.of(x.mesh, [Split.whole(count)], x.dtype, g.tiling.axes))
 

@@ -23,7 +23,7 @@ from hpctensor.layout.placements import Replicate
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.layout.split import Box
 from hpctensor.ops.casts import memory_order
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, on_gpu
 
 __all__ = [
     "arange", "array", "asarray", "empty", "empty_like", "full", "full_like",
@@ -62,14 +62,9 @@ def generate(spec: DTensorSpec, make: Callable[[Box], Array]) -> DTensor:
     return _placed(apply(GENERATE, make, spec=spec.replace(partial=())), spec)
 
 
-def mesh_or_device(mesh: Any, device: Any) -> Any:
+def mesh_or_device(mesh: Any, device: Any, *values: Any) -> Any:
     if isinstance(device, str):
-        chosen = mesh or mesh_of()
-        if chosen.device != device:
-            raise ValueError(
-                f"device {device!r} is not that of the mesh, {chosen.device!r}: pass a mesh"
-            )
-        return mesh
+        return (mesh or mesh_of(*values)).on(device)
     if mesh is not None and device not in (None, mesh):
         raise ValueError("mesh= and device= mean the same, so they must not differ")
     return device if mesh is None else mesh
@@ -98,7 +93,7 @@ def _dtype_of(value: Any) -> Any:
         if isinstance(value, DTensor)
         else value.kind
         if isinstance(value, Symbol)
-        else np.asarray(value).dtype
+        else (value if on_gpu(value) else np.asarray(value)).dtype
     )
 
 
@@ -180,8 +175,8 @@ def _like(
         model.shape if shape is None else as_shape(shape),
     )
     inherits = placements is None and not isinstance(a, np.ndarray) and len(shape) == model.ndim
-    if inherits and mesh in (None, model.mesh):
-        settled = model.spec.replace(partial=())
+    if inherits and (mesh in (None, model.mesh) or model.mesh.is_twin(mesh)):
+        settled = DTensorSpec.of(mesh or model.mesh, model.spec.splits, model.dtype)
         placements = settled if shape == model.shape else settled.placements
     spec = layout_for(mesh, placements, shape, dtype, model.mesh)
     return _filled(spec, memory_order(model, order) if len(shape) == model.ndim else "C", value)
@@ -199,7 +194,9 @@ def empty_like(
     placements: Any = None,
 ) -> DTensor:
     """Return a tensor with the layout of another, whose values are not set."""
-    return _like(prototype, None, dtype, order, shape, mesh_or_device(mesh, device), placements)
+    return _like(
+        prototype, None, dtype, order, shape, mesh_or_device(mesh, device, prototype), placements
+    )
 
 
 def zeros_like(
@@ -214,7 +211,7 @@ def zeros_like(
     placements: Any = None,
 ) -> DTensor:
     """Return zeros with the layout of another tensor."""
-    return _like(a, 0, dtype, order, shape, mesh_or_device(mesh, device), placements)
+    return _like(a, 0, dtype, order, shape, mesh_or_device(mesh, device, a), placements)
 
 
 def ones_like(
@@ -229,7 +226,7 @@ def ones_like(
     placements: Any = None,
 ) -> DTensor:
     """Return ones with the layout of another tensor."""
-    return _like(a, 1, dtype, order, shape, mesh_or_device(mesh, device), placements)
+    return _like(a, 1, dtype, order, shape, mesh_or_device(mesh, device, a), placements)
 
 
 def full_like(
@@ -246,7 +243,7 @@ def full_like(
 ) -> DTensor:
     """Return a tensor filled with a value, with the layout of another."""
     return _like(
-        a, _given(fill_value), dtype, order, shape, mesh_or_device(mesh, device), placements
+        a, _given(fill_value), dtype, order, shape, mesh_or_device(mesh, device, a), placements
     )
 
 
@@ -264,10 +261,12 @@ def asarray(
 
     A tensor is returned as it is, unless the arguments ask for another dtype, layout or a copy.
     """
-    mesh, made = mesh_or_device(mesh, device), None
+    mesh, made = mesh_or_device(mesh, device, a), None
     if isinstance(a, DTensor):
         made = as_array(a) if isinstance(a, Scalar) else a
-        if placements is not None or mesh not in (None, a.mesh):
+        if placements is None and mesh is not None:
+            made = made.to_device(mesh)
+        elif placements is not None:
             spec = layout_for(mesh, placements, a.shape, a.dtype, a.mesh)
             made = made if spec is a.spec else reshard(made, spec, None)
         made = made.astype(
@@ -280,10 +279,10 @@ def asarray(
         if first_symbolic(a) is None:
             if isinstance(a, np.ma.MaskedArray):
                 raise TypeError("masked arrays are not supported: pass its .filled(value)")
-            made = shard_tensor(np.asarray(a, dtype), mesh, placements)
+            made = shard_tensor(a if on_gpu(a) else np.asarray(a, dtype), mesh, placements)
         else:
             made = _assembled(a, dtype, mesh, placements)
-        made = made.astype(made.dtype, order or "K", copy=False)
+        made = made.astype(made.dtype if dtype is None else dtype, order or "K", copy=False)
     if copy is False and made is not a and not isinstance(a, Scalar):
         raise ValueError(
             "asarray: unable to avoid a copy; from_local wraps a rank's block without one"
@@ -373,15 +372,17 @@ def arange(
     for position, value in enumerate((begin, begin + stride)[:length]):
         head[position] = value
     work = np.dtype({"e": "f", "?": "b"}.get(dtype.char, dtype))
-    first, delta = head[:1].astype(work), np.diff(head.astype(work))
+    first, delta = head.astype(work)[0], np.diff(head.astype(work))[0]
+    spec = new_spec(length, dtype, mesh, placements, device)
+    xp = spec.mesh.backend.xp
 
     def make(box: Box) -> Array:
         ((low, high),) = box
-        values = np.arange(low, high).astype(work, copy=False)
+        values = xp.arange(low, high).astype(work, copy=False)
         values *= delta
         values += first
-        values[: max(2 - low, 0)] = head[low : min(high, 2)]
+        values[: max(2 - low, 0)] = xp.asarray(head[low : min(high, 2)])
         return values.astype(dtype, copy=False)
 
-    made = generate(new_spec(length, dtype, mesh, placements, device), make)
+    made = generate(spec, make)
     return without_gradient("arange has no gradient, although linspace has", made, given)

@@ -3,9 +3,7 @@
 import operator
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.lib.stride_tricks import as_strided
 
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import SCALARS, as_tensor
@@ -49,6 +47,7 @@ def _diagonal(x: DTensor, offset: int) -> DTensor:
     def block(whole: Array) -> Array:
         if 0 in spec.local_shape:
             return spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+        as_strided = spec.mesh.backend.xp.lib.stride_tricks.as_strided
         return as_strided(whole[(..., *corner)], spec.local_shape, merged(whole.strides))
 
     geometry = square._geometry
@@ -116,7 +115,7 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
 def _triangle(spec: DTensorSpec, k: int) -> DTensor:
     def make(box: Box) -> Array:
         (top, bottom), (left, right) = box
-        return np.tri(bottom - top, right - left, k + top - left, spec.dtype)
+        return spec.mesh.backend.xp.tri(bottom - top, right - left, k + top - left, spec.dtype)
 
     return generate(spec, make)
 
@@ -140,7 +139,7 @@ def eye(
 
     def make(box: Box) -> Array:
         (top, bottom), (left, right) = box
-        return np.eye(bottom - top, right - left, k + top - left, spec.dtype)
+        return spec.mesh.backend.xp.eye(bottom - top, right - left, k + top - left, spec.dtype)
 
     return asarray(generate(spec, make), order=order)
 

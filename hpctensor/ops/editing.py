@@ -14,6 +14,7 @@ from hpctensor.ops.creation import arange, asarray, empty_like, ones
 from hpctensor.ops.nonzero import flatnonzero, flattened, positions
 from hpctensor.ops.reshaping import reshape
 from hpctensor.ops.takes import as_integers
+from hpctensor_kernels.portable import portable
 
 __all__ = ["delete", "insert", "repeat"]
 
@@ -50,7 +51,8 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> DTensor:
         return along(x, [np.repeat(np.arange(extent), counts)], axis).get()
     if x.spec.splits[axis].axes or not isinstance(counts, DTensor):
         counts = asarray(counts, placements=_line(x, axis, np.intp))
-    index = positions("repeat", counts, lambda block: np.repeat(np.arange(len(block)), block))
+    xp, repeated = x.mesh.backend.xp, portable(np.repeat, x.mesh.backend)
+    index = positions("repeat", counts, lambda block: repeated(xp.arange(len(block)), block))
     return along(x, [index], axis).get()
 
 

@@ -16,6 +16,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.ufunc import Ufunc, deliver
 from hpctensor_kernels import expr
 from hpctensor_kernels.expr import BOOL, Expr
+from hpctensor_kernels.portable import on_either
 
 ALL = "biufc"
 
@@ -212,10 +213,10 @@ CLIP = Ufunc(
     ),
 )
 CLIP_BELOW = Ufunc(
-    lambda a, low: np.clip(a, low, None), expr.maximum, name="clip", nin=2, grad=_BOUND
+    lambda a, low: on_either(np.clip, a, low, None), expr.maximum, name="clip", nin=2, grad=_BOUND
 )
 CLIP_ABOVE = Ufunc(
-    lambda a, high: np.clip(a, None, high), expr.minimum, name="clip", nin=2, grad=_BOUND
+    lambda a, high: on_either(np.clip, a, None, high), expr.minimum, name="clip", nin=2, grad=_BOUND
 )
 ROUND = Ufunc(np.round, nin=2, grad=_FLAT)
 FRACTION = Ufunc(lambda a: np.modf(a)[0], name="modf", nin=1, grad=[_same])

@@ -11,6 +11,7 @@ from hpctensor.ops import elementwise
 from hpctensor.ops.casts import imag, real
 from hpctensor.ops.dtypes import iscomplexobj, result_type
 from hpctensor.ops.ufunc import Ufunc
+from hpctensor_kernels.portable import on_either
 
 __all__ = [
     "angle", "fix", "i0", "iscomplex", "isneginf", "isposinf", "isreal", "nan_to_num",
@@ -18,7 +19,9 @@ __all__ = [
 ]  # fmt: skip
 
 I0 = Ufunc(np.i0, nin=1)
-NAN_TO_NUM = Ufunc(lambda x, *values: np.nan_to_num(x, True, *values), name="nan_to_num", nin=4)
+NAN_TO_NUM = Ufunc(
+    lambda x, *values: on_either(np.nan_to_num, x, True, *values), name="nan_to_num", nin=4
+)
 
 
 def angle(z: Any, deg: bool = False) -> Any:

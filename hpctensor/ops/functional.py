@@ -22,7 +22,7 @@ from hpctensor.ops.elementwise import logical_or
 from hpctensor.ops.user_function import agreed, protected
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_rule
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, cpu
 
 __all__ = ["apply_along_axis", "apply_over_axes", "piecewise", "vectorize"]
 
@@ -99,10 +99,14 @@ def _agreed(kernel: Callable[..., Any], mesh: ProcessMesh, name: str) -> Callabl
 def EACH(function: type, *specs: DTensorSpec, dtypes: tuple["np.dtype[Any]", ...]) -> Plan:
     """Call a function on the Python scalars at each position."""
     operands, result = choose(broadcast_rule([spec.shape for spec in specs]), specs, dtypes[0])
+    backend = result.mesh.backend
 
     def kernel(call: Callable[..., Any], *blocks: Array) -> list[Array]:
-        made = np.frompyfunc(call, len(blocks), len(dtypes))(*(x.astype(object) for x in blocks))
-        return list(map(np.asarray, made if len(dtypes) > 1 else [made], dtypes))
+        items = (backend.to_host(x).astype(object) for x in blocks)
+        made = np.frompyfunc(call, len(blocks), len(dtypes))(*items)
+        return list(
+            map(backend.bring, map(np.asarray, made if len(dtypes) > 1 else [made], dtypes))
+        )
 
     results = tuple(result.replace(dtype=dtype) for dtype in dtypes)
     return Plan(_agreed(kernel, result.mesh, "vectorize"), results, operands, scalar=False)
@@ -173,12 +177,12 @@ def LINES(function: type, x: DTensorSpec, *, axis: int, shape: Shape, dtype: Any
     operands, result = choose(rule, [x], dtype, extents=dict(new.items()))
 
     def kernel(call: Callable[[Array], Any], block: Array) -> Array:
-        made = x.mesh.backend.empty(result.local_shape, dtype)
+        made = cpu.empty(result.local_shape, dtype)
         # A write could reach either the tensor or a moved copy, so none is allowed.
-        lines = protected(np.moveaxis(block, axis, -1))
+        lines = protected(np.moveaxis(x.mesh.backend.to_host(block), axis, -1))
         for at in np.ndindex(lines.shape[:-1]):
             made[(*at[:axis], ..., *at[axis:])] = call(lines[at])
-        return made
+        return x.mesh.backend.bring(made)
 
     return Plan(_agreed(kernel, x.mesh, "apply_along_axis"), result, operands, scalar=False)
 

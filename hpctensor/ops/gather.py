@@ -6,6 +6,7 @@ table nor the indices are ever assembled. ``layout.lookup`` names the parts.
 
 import math
 from collections.abc import Callable, Sequence
+from operator import setitem
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.sharding import cost
 from hpctensor.sharding.rule import broadcast_shape
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, Backend
+from hpctensor_kernels.portable import portable
 
 #: A rank asks for this many bytes of rows at a time, which bounds what the owner of popular rows holds.
 ROUND_BYTES = 1 << 21
@@ -34,14 +36,16 @@ class _Router:
         """Plan for exchanges along ``axes``. Positions whose owner lies elsewhere are dropped."""
         mesh, owners = table.mesh, lookup.owners(table)
         self.lookup, self.table, self.team = lookup, table, Team(mesh, axes)
+        self.backend = mesh.backend
         self.askers = Team(mesh, [a for r in lookup.varying for a in selected.splits[r].axes])
         self.shape = [n if r in lookup.varying else 1 for r, n in enumerate(selected.local_shape)]
         self.batch = [r for r in lookup.varying if r in lookup.kept]
         self.order = [*lookup.indexed, *map(lookup.kept.index, (*self.batch, *lookup.carried))]
         self.seat_type = np.min_scalar_type(mesh.size)  # NumPy sorts short integers by radix.
-        self.members = np.full(mesh.size, self.team.size, self.seat_type)
+        members = np.full(mesh.size, self.team.size, self.seat_type)
         for member, rank in enumerate(self.team.ids if mesh.rank is not None else ()):
-            self.members[mesh.offset(owners, mesh.positions[rank])] = member
+            members[mesh.offset(owners, mesh.positions[rank])] = member
+        self.members = members
 
     def check(self, blocks: Sequence[Array]) -> tuple[list[Array], bool]:
         """Return non-negative indices, and whether every asker holds all the rows that it names.
@@ -52,12 +56,12 @@ class _Router:
         for block, dim in zip(blocks, self.lookup.indexed, strict=True):
             index, extent = block.astype(np.intp, copy=False), self.table.shape[dim]
             if index.size and self.lookup.positions:
-                low, high = index.min(), index.max()
+                low, high = int(index.min()), int(index.max())
                 if low < -extent or high >= extent:
                     status[1:] = high if high >= extent else low, extent + 1
                 elif low < 0:
                     index = np.where(index < 0, index + extent, index)
-                    low, high = index.min(), index.max()
+                    low, high = int(index.min()), int(index.max())
                 start, stop = self.table.box[dim]
                 status[0] |= low < start or high >= stop
             indices.append(index)
@@ -70,36 +74,43 @@ class _Router:
         """Return each position's offset and, unless all are ``local``, the member that holds it."""
         offsets: Array = None
         seats: Array = None
+        bring = self.backend.bring
         for index, dim in zip(indices, self.lookup.indexed, strict=True):
             split = self.table.splits[dim]
             start, stop = self.table.box[dim]
             length: Array = stop - start
             if split.axes and not local and split.extent:
                 starts, stops = np.array(split.ranges)[split.ascending].T
-                part = _part_of(index, starts)
+                part = _part_of(index, starts, self.backend)
                 steps = np.take(self.table.mesh.offsets(split.axes), split.ascending)
-                seat = steps.astype(self.seat_type).take(part)
+                seat = bring(steps.astype(self.seat_type)).take(part)
                 seats = seat if seats is None else seats + seat
-                index = index - starts.take(part)
-                length = None if offsets is None else (stops - starts).take(part)
+                index = index - bring(starts).take(part)
+                length = None if offsets is None else bring(stops - starts).take(part)
             elif start:
                 index = index - start
             offsets = index if offsets is None else offsets * length + index
         for r in self.batch:
-            offsets = offsets * self.shape[r] + _along(r, len(self.shape), 0, self.shape[r])
-        members = None if local else self.flat(self.members.take(0 if seats is None else seats))
+            offsets = offsets * self.shape[r] + self.along(r, 0, self.shape[r])
+        members = None if local else self.flat(bring(self.members)[0 if seats is None else seats])
         return self.flat(offsets), members
+
+    def along(self, dim: int, start: int, stop: int) -> Array:
+        """Return a range of positions, laid along one dim of the selection."""
+        shape = [stop - start if r == dim else 1 for r in range(len(self.shape))]
+        return self.backend.xp.arange(start, stop).reshape(shape)
 
     def flat(self, values: Array) -> Array:
         """List a value for each of this rank's positions, in row-major order."""
-        return np.broadcast_to(values, self.shape).ravel()
+        return np.broadcast_to(self.backend.bring(values), self.shape).ravel()
 
     def grouped(self, members: Array) -> tuple[Array, list[int]]:
         """Return the positions sorted by member, without the dropped, and how many each gets."""
         if self.team.size <= _FEW:
             groups = [np.flatnonzero(members == member) for member in range(self.team.size)]
             return np.concatenate(groups), list(map(len, groups))
-        counts = np.bincount(members, minlength=self.team.size)[: self.team.size].tolist()
+        counts = portable(np.bincount, self.backend)(members, minlength=self.team.size)
+        counts = counts[: self.team.size].tolist()
         return np.argsort(members, kind="stable")[: sum(counts)], counts
 
     def rows(self, block: Array, offsets: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -116,22 +127,18 @@ class _Router:
         rows, index = self.rows(block, offsets)
         if len(index) > 1 or not rows.flags.c_contiguous:  # np.take would copy all of it first.
             return rows[index]
-        out = self.table.mesh.backend.empty((len(offsets), *rows.shape[1:]), rows.dtype)
-        return np.take(rows, offsets, 0, out, "clip") if out.size else out
+        out = self.backend.empty((len(offsets), *rows.shape[1:]), rows.dtype)
+        return portable(np.take, self.backend)(rows, offsets, 0, out, "clip") if out.size else out
 
 
-def _part_of(index: Array, starts: Array) -> Array:
+def _part_of(index: Array, starts: Array, backend: Backend) -> Array:
     """Return which of the ranges with these ascending starts each index lies in."""
     if len(starts) > _FEW:
-        return np.searchsorted(starts[1:], index, "right")
-    part = np.zeros(index.shape, np.uint8)
+        return np.searchsorted(backend.bring(starts[1:]), index, "right")
+    part = backend.xp.zeros(index.shape, np.uint8)
     for start in starts[1:]:
         part += index >= start
     return part.astype(np.intp)
-
-
-def _along(dim: int, ndim: int, start: int, stop: int) -> Array:
-    return np.arange(start, stop).reshape([stop - start if r == dim else 1 for r in range(ndim)])
 
 
 def _working(lookup: Lookup, table: DTensorSpec, indices: Sequence[DTensorSpec]) -> DTensorSpec:
@@ -162,7 +169,7 @@ def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept) -> Plan:
     table = table.replace(splits=splits)
     router = _Router(lookup, table, result, lookup.owners(table))
     team, dims = router.team, [*lookup.varying, *lookup.carried]
-    shape, back = [result.local_shape[r] for r in dims], np.argsort(dims)
+    shape, back = [result.local_shape[r] for r in dims], np.argsort(dims).tolist()
     # Ranks that ask for the same positions can't tell from their own that all of them are at home.
     distinct = set(lookup.owners(table)) <= set(result.tiling.axes)
     axis = lookup.indexed[0]
@@ -273,11 +280,12 @@ def _writer(
     )
     distinct = set(lookup.owners(table)) <= set(selected.tiling.axes)
     everyone = Team(table.mesh)
+    update = portable(combine or setitem, router.backend)
 
     def turns() -> Array:
         turn: Array = 0
         for r in lookup.listed:
-            turn = turn * lookup.shape[r] + _along(r, len(dims), *selected.box[r])
+            turn = turn * lookup.shape[r] + router.along(r, *selected.box[r])
         return router.flat(turn)
 
     def write(block: Array, given: Array, *blocks: Array) -> None:
@@ -306,14 +314,14 @@ def _writer(
         )
         rows, index = router.rows(block, offsets)
         if combine is None:
-            rows[index] = given
+            update(rows, index, given)
         elif given is None:
-            combine.at(rows, index)
+            update.at(rows, index)
         elif combine is np.power:  # Alone among ufuncs, it fails on some values.
             with everyone.agreement():
-                combine.at(rows, index, given)
+                update.at(rows, index, given)
         else:
-            combine.at(rows, index, given if given.size != 1 else given.reshape(()))
+            update.at(rows, index, given if given.size != 1 else given.reshape(()))
 
     return write
 
@@ -323,7 +331,9 @@ def _summing(write: Write, table: DTensorSpec, replicas: Team) -> Write:
     total = replicas.all_reducer(table.local_shape, table.dtype, np.add)
 
     def add(block: Array, *operands: Array) -> None:
-        mine = -np.zeros(block.shape, block.dtype)  # Only -0.0 leaves every float as it is.
+        mine = -table.mesh.backend.xp.zeros(
+            block.shape, block.dtype
+        )  # Only -0.0 leaves every float as it is.
         write(mine, *operands)
         block += total(mine)
 

@@ -22,6 +22,7 @@ from hpctensor.ops.quantiles import percentile
 from hpctensor.ops.searching import searchsorted
 from hpctensor.sharding import cost
 from hpctensor_kernels import Array
+from hpctensor_kernels.portable import portable
 
 __all__ = ["bincount", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
 
@@ -38,8 +39,10 @@ def BINCOUNT(x: DTensorSpec, weights: DTensorSpec | None, *, length: int) -> Pla
     operands, axes = _aligned(x, weights), x.tiling.axes
     team, dtype = Team(x.mesh, axes), np.dtype(np.intp if weights is None else float)
 
+    backend = x.mesh.backend
+
     def count(block: Array, given: Array, n: int) -> Array:
-        return np.bincount(block, given, n)[:n].astype(dtype, copy=False)
+        return portable(np.bincount, backend)(block, given, n)[:n].astype(dtype, copy=False)
 
     if team.size == 1 or length * dtype.itemsize <= cost.GATHER_BYTES:
         whole = DTensorSpec.replicated(x.mesh, (length,), dtype)
@@ -51,10 +54,13 @@ def BINCOUNT(x: DTensorSpec, weights: DTensorSpec | None, *, length: int) -> Pla
 
     def kernel(block: Array, given: Array) -> Array:
         bins, inverse = np.unique(block, return_inverse=True)
-        shares = np.diff(bins.searchsorted(stops), prepend=0).tolist()
+        shares = np.diff(
+            backend.to_host(bins.searchsorted(backend.bring(stops))), prepend=0
+        ).tolist()
         totals, arrivals = team.all_to_all(count(inverse, given, bins.size), shares)
-        result = np.zeros(stop - start, dtype)
-        np.add.at(result, team.all_to_all(bins, shares, arrivals)[0] - start, totals)
+        result = backend.xp.zeros(stop - start, dtype)
+        places = team.all_to_all(bins, shares, arrivals)[0] - start
+        portable(np.add, backend).at(result, (places,), totals)
         return result
 
     return Plan(kernel, DTensorSpec.of(x.mesh, [split], dtype), operands)
@@ -95,7 +101,10 @@ def HISTOGRAM(x: DTensorSpec, weights: DTensorSpec | None, edges: DTensorSpec) -
     operands, team, n = _aligned(x, weights), Team(x.mesh, x.tiling.axes), edges.size - 1
     dtype = np.dtype(np.intp if weights is None else weights.dtype)
 
+    count = portable(np.histogram, x.mesh.backend)
+
     def kernel(block: Array, given: Array, bins: Array) -> Array:
+        bins = x.mesh.backend.to_host(bins)
         span = (bins[0], bins[-1])
         even = (
             n > 0
@@ -105,7 +114,7 @@ def HISTOGRAM(x: DTensorSpec, weights: DTensorSpec | None, edges: DTensorSpec) -
             and np.array_equal(bins, np.linspace(*span, n + 1, dtype=bins.dtype))
         )
         # NumPy counts much faster when it knows that the bins are equal.
-        counts = np.histogram(block, n if even else bins, span if even else None, weights=given)[0]
+        counts = count(block, n if even else bins, span if even else None, weights=given)[0]
         return team.all_reduce(counts)
 
     return Plan(kernel, DTensorSpec.replicated(x.mesh, (n,), dtype), [*operands, edges])

@@ -85,12 +85,13 @@ def _triangle(n: int, k: int, m: Any, upper: bool, mesh: Any, placements: Any) -
     lengths = width - edge if upper else edge
     stops = np.cumsum(lengths)
     spec = new_spec(int(lengths.sum()), np.intp, mesh, placements)
+    xp = spec.mesh.backend.xp
 
     def rows(box: Box) -> Array:
-        return np.searchsorted(stops, np.arange(*box[0]), "right")
+        return xp.searchsorted(xp.asarray(stops), xp.arange(*box[0]), "right")
 
     def columns(box: Box) -> Array:
-        return np.arange(*box[0]) + ((width if upper else edge) - stops)[rows(box)]
+        return xp.arange(*box[0]) + xp.asarray((width if upper else edge) - stops)[rows(box)]
 
     return generate(spec, rows), generate(spec, columns)
 

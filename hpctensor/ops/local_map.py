@@ -104,7 +104,7 @@ def LOCAL_MAP(
         layout.replace(dtype=d) for d in (dtype if isinstance(dtype, tuple) else [dtype])
     )
     padding = _Padding(layout, halo, periodic, mode) if any(map(any, halo)) else None
-    trim = padding.trim if padding else np.asarray
+    trim = padding.trim if padding else lambda block: block
     team = Team(layout.mesh)
 
     def kernel(mapped: "LocalMap", fill: Any, *blocks: Any) -> Any:

@@ -14,6 +14,7 @@ from hpctensor.core.views import Alias, alias, viewable
 from hpctensor.layout.spec import as_dtype
 from hpctensor.ops.creation import asarray
 from hpctensor.ops.elementwise import isfinite
+from hpctensor_kernels import cuda
 
 __all__ = [
     "asanyarray",
@@ -27,6 +28,10 @@ __all__ = [
     "require",
     "shares_memory",
 ]
+
+
+#: DLPack's codes for a GPU's own memory, and for managed memory.
+_GPU_MEMORY = (2, 13)
 
 
 def _share(test: Callable[..., bool], a: Any, b: Any, max_work: int | None) -> bool:
@@ -125,7 +130,8 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> D
     if isinstance(x, DTensor):
         return asarray(x, device=device, copy=copy)
     mesh = mesh_of() if device is None or isinstance(device, str) else device
-    return asarray(replicated(np.from_dlpack(x), mesh), device=device, copy=copy)
+    xp = cuda.xp if x.__dlpack_device__()[0] in _GPU_MEMORY else np
+    return asarray(replicated(xp.from_dlpack(x), mesh), device=device, copy=copy)
 
 
 def _view(x: DTensor, asked: Any) -> Any:

@@ -21,6 +21,7 @@ from hpctensor.sharding.rule import Rule
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.blas import add_product
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
+from hpctensor_kernels.portable import portable
 
 #: Views two blocks as stacks of matrices whose product, reshaped, is the block of the result.
 AsMatrices = Callable[[Array, Array], tuple[Array, Array]]
@@ -39,10 +40,12 @@ def product_plan(
     result, parts = layouts.result, layouts.result.mesh.parts
     shape, empty = result.local_shape, result.mesh.backend.empty
 
+    matmul, add = (portable(f, result.mesh.backend) for f in (np.matmul, add_product))
+
     def begin(a: Array, b: Array, dtype: Any) -> Array:
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         total = empty((*stack, a.shape[-2], b.shape[-1]), dtype)
-        return np.matmul(a, b, out=total, dtype=dtype)
+        return matmul(a, b, out=total, dtype=dtype)
 
     def whole(a: Array, b: Array) -> Array:
         return begin(*as_matrices(a, b), result.dtype).reshape(shape)
@@ -59,7 +62,9 @@ def product_plan(
     }
     if max(growth) == 1 or not summed:
         small = math.prod(shape) * result.dtype.itemsize < POOLED_BYTES
-        return planned(layouts, direct if direct and small else whole)
+        return planned(
+            layouts, portable(direct, result.mesh.backend) if direct and small else whole
+        )
 
     label = max(summed, key=lambda label: summed[label].longest)
     steps = _steps(rule, specs, layouts.operands, growth, label)
@@ -77,7 +82,7 @@ def product_plan(
             if total is None:
                 total = begin(a, b, work)
             else:
-                add_product(total, a, b)
+                add(total, a, b)
         assert total is not None
         return total.reshape(shape).astype(result.dtype, copy=False)
 

@@ -24,6 +24,7 @@ from hpctensor.layout.split import Split
 from hpctensor.ops import elementwise
 from hpctensor.ops.ufunc import compiles, deliver
 from hpctensor_kernels import Array
+from hpctensor_kernels.portable import portable
 
 __all__ = ["all", "amax", "amin", "any", "max", "min", "prod", "sum"]
 
@@ -97,14 +98,19 @@ class Reducer:
         axes += operand.partial
         if combine is np.add and result.ndim and work == dtype:
             result, axes = result.replace(partial=axes), []
-        identity, reduce, shape = self.identity(work), combine.reduce, result.local_shape
+        identity, shape, asarray = (
+            self.identity(work),
+            result.local_shape,
+            x.mesh.backend.xp.asarray,
+        )
+        reduce = portable(combine, x.mesh.backend).reduce
         across = Team(x.mesh, axes).all_reducer(shape, work, combine)
 
         def finish(total: Array) -> Array:
             return across(total.astype(work, copy=False).reshape(shape)).astype(dtype, copy=False)
 
         def kernel(block: Array) -> Array:
-            total = across(np.asarray(reduce(block, dims, work, None, keepdims, identity)))
+            total = across(asarray(reduce(block, dims, work, None, keepdims, identity)))
             return total if work is dtype else total.astype(dtype)
 
         def order(geometries: Any) -> list[int]:

@@ -17,20 +17,17 @@ from hpctensor.ops import elementwise
 from hpctensor.ops.creation import EMPTY
 from hpctensor.ops.ufunc import deliver
 from hpctensor_kernels import Array
+from hpctensor_kernels.portable import ASSOCIATIVE, portable
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod", "nancumsum"]
-
-_ASSOCIATIVE = {
-    "add", "bitwise_and", "bitwise_or", "bitwise_xor", "fmax", "fmin", "gcd", "hypot", "logaddexp",
-    "logaddexp2", "logical_and", "logical_or", "logical_xor", "maximum", "minimum", "multiply",
-}  # fmt: skip
 
 
 @operator("accumulate")
 def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
     """Accumulate a binary ufunc along a dim."""
     dtype = combine.accumulate(np.zeros(0, x.dtype), 0, dtype).dtype
-    split, empty = x.splits[axis], x.mesh.backend.empty
+    split, empty, xp = x.splits[axis], x.mesh.backend.empty, x.mesh.backend.xp
+    step = portable(combine, x.mesh.backend)
     team, order = Team(x.mesh, split.axes), split.ascending
     before = (slice(None),) * axis
     last, rest = (*before, slice(-1, None)), (*before, slice(1, None))
@@ -38,11 +35,11 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
     earlier = order[: order.index(team.rank)] if team.rank in order else []
 
     def local(block: Array) -> Array:
-        return combine.accumulate(block, axis, dtype, empty(block.shape, dtype))
+        return step.accumulate(block, axis, dtype, empty(block.shape, dtype))
 
     def relayed(block: Array) -> Array:
         """Scan rank after rank, which is NumPy's own order of operations."""
-        carry, result = np.empty(edge, dtype), empty(block.shape, dtype)
+        carry, result = empty(edge, dtype), empty(block.shape, dtype)
         for part in order:
             with team.agreement():
                 if part == team.rank:
@@ -54,18 +51,18 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
 
     def parallel(block: Array) -> Array:
         result = local(block)
-        totals = team.all_gather(result[last] if result.size else np.zeros(edge, dtype))
+        totals = team.all_gather(result[last] if result.size else xp.zeros(edge, dtype))
         if combine is np.multiply and dtype.kind in "fc":
             # A block's own product may leave the range of floats, although the running one doesn't.
             later = np.abs(totals[order[1:]])
             if not (np.isfinite(later) & (later >= np.finfo(dtype).tiny)).all():
                 return relayed(block)
         if earlier:
-            combine(combine.accumulate(totals[earlier], 0, dtype)[-1], result, out=result)
+            step(step.accumulate(totals[earlier], 0, dtype)[-1], result, out=result)
         return result
 
     # Half precision rounds so coarsely that another grouping gives other answers.
-    regroups = combine.__name__ in _ASSOCIATIVE and dtype != np.float16
+    regroups = combine in ASSOCIATIVE and dtype != np.float16
     kernel = relayed if not regroups else parallel if len(order) > 1 else local
     return Plan(kernel, x.replace(dtype=dtype))
 

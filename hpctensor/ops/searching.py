@@ -17,6 +17,7 @@ from hpctensor.ops.elementwise import add, where
 from hpctensor.ops.joining import concatenate
 from hpctensor.ops.sorting import argsort
 from hpctensor_kernels import Array
+from hpctensor_kernels.portable import portable
 
 __all__ = ["digitize", "interp", "searchsorted"]
 
@@ -32,25 +33,26 @@ def SEARCHSORTED(a: DTensorSpec, v: DTensorSpec, *, side: Any) -> Plan:
     team = Team(a.mesh, split.axes)
     if team.size == 1 or not set(split.axes) & set(v.tiling.axes):
         return Plan(lambda table, keys: team.all_reduce(table.searchsorted(keys, side)), result)
-    parts = np.array(split.ascending)
+    parts, xp = np.array(split.ascending), a.mesh.backend.xp
+    bincount = portable(np.bincount, a.mesh.backend)
 
     def answers(table: Array, keys: Array, owners: Array) -> Array:
         order = owners.argsort(kind="stable")
-        counts = np.bincount(owners, minlength=team.size).tolist()
+        counts = bincount(owners, minlength=team.size).tolist()
         asked, arrivals = team.all_to_all(keys[order], counts)
         places = table.searchsorted(asked, side) + a.box[0][0]
-        found = np.empty(keys.size, np.intp)
+        found = xp.empty(keys.size, np.intp)
         found[order] = team.all_to_all(places, arrivals, counts)[0]
         return found
 
     def kernel(table: Array, block: Array) -> Array:
         keys = block.reshape(-1)
-        ends = team.all_gather(table[-1] if table.size else np.zeros((), a.dtype))[parts[:-1]]
-        owners = parts.astype(np.min_scalar_type(team.size))[ends.searchsorted(keys, side)]
+        ends = team.all_gather(table[-1] if table.size else xp.zeros((), a.dtype))[parts[:-1]]
+        owners = xp.asarray(parts, np.min_scalar_type(team.size))[ends.searchsorted(keys, side)]
         # Queries that crowd on one rank go in rounds, so that they can't exhaust its memory.
-        crowd = team.all_reduce(np.bincount(owners, minlength=team.size)).max()
-        rounds = max(1, round(crowd / max(v.largest_block, 1)))
-        found = np.empty(keys.size, np.intp)
+        crowd = team.all_reduce(bincount(owners, minlength=team.size)).max()
+        rounds = max(1, round(int(crowd) / max(v.largest_block, 1)))
+        found = xp.empty(keys.size, np.intp)
         for turn in range(rounds):
             found[turn::rounds] = answers(table, keys[turn::rounds], owners[turn::rounds])
         return found.reshape(block.shape)

@@ -22,8 +22,9 @@ from hpctensor.layout.split import Split
 from hpctensor.ops.axes import flip
 from hpctensor.ops.creation import empty_like
 from hpctensor.ops.takes import put_along_axis, take_along_axis
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, backend_of
 from hpctensor_kernels.cpu import brackets
+from hpctensor_kernels.portable import portable
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
 
@@ -32,6 +33,13 @@ __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_comp
 BRACKETED_LENGTH = 1 << 17
 #: How many standard deviations of a sample's quantile a bracket reaches to each side.
 BRACKET_REACH = 5
+
+
+def _places(run: Array, lows: Array, highs: Array) -> Array:
+    """Return where some values begin in a sorted run, and where others end. These are on the host."""
+    backend = backend_of(run)
+    found = run.searchsorted(backend.bring(lows)), run.searchsorted(backend.bring(highs), "right")
+    return backend.to_host(np.stack(found))
 
 
 def _shares(team: Team, run: Array, lengths: Array, windows: Array = None) -> list[int]:
@@ -44,11 +52,12 @@ def _shares(team: Team, run: Array, lengths: Array, windows: Array = None) -> li
     targets = np.cumsum(lengths)[:-1]
     cuts = np.arange(targets.size)
     low, high = np.full((2, targets.size), [[0], [run.size]]) if windows is None else windows
+    bring, to_host = team.mesh.backend.bring, team.mesh.backend.to_host
     offer = np.zeros(targets.size, [("key", run.dtype), ("width", np.int64)])
     while True:
         middle, offer["width"] = (low + high) // 2, high - low
         if run.size:
-            offer["key"] = run.take(middle, mode="clip")
+            offer["key"] = to_host(run[bring(np.minimum(middle, run.size - 1))])
         offers = team.all_gather(offer.view(np.uint8)).view(offer.dtype)
         ranked = offers["key"].argsort(axis=0, kind="stable")
         weight = offers["width"][ranked, cuts].cumsum(axis=0)
@@ -57,9 +66,8 @@ def _shares(team: Team, run: Array, lengths: Array, windows: Array = None) -> li
             return shares
         owner = ranked[(2 * weight >= weight[-1]).argmax(axis=0), cuts]
         pivot, mine = offers["key"][owner, cuts], owner == team.rank
-        ahead = np.where(
-            team.rank < owner, run.searchsorted(pivot, "right"), run.searchsorted(pivot)
-        )
+        before, after = _places(run, pivot, pivot)
+        ahead = np.where(team.rank < owner, after, before)
         ahead = np.where(mine, middle, ahead).clip(low, high)
         total = team.all_reduce(ahead)
         low = np.where(total <= targets, np.minimum(ahead + (mine & (total < targets)), high), low)
@@ -77,13 +85,13 @@ def _bracketed(team: Team, line: Array, lengths: Array) -> tuple[Array, Array] |
     if 4 * reach >= each:
         return None
     drawn = np.random.default_rng(team.rank).integers(0, line.size, each)
-    sample = np.sort(team.all_gather(line[drawn]), None)
+    sample = np.sort(team.all_gather(team.mesh.backend.to_host(line[drawn])), None)
     places = targets * size // lengths.sum()
     lows, highs = sample[places - reach], sample[places + reach]
     if np.isnan(highs[-1]):
         return None
-    run = brackets.sorted_within(line, lows, highs)
-    windows = np.array([run.searchsorted(lows), run.searchsorted(highs, "right")])
+    run = portable(brackets.sorted_within, team.mesh.backend)(line, lows, highs)
+    windows = _places(run, lows, highs)
     starts, stops = team.all_reduce(windows)
     return (run, windows) if ((starts <= targets) & (targets <= stops)).all() else None
 

@@ -23,6 +23,7 @@ from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_rule, broa
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
 from hpctensor_kernels.expr import Expr
+from hpctensor_kernels.portable import portable
 
 DType = np.dtype[Any]
 
@@ -243,7 +244,8 @@ class Ufunc:
         operands, result = choose(
             broadcast_rule([spec.shape for spec in specs], linear=linear), specs, dtype
         )
-        function, shape, empty = self.function, result.local_shape, result.mesh.backend.empty
+        backend, shape = result.mesh.backend, result.local_shape
+        function, empty = portable(self.function, backend), backend.empty
         kernel = (
             (lambda *blocks: function(*blocks, **options)) if options and self._native else function
         )
@@ -261,7 +263,7 @@ class Ufunc:
 
         pointwise = None if options or result.partial else self._pointwise(kinds, dtype)
         kernel = self._agreeing(kernel, result, kinds)
-        scalar = function is not np.where  # Alone among these, it returns 0-d arrays.
+        scalar = self.function is not np.where  # Alone among these, it returns 0-d arrays.
         return Plan(
             kernel,
             result,
@@ -281,9 +283,11 @@ class Ufunc:
             raise ValueError(
                 f"an output of shape {out.shape} doesn't match the broadcast shape {shape}"
             )
-        function, dtype = self.function, self._dtype(kinds, options)
+        function, dtype = portable(self.function, out.mesh.backend), self._dtype(kinds, options)
         if self._native:
-            function(*map(sample, kinds), out=sample(out), where=sample(mask or bool), **options)
+            self.function(
+                *map(sample, kinds), out=sample(out), where=sample(mask or bool), **options
+            )
         elif not np.can_cast(dtype, out.dtype, options.get("casting", "same_kind")):
             raise TypeError(f"cannot cast the result from {dtype} to {out.dtype}")
         rule = Rule(

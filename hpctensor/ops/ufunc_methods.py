@@ -21,6 +21,7 @@ from hpctensor.ops.ufunc import Ufunc, deliver
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule
 from hpctensor_kernels import Array
+from hpctensor_kernels.portable import portable
 
 
 def _skipping_nan(name: str, combine: np.ufunc, sign: int) -> Reducer:
@@ -79,13 +80,13 @@ def FOLD(
 ) -> Plan:
     """Reduce in order, which needs each line whole on one rank."""
 
-    def fold(block: Array, chosen: Array, start: Any) -> Array:
+    def fold(ufunc: Any, block: Array, chosen: Array, start: Any) -> Array:
         options = {} if start is None else {"initial": start}
         options |= {} if chosen is None else {"where": chosen}
-        return function.reduce(block, dims, dtype, keepdims=keepdims, **options)
+        return ufunc.reduce(block, dims, dtype, keepdims=keepdims, **options)
 
     probe = np.ones([min(n, 1) for n in x.shape], x.dtype)
-    made = fold(probe, mask and probe.astype(bool), initial and 1)
+    made = fold(function, probe, mask and probe.astype(bool), initial and 1)
     specs, labels = [x] if mask is None else [x, mask], tuple(range(x.ndim))
     kept = tuple(None if dim in dims else dim for dim in labels if keepdims or dim not in dims)
     operands, result = choose(
@@ -95,7 +96,7 @@ def FOLD(
 
     def kernel(block: Array, chosen: Array, start: Any) -> Array:
         with team.agreement():  # An integer power refuses negative exponents.
-            return fold(block, chosen, start)
+            return fold(portable(function, x.mesh.backend), block, chosen, start)
 
     return Plan(kernel, result, operands)
 

@@ -12,7 +12,7 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.ops.ufunc import DType, sample
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, cpu
 
 
 def name_of(function: Any, caller: str) -> str:
@@ -69,9 +69,12 @@ def result_blocks(
         )
     blocks = []
     for part, spec in zip(parts, specs, strict=True):
-        if not isinstance(part, np.ndarray | np.generic | int | float | complex):
-            raise TypeError(f"{name} must return NumPy arrays, not {type(part).__name__}")
-        block = trim(np.asarray(part))
+        backend = spec.mesh.backend
+        if not isinstance(part, backend.xp.ndarray | np.generic | int | float | complex):
+            kind = f"{type(part).__module__}.{type(part).__name__}".removeprefix("builtins.")
+            wanted = "NumPy" if backend is cpu else "CuPy"
+            raise TypeError(f"{name} must return {wanted} arrays, not {kind}")
+        block = trim(backend.bring(part))
         if block.shape != spec.local_shape:
             raise ValueError(
                 f"{name} returned a block of shape {block.shape}, but rank {spec.mesh.me}'s part "
@@ -82,7 +85,7 @@ def result_blocks(
                 f"{name} returned dtype {block.dtype} for a result of dtype {spec.dtype}: "
                 "declare the one that you want with dtype="
             )
-        blocks.append(spec.mesh.backend.empty(spec.local_shape, spec.dtype))
+        blocks.append(backend.empty(spec.local_shape, spec.dtype))
         blocks[-1][...] = block
     return blocks
 
@@ -132,4 +135,4 @@ def gradients(
 
 def zero_blocks(specs: Sequence[DTensorSpec]) -> list[Array]:
     """Return the results of a rank with no work, which are empty or else sums of nothing."""
-    return [np.zeros(spec.local_shape, spec.dtype) for spec in specs]
+    return [spec.mesh.backend.xp.zeros(spec.local_shape, spec.dtype) for spec in specs]

@@ -39,6 +39,13 @@ def add_product(target: Any, a: Any, b: Any, sign: int = 1) -> None:
             scales[1:].ctypes.data, target.ctypes.data, _int(_pitch(target)),
         )  # fmt: skip
         return
+    add_in_strips(target, a, b, sign)
+
+
+def add_in_strips(target: Any, a: Any, b: Any, sign: int) -> None:
+    """Add or subtract ``a @ b`` a part at a time, on either device, which keeps the temporary small."""
+    if target.ndim > 2:
+        a, b = (np.broadcast_to(x, (*target.shape[:-2], *x.shape[-2:])) for x in (a, b))
     combine, step = np.add if sign > 0 else np.subtract, -(-len(target) // _STRIPS)
     for start in range(0, len(target), step):
         strip = slice(start, start + step)

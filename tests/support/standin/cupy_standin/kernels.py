@@ -49,15 +49,28 @@ def _cast(x, dtype):
 def _power(x, y):
     if y.dtype.kind != "i":
         return np.power(x, y)
-    return np.where(y < 0, np.rint(np.power(x, y, dtype=float)), 0).astype(y.dtype) + np.where(
-        y < 0, 0, np.power(x, np.maximum(y, 0))
-    )
+    return np.where(y < 0, 0, np.power(x, np.maximum(y, 0)))
 
 
+def _clip(x, low, high):
+    """A bound that is NaN limits nothing."""
+    return np.where(low > high, high, np.where(x < low, low, np.where(x > high, high, x)))
+
+
+def _floor_divide(x, y):
+    return np.floor(x / y) if x.dtype.kind == "f" else x // y
+
+
+#: Where CuPy's code for a ufunc isn't NumPy's, these follow CuPy's.
 _UFUNCS = {
+    "floor_divide": _floor_divide,
+    "remainder": lambda x, y: x - _floor_divide(x, y) * y if x.dtype.kind == "f" else x % y,
+    "fmod": lambda x, y: (
+        np.fmod(x, y) if x.dtype.kind == "f" else np.where(y, np.fmod(x, y * 1.0), 0)
+    ),
     "copy": lambda x: x,
     "where": np.where,
-    "clip": lambda x, low, high: np.where(low > high, high, np.where(x < low, low, np.where(x > high, high, x))),
+    "clip": _clip,
     "power": _power,
     "round": lambda x, decimals: np.round(x, int(decimals)),
     "real": np.real,
@@ -66,7 +79,7 @@ _UFUNCS = {
     "fix": np.trunc,
     "sinc": np.sinc,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-}  # fmt: skip
+}
 
 
 def _elementwise(name):
@@ -210,7 +223,8 @@ class _UserKernel(function.Function):
 
 class _Module(function.Module):
     def get_function(self, name):
-        return (_OwnKernel if "#include <cupy/" in self.source else _UserKernel)(self.source, name)
+        own = "#include <cupy/" in self.source or name.startswith("_tensordot_core")
+        return (_OwnKernel if own else _UserKernel)(self.source, name)
 
 
 def _compile(source, *args, name_expressions=None, **options):

@@ -131,7 +131,21 @@ def _solve_triangular(a, b, *args, **options):
         return np.full(b.shape, np.nan, np.result_type(a, b))
 
 
+def _to_real(name):
+    """cuFFT's result is undefined unless the spectrum is that of a real signal."""
+
+    def transform(a, n=None, axis=-1, norm=None):
+        made = getattr(np.fft, name)(a, n, axis, norm)
+        n = made.shape[axis]
+        ends = np.moveaxis(a.imag, axis, 0)[: n // 2 + 1 : n if n % 2 else n // 2]
+        return made * np.nan if ends.any() else made
+
+    return transform
+
+
 _REFERENCES = {
+    "irfft": _to_real("irfft"),
+    "hfft": _to_real("hfft"),
     "sort": _stable(np.sort),
     "argsort": _stable(np.argsort),
     "solve_triangular": _solve_triangular,
@@ -163,7 +177,8 @@ def install():
                 and name[0] != "_"
             ):
                 setattr(namespace, name, _backed(function, reference(module, name)))
-    cupy.matmul._func = _backed(cupy.matmul._func, np.matmul)
+    cupy._core.matmul = cupy.matmul._func = _backed(cupy._core.matmul, np.matmul)
+    cupy.matmul._ops_register._default_func = cupy._core.matmul
     for name in _METHODS.split():
         if hasattr(cupy.ndarray, name):
             method = getattr(np.ndarray, name)

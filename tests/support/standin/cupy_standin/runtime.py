@@ -171,7 +171,7 @@ _FUNCTIONS = {
     "pointerGetMemoryType": _memory_type,
     "pointerGetAttributes": _attributes,
     "streamIsCapturing": lambda stream: 0,
-    "streamQuery": lambda stream: 0,
+    "streamQuery": lambda stream: 600 * STATE.pending,  # cudaErrorNotReady
     "eventQuery": lambda event: 0,
     "eventElapsedTime": lambda start, end: 1.0,
     **dict.fromkeys(["deviceSynchronize", "streamSynchronize", "eventSynchronize"], _wait),

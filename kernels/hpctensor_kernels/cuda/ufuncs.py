@@ -1,0 +1,268 @@
+"""NumPy's ufuncs on CuPy's arrays, with the keywords, methods and answers that CuPy's lack.
+
+Replicas must get the same bits, so no float is added atomically, and no two threads write one place.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+
+Array = Any
+
+
+def sample(x: Any) -> Any:
+    """Return a stand-in for an operand, from which NumPy gives a result's dtype or its error."""
+    return np.empty(0, x.dtype) if isinstance(x, cupy.ndarray) else x
+
+
+def _modulo(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return the exact remainder with the dividend's sign, and where the divisor's differs."""
+    rest = cupy.fmod(a, b)
+    return rest, (rest != 0) & ((rest < 0) != (b < 0))
+
+
+def _remainder(a: Array, b: Array) -> Array:
+    rest, flips = _modulo(a, b)
+    return cupy.copysign(cupy.where(flips, rest + b, rest), b)
+
+
+def _floor_divide(a: Array, b: Array) -> Array:
+    a, b = (x.astype(np.promote_types(x.dtype, np.float32), copy=False) for x in (a, b))
+    (rest, flips), ratio = _modulo(a, b), a / b
+    near = (a - rest) / b - flips
+    whole = cupy.floor(near)
+    return cupy.where(b == 0, ratio, cupy.copysign(whole + (near - whole > 0.5), ratio))
+
+
+def _fmod(a: Array, b: Array) -> Array:
+    rest = cupy.remainder(a, b)
+    return cupy.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.size and (b < 0).any():
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    return cupy.power(a, b)
+
+
+def _spacing(x: Array) -> Array:
+    downwards = (x < 0) & (x.dtype != np.float16)
+    far = cupy.where(downwards, x.dtype.type(-np.inf), x.dtype.type(np.inf))
+    return cupy.where(cupy.isinf(x), x.dtype.type(np.nan), cupy.nextafter(x, far) - x)
+
+
+def _of_truths(name: str) -> Callable[..., Array]:
+    return lambda *operands: getattr(cupy, name)(*(x != 0 for x in operands))
+
+
+#: For the kinds of loop in which CuPy's ufunc is missing or inexact, what to do instead. It takes
+#: the floor of a rounded quotient, and the ``fmod`` of integers in doubles.
+_COMPOSED: dict[np.ufunc, tuple[str, Callable[..., Array]]] = {
+    np.remainder: ("f", _remainder),
+    np.floor_divide: ("f", _floor_divide),
+    np.fmod: ("iu", _fmod),
+    np.power: ("i", _power),
+    np.spacing: ("f", _spacing),
+    **{
+        logical: ("bc", _of_truths(logical.__name__))
+        for logical in (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
+    },
+}
+_REDUCTIONS = {
+    np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",
+    np.logical_or: "any", np.logical_and: "all",
+}  # fmt: skip
+_SCANS = {np.add: "cumsum", np.multiply: "cumprod"}
+
+
+def _kind(x: Any) -> Any:
+    return type(x) if type(x) in (int, float, complex) else np.result_type(sample(x))
+
+
+def _cast(x: Any, dtype: "np.dtype[Any]") -> Array:
+    return (x if isinstance(x, cupy.ndarray) else cupy.asarray(x)).astype(dtype, copy=False)
+
+
+class Ufunc:
+    """One of NumPy's ufuncs. Its caller has checked the dtypes and casts with NumPy's own.
+
+    If it isn't ``associative``, its methods launch a kernel for each step that they take.
+    """
+
+    def __init__(self, function: Any, associative: bool) -> None:
+        self.function, self.associative = function, associative
+        self._own: Any = getattr(cupy, function.__name__, None)
+        self._composed: Callable[..., Array]
+        self._kinds, self._composed = _COMPOSED.get(function, ("", self._own))
+
+    def __call__(
+        self,
+        *operands: Any,
+        out: Array = None,
+        where: Array = True,
+        dtype: Any = None,
+        casting: str = "same_kind",
+    ) -> Array:
+        """Apply the ufunc."""
+        run = self._own
+        options = {} if dtype is None else {"dtype": dtype, "casting": casting}
+        if int in map(type, operands):
+            # NumPy refuses an integer that its loop can't hold, for empty blocks too.
+            with np.errstate(all="ignore"):
+                self.function(*map(sample, operands), **options)
+            operands = tuple(
+                float(x) if type(x) is int and not -(2**63) <= x < 2**64 else x for x in operands
+            )
+        if dtype is not None or self._kinds:
+            fixed = {} if dtype is None else {"signature": (*[None] * len(operands), dtype)}
+            *loop, made = self.function.resolve_dtypes(
+                (*map(_kind, operands), None), casting="unsafe", **fixed
+            )
+            composed = loop[0].kind in self._kinds and not all(
+                made.kind == "b" and np.dtype(_kind(x)).kind != "c" for x in operands
+            )
+            if composed or (dtype is not None and made.kind != "b"):
+                operands = tuple(map(_cast, operands, loop))
+            if composed:
+                return _stored(self._composed(*operands).astype(made, copy=False), out, where)
+        if where is True:
+            return run(*operands, out=out, casting="unsafe")
+        return _stored(run(*operands), out, where)
+
+    def reduce(
+        self,
+        array: Array,
+        axis: Sequence[int],
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Array = True,
+    ) -> Array:
+        """Fold some dims. Only a ufunc that isn't associative takes ``where``."""
+        dtype = self.function.reduce(np.ones(1, array.dtype), dtype=dtype).dtype
+        kept = [dim for dim in range(array.ndim) if dim not in axis]
+        shape = [array.shape[dim] for dim in kept]
+        count = math.prod(array.shape[dim] for dim in axis)
+        start = None if initial is None else np.array(initial).astype(dtype)[()]
+        if not count or not array.size:
+            total = cupy.full(shape, 0 if count else _given(start, self.function.identity), dtype)
+        elif self.function in _REDUCTIONS and where is True:
+            total = self._native_total(array, tuple(axis), dtype)
+            if start is not None and start != self.function.identity:
+                self(total, start, out=total)
+        else:
+            lines = array.transpose(*axis, *kept).reshape(count, *shape).astype(dtype, copy=False)
+            if self.associative and where is True:
+                lines = self._halved(lines)
+            elif where is not True:
+                where = where.transpose(*axis, *kept).reshape(count, *shape)
+            total = lines[0].copy() if start is None else cupy.full(shape, start, dtype)
+            for i in range(start is None, len(lines)):
+                self(total, lines[i], out=total, where=True if where is True else where[i])
+        ones = [1 if dim in axis else extent for dim, extent in enumerate(array.shape)]
+        return total.reshape(ones) if keepdims else total
+
+    def _native_total(self, array: Array, axis: tuple[int, ...], dtype: Any) -> Array:
+        if not axis:
+            return array.astype(dtype)
+        if dtype.kind == "b":
+            every = self.function in (np.multiply, np.minimum, np.logical_and)
+            return array.all(axis) if every else array.any(axis)
+        if self.function in _SCANS and np.can_cast(array.dtype, dtype):
+            return getattr(array, _REDUCTIONS[self.function])(axis, dtype)
+        total = getattr(array.astype(dtype, copy=False), _REDUCTIONS[self.function])(axis)
+        return total.astype(dtype, copy=False)
+
+    def _halved(self, lines: Array) -> Array:
+        while (half := len(lines) // 2) > 0:
+            pairs = self(lines[:half], lines[half : 2 * half])
+            if len(lines) % 2:
+                self(pairs[0], lines[-1], out=pairs[0])
+            lines = pairs
+        return lines
+
+    def accumulate(self, array: Array, axis: int, dtype: Any, out: Array = None) -> Array:
+        """Return the running results along a dim, in ``dtype``."""
+        out = cupy.empty(array.shape, dtype) if out is None else out
+        if self.function in _SCANS and dtype.kind != "b" and array.size:
+            # With an axis, CuPy doesn't use CUB's scan, whose rounding varies from run to run.
+            scan = getattr(array.astype(dtype, copy=False), _SCANS[self.function])
+            out[...] = scan(axis, dtype)
+            return out
+        out[...] = array
+        lines = cupy.moveaxis(out, axis, 0)
+        if self.associative:
+            for step in range(max(len(lines) - 1, 0).bit_length()):
+                lines[1 << step :] = self(lines[: -(1 << step)], lines[1 << step :])
+        else:
+            for i in range(1, len(lines)):
+                self(lines[i - 1], lines[i], out=lines[i])
+        return out
+
+    def at(self, a: Array, index: tuple[Array, ...], b: Array = None) -> None:
+        """Apply the ufunc in place at 1-D indices into the first dims, once for each occurrence."""
+        if not len(index[0]) or not a.size:
+            return
+        alike = b is not None and b.dtype == a.dtype
+        if self.function is np.add and alike and a.dtype.char in "ilIL":
+            cupy.add.at(a, index, b)
+            return
+        order, places = _grouped(a, index)
+        index = tuple(i[order] for i in index)
+        values = [] if b is None else [_rows(b, a, index)[order]]
+        # How many earlier updates have the same place.
+        depth = cupy.arange(len(order)) - cupy.searchsorted(places, places)
+        deepest = int(depth.max())
+        if self.associative and alike and a.dtype != np.float16:
+            (rows,), deep = values, depth.reshape(-1, *[1] * (a.ndim - len(index)))
+            for shift in (1 << step for step in range(deepest.bit_length())):
+                self(rows[:-shift], rows[shift:], out=rows[shift:], where=deep[shift:] >= shift)
+            rounds: Any = [_lasts(places)]
+        else:
+            rounds = (cupy.flatnonzero(depth == turn) for turn in range(deepest + 1))
+        for chosen in rounds:
+            target = tuple(i[chosen] for i in index)
+            a[target] = self(a[target], *(rows[chosen] for rows in values))
+
+
+def _given(value: Any, otherwise: Any) -> Any:
+    return otherwise if value is None else value
+
+
+def _stored(value: Array, out: Array, where: Array) -> Array:
+    if out is None:
+        return value
+    cupy.copyto(out, value, casting="unsafe", where=None if where is True else where)
+    return out
+
+
+def _grouped(a: Array, index: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the stable order that brings equal indices together, and their flat places in it."""
+    places = index[0]
+    for i, extent in zip(index[1:], a.shape[1:], strict=False):
+        places = places * extent + i
+    order = places.argsort(kind="stable")
+    return order, places[order]
+
+
+def _lasts(places: Array) -> Array:
+    last = cupy.ones(len(places), bool)
+    last[:-1] = places[:-1] != places[1:]
+    return cupy.flatnonzero(last)
+
+
+def _rows(values: Array, a: Array, index: Sequence[Array]) -> Array:
+    return cupy.broadcast_to(values, (len(index[0]), *a.shape[len(index) :]))
+
+
+def assign_at(a: Array, index: tuple[Array, ...], values: Array) -> None:
+    """Do ``a[index] = values`` for 1-D indices. Of those that are equal, the last wins."""
+    if len(index[0]) and len(values) > 1:
+        order, places = _grouped(a, index)
+        chosen = order[_lasts(places)]
+        index, values = tuple(i[chosen] for i in index), values[chosen]
+    a[index] = values
