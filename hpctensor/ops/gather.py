@@ -331,9 +331,8 @@ def _summing(write: Write, table: DTensorSpec, replicas: Team) -> Write:
     total = replicas.all_reducer(table.local_shape, table.dtype, np.add)
 
     def add(block: Array, *operands: Array) -> None:
-        mine = -table.mesh.backend.xp.zeros(
-            block.shape, block.dtype
-        )  # Only -0.0 leaves every float as it is.
+        # Only -0.0 leaves every float as it is.
+        mine = -table.mesh.backend.xp.zeros(block.shape, block.dtype)
         write(mine, *operands)
         block += total(mine)
 

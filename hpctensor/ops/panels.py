@@ -1,23 +1,24 @@
 """Planning a product of two tensors, which streams in panels what it would otherwise assemble.
 
-The contracted dim is cut into panels. While one is multiplied the next is on its way, and the two
-together are no larger than a rank's own block.
+One dim is cut into panels. While one is multiplied the next is on its way, and the two together
+are no larger than a rank's own block.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.transfer import Transfer
+from hpctensor.comm.counters import Event
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
 from hpctensor.core.op import Plan, planned
-from hpctensor.layout.routes import route
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.layout.split import Split, box_shape
+from hpctensor.layout.streams import Panels, Stream
 from hpctensor.sharding import cost
 from hpctensor.sharding.planner import Layouts, choose
-from hpctensor.sharding.rule import Rule
+from hpctensor.sharding.rule import Labels, Rule
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.blas import add_product
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
@@ -25,8 +26,8 @@ from hpctensor_kernels.portable import portable
 
 #: Views two blocks as stacks of matrices whose product, reshaped, is the block of the result.
 AsMatrices = Callable[[Array, Array], tuple[Array, Array]]
-#: Starts fetching an operand's panel from its block. Calling the result waits for the panel.
-Fetch = Callable[[Array], Callable[[], Array]]
+#: Starts fetching an operand's panel of a step from its block. Calling the result waits for it.
+Fetch = Callable[[Array, int], Callable[[], Array]]
 
 
 def product_plan(
@@ -56,84 +57,97 @@ def product_plan(
         else 1
         for have, want in zip(specs, layouts.operands, strict=True)
     ]
-    left = dict(zip(rule.operands[0], layouts.operands[0].splits, strict=True))
-    summed = {
-        label: s for label, s in left.items() if label is not None and label not in rule.result
-    }
+    summed = [label for label in rule.operands[0] if label is not None and label not in rule.result]
     if max(growth) == 1 or not summed:
         small = math.prod(shape) * result.dtype.itemsize < POOLED_BYTES
         return planned(
             layouts, portable(direct, result.mesh.backend) if direct and small else whole
         )
 
-    label = max(summed, key=lambda label: summed[label].longest)
-    steps = _steps(rule, specs, layouts.operands, growth, label)
-    # NumPy accumulates half precision in single.
-    work = np.float32 if result.dtype == np.float16 else result.dtype
+    label, panels = _panels(rule, specs, layouts.operands, growth, summed)
+    fetches = [
+        _fetch(have if n > 1 else want, want, labels, label, panels)
+        for have, want, labels, n in zip(
+            specs, layouts.operands, rule.operands, growth, strict=True
+        )
+    ]
 
-    def streamed(*blocks: Array) -> Array:
-        def start(step: Sequence[Fetch]) -> list[Callable[[], Array]]:
-            return [fetch(block) for fetch, block in zip(step, blocks, strict=True)]
+    def operands(blocks: Sequence[Array]) -> Iterator[tuple[Array, Array]]:
+        def start(step: int) -> list[Callable[[], Array]]:
+            return [fetch(block, step) for fetch, block in zip(fetches, blocks, strict=True)]
 
-        total, coming = None, start(steps[0])
-        for step in [*steps[1:], None]:
-            a, b = as_matrices(*[wait() for wait in coming])
-            coming = start(step) if step else []
-            if total is None:
-                total = begin(a, b, work)
-            else:
-                add(total, a, b)
-        assert total is not None
+        coming = start(0)
+        for step in range(1, panels.count + 1):
+            arrived = as_matrices(*[wait() for wait in coming])
+            coming = start(step) if step < panels.count else []
+            yield arrived
+
+    def accumulated(*blocks: Array) -> Array:
+        pairs = operands(blocks)
+        # NumPy accumulates half precision in single.
+        total = begin(*next(pairs), np.float32 if result.dtype == np.float16 else result.dtype)
+        for pair in pairs:
+            add(total, *pair)
+            del pair  # Or a third panel would be alive while the next one starts.
         return total.reshape(shape).astype(result.dtype, copy=False)
 
+    def assembled(*blocks: Array) -> Array:
+        total, pairs, dim = empty(shape, result.dtype), operands(blocks), rule.result.index(label)
+        for step in range(panels.count):
+            part = total[(*[slice(None)] * dim, slice(*panels.span(step, shape[dim])))]
+            part[...] = begin(*next(pairs), result.dtype).reshape(part.shape)
+        return total
+
     kept = (a if n > 1 else b for a, b, n in zip(specs, layouts.operands, growth, strict=True))
-    return planned(Layouts(tuple(kept), result), streamed)
+    return planned(Layouts(tuple(kept), result), accumulated if label in summed else assembled)
 
 
-def _steps(
+def _panels(
     rule: Rule,
     specs: Sequence[DTensorSpec],
     wanted: Sequence[DTensorSpec],
     growth: Sequence[int],
-    label: Hashable,
-) -> list[list[Fetch]]:
-    """Return, for each panel of the factor ``label``, how each operand gets it."""
-    mesh, dims = specs[0].mesh, [labels.index(label) for labels in rule.operands]
-    split = wanted[0].splits[dims[0]]
+    summed: Sequence[Hashable],
+) -> tuple[Hashable, Panels]:
+    """Choose the factor to cut into panels, and how."""
     streams = [i for i, n in enumerate(growth) if n > 1]
+    have, want, labels = specs[streams[0]], wanted[streams[0]], rule.operands[streams[0]]
     # Panels far below the size of a gather would only add messages.
     worthwhile = 8 * max(specs[i].nbytes for i in streams) // max(cost.GATHER_BYTES, 1)
-    count = max(1, min(2 * max(growth), split.longest, worthwhile))
-    # With one stream, ranks start at different panels, as in a ring, so that all send at once.
+    count = min(2 * max(growth), worthwhile)
     # Two streams must meet in the same panel, so those go in one order everywhere.
-    held, asked = specs[streams[0]].tiling.axes, wanted[streams[0]].tiling.axes
-    ring = [axis for axis in held if axis not in asked and len(streams) == 1]
-    leads = [seat * count // mesh.parts(ring) for seat in range(mesh.parts(ring))]
+    ring = [axis for axis in have.tiling.axes if axis not in want.tiling.axes and len(streams) == 1]
 
-    def panels(step: int) -> Split:
-        turns = [(step + lead) % count for lead in leads]
-        ranges = [
-            (a + (b - a) * turn // count, a + (b - a) * (turn + 1) // count)
-            for a, b in split.ranges
-            for turn in turns
-        ]
-        return Split((*split.axes, *ring), ranges)
+    def merit(dim: int) -> tuple[int, bool, int]:
+        # A panel across the owners' cuts would need a message from every owner in every step.
+        owners = have.mesh.parts(axis for axis in have.splits[dim].axes if axis in ring)
+        longest, adds = want.splits[dim].longest, labels[dim] in summed
+        return owners if longest >= count else int(adds), adds, longest
 
-    return [
-        [
-            _received(have, want, dim, cut) if n > 1 else _sliced(want, dim, cut)
-            for have, want, dim, n in zip(specs, wanted, dims, growth, strict=True)
-        ]
-        for cut in map(panels, range(count))
-    ]
+    dim = max((dim for dim, label in enumerate(labels) if label is not None), key=merit)
+    return labels[dim], Panels(have.mesh, max(1, min(count, want.splits[dim].longest)), ring)
 
 
-def _received(have: DTensorSpec, want: DTensorSpec, dim: int, cut: Split) -> Fetch:
-    panel, mesh = want.tiling.replace(dim, cut), have.mesh
-    carry, shape = Transfer(mesh, route(have.tiling, panel), "panel"), box_shape(panel.box)
+def _fetch(
+    have: DTensorSpec, want: DTensorSpec, labels: Labels, label: Hashable, panels: Panels
+) -> Fetch:
+    """Plan how an operand gets its panel of the factor ``label``, if it has that factor."""
+    if label not in labels:
+        return lambda block, step: lambda: block
+    dim, mesh, extents = labels.index(label), have.mesh, want.local_shape
 
-    def fetch(block: Array) -> Callable[[], Array]:
-        target = mesh.backend.empty(shape, have.dtype)
+    def sliced(block: Array, step: int) -> Callable[[], Array]:
+        return lambda: block[(*[slice(None)] * dim, slice(*panels.span(step, extents[dim])))]
+
+    if have is want:
+        return sliced
+    dtype = have.dtype
+    transfer = _transfers(Stream(have.tiling, want.tiling, dim, panels), mesh, dtype.itemsize)
+
+    def received(block: Array, step: int) -> Callable[[], Array]:
+        start, stop = panels.span(step, extents[dim])
+        target = mesh.backend.empty((*extents[:dim], stop - start, *extents[dim + 1 :]), dtype)
+        carry = transfer(step)
         pending = carry.start(block, target)
 
         def wait() -> Array:
@@ -142,10 +156,19 @@ def _received(have: DTensorSpec, want: DTensorSpec, dim: int, cut: Split) -> Fet
 
         return wait
 
-    return fetch
+    return received
 
 
-def _sliced(spec: DTensorSpec, dim: int, cut: Split) -> Fetch:
-    (start, stop), origin = cut.mine(spec.mesh), spec.box[dim][0]
-    index = (*[slice(None)] * dim, slice(start - origin, stop - origin))
-    return lambda block: lambda: block[index]
+def _transfers(stream: Stream, mesh: ProcessMesh, itemsize: int) -> Callable[[int], Transfer]:
+    """Build each step's transfer when it first runs. Together they count as one collective."""
+    built: dict[int, Transfer] = {}
+
+    def transfer(step: int) -> Transfer:
+        if step not in built:
+            built[step] = Transfer(mesh, stream.route(step), "" if step else "panel")
+        return built[step]
+
+    sent, received = (legs.sizes(mesh.me) * itemsize for legs in (stream.sends, stream.receives))
+    messages = -(-sent // MESSAGE_BYTES)
+    vars(transfer)["event"] = Event("panel", *(int(n.sum()) for n in (messages, sent, received)))
+    return transfer

@@ -98,19 +98,17 @@ class Reducer:
         axes += operand.partial
         if combine is np.add and result.ndim and work == dtype:
             result, axes = result.replace(partial=axes), []
-        identity, shape, asarray = (
-            self.identity(work),
-            result.local_shape,
-            x.mesh.backend.xp.asarray,
-        )
+        identity, shape, new = self.identity(work), result.local_shape, x.mesh.backend.xp.empty
         reduce = portable(combine, x.mesh.backend).reduce
         across = Team(x.mesh, axes).all_reducer(shape, work, combine)
+        in_place = across if shape else Team(x.mesh, axes).all_reducer((), work, combine, scratch=True)
 
         def finish(total: Array) -> Array:
             return across(total.astype(work, copy=False).reshape(shape)).astype(dtype, copy=False)
 
         def kernel(block: Array) -> Array:
-            total = across(asarray(reduce(block, dims, work, None, keepdims, identity)))
+            out = None if shape else new((), work)
+            total = in_place(reduce(block, dims, work, out, keepdims, identity))
             return total if work is dtype else total.astype(dtype)
 
         def order(geometries: Any) -> list[int]:

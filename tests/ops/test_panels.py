@@ -14,6 +14,7 @@ from tests.support.memory import assert_scales
 ROWS = [
     case("a @ b, a[::-1] @ b[:, ::2], b.T @ a.T", floats(7, 9), floats(9, 8)),
     case("a @ b, b @ a.T, b @ b", floats(6, 9, dtype="c8"), floats(9, dtype="f4")),
+    case("a @ a.T, a.T @ a, b @ b.T", floats(17, 16), floats(16, 3, dtype="f2")),
     case("a @ b", floats(2, 1, 5, 6), ints(3, 6, 4)),
     case("a @ a, b @ b, c @ c", bools(6, 6), ints(6, 6, dtype="i1"), floats(6, 6, dtype="f2")),
     case("xp.einsum('ijk,kjl->li', a, b)", floats(5, 2, 6), floats(6, 2, 5)),

@@ -137,12 +137,12 @@ class Ufunc:
         array: Array,
         axis: Sequence[int],
         dtype: Any = None,
-        out: None = None,
+        out: Array = None,
         keepdims: bool = False,
         initial: Any = None,
         where: Array = True,
     ) -> Array:
-        """Fold some dims. Only a ufunc that isn't associative takes ``where``."""
+        """Fold some dims into a new array. ``out`` is only a place for it, and isn't used."""
         dtype = self.function.reduce(np.ones(1, array.dtype), dtype=dtype).dtype
         kept = [dim for dim in range(array.ndim) if dim not in axis]
         shape = [array.shape[dim] for dim in kept]
