@@ -12,7 +12,7 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.ops.ufunc import DType, sample
-from hpctensor_kernels import Array, cpu
+from hpctensor_kernels import Array, cpu, on_gpu
 
 
 def name_of(function: Any, caller: str) -> str:
@@ -34,6 +34,8 @@ def declared_dtypes(dtype: Any, kinds: Sequence[Any]) -> DType | tuple[DType, ..
 
 def protected(operand: Any) -> Any:
     """Return a block as a read-only view, and a 0-d block as a number."""
+    if on_gpu(operand):  # CuPy has no read-only arrays.
+        return operand if operand.ndim else cpu.bring(operand)[()]
     if not isinstance(operand, np.ndarray):
         return operand
     view = operand.view()

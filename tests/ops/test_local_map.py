@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
 import hpctensor as ht
+from hpctensor_kernels import backend_of
+from tests.support.device import BACKEND, DEVICE
 from tests.support.layouts import place, random_spec, specs_for
 from tests.support.oracle import assert_matches
 
@@ -36,7 +37,9 @@ def test_every_point_of_any_halo_is_right(mesh, boundary):
         arrays = [rng.integers(0, 1000, shape) for _ in range(2)]
 
         def correlate(a, b, weights=weights):
-            return np.tensordot(sliding_window_view(a - 2 * b, weights.shape), weights, a.ndim)
+            xp = backend_of(a).xp
+            windows = xp.lib.stride_tricks.sliding_window_view(a - 2 * b, weights.shape)
+            return xp.tensordot(windows, xp.asarray(weights), a.ndim)
 
         tensors = [place(a, random_spec(rng, mesh, shape, a.dtype, partial=True)) for a in arrays]
         result = ht.local_map(correlate, *tensors, halo=halo, periodic=periodic, boundary=boundary)
@@ -62,8 +65,10 @@ def test_several_results_broadcasting_and_scalars(mesh):
     assert_matches(ht.local_map(laplacian, u[:0], halo=1, periodic=True), FIELD[:0])
 
 
-def test_numba_kernel_under_jit(line):
+def test_numba_kernel_under_jit():
     import numba
+
+    ht.init_mesh(device="cpu")
 
     @ht.local_map(halo=[(1, 0)], periodic=True)
     @numba.njit
@@ -92,7 +97,7 @@ def test_only_halos_travel_and_lambdas_share_a_plan(line):
 
 def test_results_are_their_own_memory(line):
     u = ht.ones(8)
-    scratch = np.zeros(u.local.shape)
+    scratch = BACKEND.xp.zeros(u.local.shape)
     first = ht.local_map(lambda b: np.add(b, 1, out=scratch), u)
     ht.local_map(lambda b: np.add(b, 5, out=scratch), u)
     ht.local_map(lambda b: b, u)[...] = 9
@@ -107,7 +112,9 @@ def test_results_are_their_own_memory(line):
         (lambda b: b > 0, TypeError, "dtype="),
         (lambda b: None, TypeError, "not NoneType"),
         (lambda b: (b, b), ValueError, "returned 2 values"),
-        (lambda b: b.fill(0), ValueError, "read-only"),
+        (lambda b: b.fill(0), ValueError, "read-only")
+        if DEVICE == "cpu"
+        else (lambda b: b.get(), TypeError, "must return CuPy arrays, not numpy.ndarray"),
     ],
 )
 def test_a_fault_on_one_rank_is_raised_on_all(mesh, fault, error, text):
