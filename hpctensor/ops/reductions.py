@@ -101,7 +101,9 @@ class Reducer:
         identity, shape, new = self.identity(work), result.local_shape, x.mesh.backend.xp.empty
         reduce = portable(combine, x.mesh.backend).reduce
         across = Team(x.mesh, axes).all_reducer(shape, work, combine)
-        in_place = across if shape else Team(x.mesh, axes).all_reducer((), work, combine, scratch=True)
+        in_place = (
+            across if shape else Team(x.mesh, axes).all_reducer((), work, combine, scratch=True)
+        )
 
         def finish(total: Array) -> Array:
             return across(total.astype(work, copy=False).reshape(shape)).astype(dtype, copy=False)

@@ -82,7 +82,9 @@ def test_a_fault_on_one_rank_is_raised_on_all(mesh):
     stack = np.tile(np.eye(2), (4, 1, 1))
     stack[3] = 0
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
-        ht.custom_op("bij->bij", portable(np.linalg.inv, mesh.backend), whole="ij")(ht.asarray(stack))
+        ht.custom_op("bij->bij", portable(np.linalg.inv, mesh.backend), whole="ij")(
+            ht.asarray(stack)
+        )
     with pytest.raises(ValueError, match="returned a block of shape"):
         ht.custom_op("i->i", lambda x: x[x < 7])(ht.arange(8))
 

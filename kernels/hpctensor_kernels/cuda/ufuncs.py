@@ -95,7 +95,7 @@ class Ufunc:
     def __init__(self, function: Any, associative: bool) -> None:
         self.function, self.associative = function, associative
         self._own: Any = getattr(cupy, function.__name__, None)
-        self._composed: Callable[..., Array]
+        self._composed: Any
         self._kinds, self._composed = _COMPOSED.get(function, ("", self._own))
 
     def __call__(
