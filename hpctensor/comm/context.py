@@ -44,17 +44,18 @@ class Context:
     def take_gpus(self, ids: tuple[int, ...] | None = None) -> None:
         """Give some ranks, by default all, their GPUs, or raise on each. Collective at first."""
         if self._with_gpus.isdisjoint((None, ids)):
-            failure = None
+            failure = cause = None
             try:
                 gpus.cuda_aware()
                 cuda.start(self._seat)
             except Exception as error:
                 kind = next(k for k in (ImportError, ValueError, Exception) if isinstance(error, k))
                 where = f"on rank {self.comm.rank} ({mpi().Get_processor_name()}), "
+                cause = error
                 failure = (RuntimeError if kind is Exception else kind)(where + str(error))
             comm = self.comm if ids is None else self.group(ids).private
             if failures := [error for error in comm.allgather(failure) if error is not None]:
-                raise failures[0]
+                raise failures[0] from cause
             self._with_gpus.add(ids)
         cuda.activate()
 
