@@ -1,0 +1,131 @@
+"""What the last stage makes of its micro-batches: the whole batch's loss, or its output."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from hpctensor.core.autograd import no_grad
+from hpctensor.core.backward import Seed
+from hpctensor.core.cotangents import spread
+from hpctensor.core.operands import as_tensor
+from hpctensor.core.state import STATE
+from hpctensor.core.tape import edge_of
+from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import repack, unpack
+from hpctensor.nn import CrossEntropyLoss
+from hpctensor.nn.functional import cross_entropy
+from hpctensor.ops.elementwise import where
+from hpctensor.ops.joining import concatenate, stack
+from hpctensor.ops.takes import take
+
+Reduction = str | Callable[[Any], Any]
+
+
+class Result(Protocol):
+    """Collects the last stage's outputs."""
+
+    def add(self, micro_batch: int, output: Any) -> list[Seed]:
+        """Take a micro-batch's output, and return where its backward starts."""
+
+    def whole(self) -> Any:
+        """Return the result for the whole batch."""
+
+
+class Output:
+    """The outputs, joined along dim 0."""
+
+    def __init__(self) -> None:
+        self._parts: dict[int, Any] = {}
+
+    def add(self, micro_batch: int, output: Any) -> list[Seed]:
+        """See :meth:`Result.add`."""
+        self._parts[micro_batch] = output
+        return []
+
+    def whole(self) -> Any:
+        """See :meth:`Result.whole`."""
+        return _joined([self._parts.pop(at) for at in sorted(self._parts)])
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Concatenate tensors, also in containers. Anything else is one value if all agree, or a list."""
+    first, contents = parts[0], [unpack(part) for part in parts]
+    if isinstance(first, DTensor):
+        return concatenate(parts) if first.ndim else stack(parts)
+    if all(each and contents[0] and each[0] == contents[0][0] for each in contents):
+        keys, items = zip(*filter(None, contents), strict=True)
+        return repack(first, keys[0], [_joined(item) for item in zip(*items, strict=True)])
+    same = not any(contents) and all(np.array_equal(part, first) for part in parts)
+    return first if same else list(parts)
+
+
+class Loss:
+    """The sum of the micro-batches' losses, each weighted with its share of the whole batch's terms."""
+
+    def __init__(
+        self, function: Any, reduction: Reduction, targets: Sequence[Any], rows: Sequence[range]
+    ) -> None:
+        self._function, self._reduction = function, reduction
+        self._targets, self._rows = targets, rows
+        self._total: Any = 0.0
+
+    @functools.cached_property
+    def _shares(self) -> list[float]:
+        if self._reduction == "sum" or len(self._rows) == 1:
+            return [1.0] * len(self._rows)
+        counts = []
+        if callable(self._reduction):
+            with no_grad():
+                counts = [float(self._reduction(target)) for target in self._targets]
+        counts = counts if any(counts) else [len(rows) for rows in self._rows]
+        return [count / sum(counts) for count in counts]
+
+    def add(self, micro_batch: int, output: Any) -> list[Seed]:
+        """See :meth:`Result.add`."""
+        share = self._shares[micro_batch]  # First, since a loss may write to its target.
+        loss = self._function(output, self._targets[micro_batch])
+        if not isinstance(loss, DTensor) or loss.size != 1 or loss.dtype.kind != "f":
+            found = f"{loss.dtype} {loss.shape}" if isinstance(loss, DTensor) else repr(loss)
+            raise TypeError(f"loss_fn must return a tensor of one real number, not {found}")
+        edge = edge_of(loss)
+        if STATE.recording and edge is None:
+            raise RuntimeError(
+                "the loss does not require a gradient: to evaluate it only, use ht.no_grad()"
+            )
+        if not share:  # A mean over no terms is NaN.
+            return []
+        with no_grad():
+            self._total = self._total + loss.sum() * share
+            return [] if edge is None else [(edge, spread(share, loss.spec))]
+
+    def whole(self) -> Any:
+        """See :meth:`Result.whole`."""
+        return self._total
+
+
+def reduction_of(function: Any, given: Reduction | None) -> Reduction:
+    """Check a ``reduction``, or read it from a loss of ``nn`` or a ``functools.partial`` of one."""
+    if not callable(function):
+        raise TypeError(f"loss_fn must be a function of the output and y, not {function!r}")
+    partial = isinstance(function, functools.partial)
+    options = function.keywords if partial else getattr(function, "__dict__", {})
+    if given is None:
+        given = "sum" if options.get("reduction") == "sum" else "mean"
+        inner = function.func if partial else function
+        if given == "mean" and (inner is cross_entropy or isinstance(inner, CrossEntropyLoss)):
+            return functools.partial(_class_mass, options)
+    if not callable(given) and given not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or a function of y, not {given!r}")
+    return given
+
+
+def _class_mass(options: dict[str, Any], target: DTensor) -> Any:
+    """Return what cross-entropy's mean divides by."""
+    if target.dtype.kind not in "iu":
+        return len(target)
+    counted, weight = target != options.get("ignore_index", -100), options.get("weight")
+    if weight is None:
+        return counted.sum()
+    return where(counted, take(as_tensor(weight), where(counted, target, 0)), 0).sum()
