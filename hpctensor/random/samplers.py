@@ -12,7 +12,7 @@ import numpy as np
 
 from hpctensor.core.dispatch import apply
 from hpctensor.random.stream import DRAW, Bits, Sampler
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, backend_of
 
 #: Below this mean, counts are found by inversion.
 _SMALL_MEAN = 10
@@ -124,7 +124,7 @@ def _beta(bits: Bits, a: Any, b: Any) -> Array:
 def _weibull(bits: Bits, a: Any) -> Array:
     """``(-log(u)) ** (1 / a)``, and 0 where ``a`` is."""
     with np.errstate(divide="ignore", over="ignore"):
-        return np.where(a == 0, 0, np.exp(np.log(_exponential(bits, 1.0)) / a))
+        return np.where(bits.xp.equal(a, 0), 0, np.exp(np.log(_exponential(bits, 1.0)) / a))
 
 
 def _logistic(bits: Bits, loc: Any, scale: Any) -> Array:
@@ -160,7 +160,7 @@ def _geometric(bits: Bits, p: Any) -> Array:
 
 def _counts(bits: Bits, mean: Any, small: Any, large: Any, *values: Any) -> Array:
     """Sample with ``small``, or by turns of ``large``, as each element's mean asks."""
-    result, few = np.empty(bits.size, np.int64), np.broadcast_to(mean < _SMALL_MEAN, bits.size)
+    result, few = bits.xp.empty(bits.size, np.int64), bits.xp.full(bits.size, mean < _SMALL_MEAN)
     if (places := np.flatnonzero(few)).size:
         result[places] = _inverted(bits.only(places).lane(0), small, _at(places, values))
     if (places := np.flatnonzero(~few)).size:
@@ -170,7 +170,7 @@ def _counts(bits: Bits, mean: Any, small: Any, large: Any, *values: Any) -> Arra
 
 def _inverted(u: Array, ratio: Callable[..., Any], values: list[Any]) -> Array:
     """Return the least k whose cumulative mass reaches u. ``ratio(k)`` is mass k over mass k - 1."""
-    result, places = np.zeros(u.size, np.int64), np.arange(u.size)
+    result, places = np.zeros_like(u, np.int64), backend_of(u).xp.arange(u.size)
     mass, k = ratio(0, *values), 0
     while (going := np.flatnonzero(u > mass)).size:
         k += 1
@@ -226,7 +226,7 @@ def _binomial(bits: Bits, n: Any, p: Any) -> Array:
 
     rare = np.minimum(p, 1 - p)
     k = _counts(bits, n * rare, ratio, attempt, n * 1.0, rare)
-    return np.where(p > 0.5, n - k, k)
+    return np.where(bits.xp.greater(p, 0.5), n - k, k)
 
 
 def _check_binomial(n: Any, p: Any) -> None:
@@ -235,8 +235,8 @@ def _check_binomial(n: Any, p: Any) -> None:
 
 
 def _as_word(value: Any) -> Array:
-    """Return integers modulo ``2**64``, in a dim so that they wrap without a warning."""
-    return np.array(value % 2**64 if isinstance(value, int) else value, ndmin=1).astype(np.uint64)
+    """Return integers modulo ``2**64``."""
+    return np.uint64(value % 2**64) if isinstance(value, int) else value.astype(np.uint64)
 
 
 def _integers(bits: Bits, low: Any, high: Any, endpoint: bool, *limits: int) -> Array:
@@ -246,18 +246,32 @@ def _integers(bits: Bits, low: Any, high: Any, endpoint: bool, *limits: int) -> 
         w = bits.lane(turn, "word")
         return w - w // width * width, w < -width % width  # A width of 0 stands for 2**64.
 
-    width = _as_word(high) - _as_word(low) + np.uint64(endpoint)
-    values = _until_accepted(bits, attempt, width[0] if width.size == 1 else width)
+    with np.errstate(over="ignore"):
+        width = _as_word(high) - _as_word(low) + np.uint64(endpoint)
+    values = _until_accepted(bits, attempt, width)
     values += _as_word(low)
     return values
 
 
+def _less(a: Any, b: Any) -> Any:
+    """Compare integers. Unlike NumPy, CuPy takes no Python integer beyond an array's dtype."""
+    if isinstance(a, int) == isinstance(b, int):
+        return np.bool(a < b) if isinstance(a, int) else a < b
+    number, array = (a, b) if isinstance(a, int) else (b, a)
+    if np.iinfo(array.dtype).min <= number <= np.iinfo(array.dtype).max:
+        number = array.dtype.type(number)
+        return number < array if array is b else array < number
+    return np.full_like(array, (number < 0) == (array is b), bool)
+
+
 def _check_integers(low: Any, high: Any, endpoint: bool, least: int, most: int) -> None:
-    _require(low >= least, f"low is out of bounds for the dtype, which starts at {least}")
+    _require(~_less(low, least), f"low is out of bounds for the dtype, which starts at {least}")
     _require(
-        high <= most + 1 - endpoint, f"high is out of bounds for the dtype, which ends at {most}"
+        ~_less(most + 1 - endpoint, high),
+        f"high is out of bounds for the dtype, which ends at {most}",
     )
-    _require(low <= high if endpoint else low < high, "low > high" if endpoint else "low >= high")
+    ordered = ~_less(high, low) if endpoint else _less(low, high)
+    _require(ordered, "low > high" if endpoint else "low >= high")
 
 
 def _distinct(bits: Bits, high: int) -> Array:

@@ -96,7 +96,8 @@ class Source:
         children = [object.__new__(type(self)) for _ in range(n_children)]
 
         def start() -> None:
-            keys = Bits(self._advance(None), [0], len(children)).lane(0, "word").tolist()
+            bits = Bits(self._advance(None), np.zeros(1, np.int64), len(children))
+            keys = bits.lane(0, "word").tolist()
             for child, key in zip(children, keys, strict=True):
                 child._next, child._agreed = Ticket(key, 0), self._agreed
 

@@ -27,8 +27,7 @@ from hpctensor.core.state import first_drawn
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
-from hpctensor_kernels import Array
-from hpctensor_kernels.cpu import philox
+from hpctensor_kernels import Array, backend_of
 
 DRAW_BITS = 48
 
@@ -41,7 +40,10 @@ class Ticket(NamedTuple):
 
 
 class Bits(NamedTuple):
-    """Some elements' share of a draw: runs of ``length`` flat indices, from each of ``starts``."""
+    """Some elements' share of a draw: runs of ``length`` flat indices, from each of ``starts``.
+
+    The values are made on the device that holds ``starts``.
+    """
 
     ticket: Ticket
     starts: Array
@@ -52,14 +54,20 @@ class Bits(NamedTuple):
         """The number of elements."""
         return len(self.starts) * self.length
 
+    @property
+    def xp(self) -> Any:
+        """The device's module of array functions."""
+        return backend_of(self.starts).xp
+
     def lane(self, number: int, form: str = "open") -> Array:
         """Return a value for each element: a "word", or a "double", "single" or "open" uniform."""
         key, draw = self.ticket
-        return philox.runs(form, key, draw | number << DRAW_BITS, self.starts, self.length)
+        stream = draw | number << DRAW_BITS
+        return backend_of(self.starts).random(form, key, stream, self.starts, self.length)
 
     def only(self, places: Array) -> "Bits":
         """Return the share of the elements at these places."""
-        rows, columns = np.divmod(places, self.length or 1)
+        rows, columns = divmod(places, self.length or 1)
         return Bits(self.ticket, self.starts[rows] + columns, 1)
 
 
@@ -72,14 +80,14 @@ class Sampler(NamedTuple):
 
 def _bits(ticket: Ticket, spec: DTensorSpec) -> Bits:
     """Return this rank's share, in runs that are as long as its box allows."""
-    shape, local = spec.shape, spec.local_shape
+    shape, local, xp = spec.shape, spec.local_shape, spec.mesh.backend.xp
     if not math.prod(local):
-        return Bits(ticket, np.zeros(0, np.int64), 0)
+        return Bits(ticket, xp.zeros(0, np.int64), 0)
     last = max((dim for dim in range(spec.ndim) if local[dim] != shape[dim]), default=0)
-    starts = np.full(1, first_drawn(shape), np.int64)
+    starts = xp.full(1, first_drawn(shape), np.int64)
     for dim, (start, stop) in enumerate(spec.box[: last + 1]):
-        indices = np.arange(start, stop if dim < last else start + 1)
-        starts = np.add.outer(starts, indices * math.prod(shape[dim + 1 :])).ravel()
+        indices = xp.arange(start, stop if dim < last else start + 1)
+        starts = (starts[:, None] + indices * math.prod(shape[dim + 1 :])).ravel()
     return Bits(ticket, starts, math.prod(local[last:]))
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from hpctensor.random import default_rng, samplers
 from hpctensor.random.stream import Bits, Ticket
+from tests.support.device import on_device, on_host
 
 N = 100_000
 #: A sampler with its parameters, and SciPy's distribution with its own.
@@ -30,7 +31,8 @@ ROWS = [
 
 
 def sample(name, *parameters):
-    return getattr(samplers, name).sample(Bits(Ticket(11, 0), np.zeros(1, int), N), *parameters)
+    bits = Bits(Ticket(11, 0), on_device([0]), N)
+    return on_host(getattr(samplers, name).sample(bits, *parameters))
 
 
 @pytest.mark.parametrize(("name", "parameters", "law", "args"), ROWS)
