@@ -106,13 +106,16 @@ def started(side):
                 yield job
             finally:
                 job.signal(signal.SIGCONT)
-            for rank in ranks:
-                rank.send(0)
-            if process.wait():
-                raise RuntimeError(f"the job of {side.name} failed as it ended")
         finally:
-            process.terminate()
-            process.wait()
+            for rank in ranks:
+                with suppress(ConnectionError):
+                    rank.send(0)
+            try:
+                process.wait(30)
+            except subprocess.TimeoutExpired:
+                process.terminate()
+        if process.wait():
+            raise RuntimeError(f"the job of {side.name} failed as it ended")
 
 
 def check_results(module, row, sides, jobs):
