@@ -7,9 +7,11 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
+import hpctensor_kernels
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = _PACKAGE + "examples"
-_INSIDE = (_PACKAGE, contextlib.__file__)
+_INSIDE = (_PACKAGE, os.path.dirname(hpctensor_kernels.__file__) + os.sep, contextlib.__file__)
 
 
 def user_frame(start: FrameType | None = None) -> tuple[FrameType, int]:

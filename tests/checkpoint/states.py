@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import hpctensor as ht
+from tests.support.device import on_host
 
 VERSION_1 = Path(__file__).with_name("version1")
 FIELD = np.arange(35.0).reshape(5, 7) / 3
@@ -31,6 +32,6 @@ def assert_is_fixture(state):
     assert list(state) == ["u", "more", "plain", "arrays"]
     assert repr(state["plain"]) == repr(PLAIN) and repr(state["arrays"]) == repr(ARRAYS)
     for t, array in [(state["u"], FIELD), (nested, FIELD.astype("f2")), (w, FIELD[0])]:
-        np.testing.assert_array_equal(t.local, array[t.local_slices], strict=True)
+        np.testing.assert_array_equal(on_host(t.local), array[t.local_slices], strict=True)
         assert t.shape == array.shape and t.requires_grad == (t is w)
     assert type(top) is type(again.max()) and top.item() == FIELD.max() and again is state["u"]

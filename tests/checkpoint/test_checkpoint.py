@@ -13,6 +13,7 @@ import hpctensor as ht
 from hpctensor.checkpoint import CheckpointError, Manager, manifest
 from hpctensor.io import tiles
 from tests.checkpoint.states import FIELD, VERSION_1, assert_is_fixture, fixture_state
+from tests.support.device import on_host
 from tests.support.files import contents, no_room_past, once, raises_everywhere, shared_folder
 from tests.support.layouts import place, specs_for
 
@@ -68,7 +69,7 @@ def test_files_and_checksums_do_not_depend_on_the_layout(mesh, folder, monkeypat
         assert np.array_equal(np.load(folder / entry["file"]), FIELD)
     for t, spec in zip(ht.checkpoint.load(folder), specs, strict=False):
         assert [s.axes for s in t.spec.splits] == [s.axes for s in spec.splits]
-        assert np.array_equal(t.local, FIELD[t.local_slices])
+        assert np.array_equal(on_host(t.local), FIELD[t.local_slices])
 
 
 def test_placements_can_be_chosen(line, folder):
@@ -94,7 +95,7 @@ def test_tensors_on_several_meshes(folder):
         ht.checkpoint.save(folder, [ht.full(4, mesh.coordinate[1], mesh=mesh["x"])])
     layouts = {i: ht.DistAttr(m, [0, None]) for i, m in enumerate(meshes)}
     for t, m in zip(ht.checkpoint.load(folder, placements=layouts), meshes, strict=True):
-        assert t.mesh is m and np.array_equal(t.local, FIELD[t.local_slices])
+        assert t.mesh is m and np.array_equal(on_host(t.local), FIELD[t.local_slices])
 
 
 @pytest.mark.mpi(min_size=2)

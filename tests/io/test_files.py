@@ -15,6 +15,7 @@ import zarr
 
 import hpctensor as ht
 from hpctensor.io import raw, tiles
+from tests.support.device import on_host
 from tests.support.files import contents, no_room_past, once, raises_everywhere, shared_folder
 from tests.support.jobs import run_script, succeeds
 from tests.support.layouts import place, random_spec, specs_for
@@ -54,7 +55,7 @@ def assert_loads(path, expected, spec=None, **options):
     t = ht.load(path, placements=spec, **options)
     assert t.shape == expected.shape and t.local.flags.c_contiguous
     assert spec is None or t.spec is spec
-    assert_same(t.local, expected[(*t.local_slices, ...)])
+    assert_same(on_host(t.local), expected[(*t.local_slices, ...)])
 
 
 def npy_bytes(array, version=None):
