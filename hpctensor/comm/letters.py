@@ -11,8 +11,9 @@ from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import mpi
 
 _TAG = 1
-#: How long the thread that keeps sends moving sleeps between its calls to MPI.
-_PAUSE_SECONDS = 5e-4
+#: The thread that keeps sends moving takes the core from the work. So it calls MPI often only while
+#: its calls take long enough to be copying something.
+_SHORT_PAUSE, _LONG_PAUSE, _COPYING_SECONDS = 1e-4, 5e-3, 5e-5
 
 
 class Letters:
@@ -28,7 +29,7 @@ class Letters:
         self._unfinished: list[Any] = []
         self._lock, self._busy = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self._closing = threading.Event()
 
     def send(self, member: int, value: Any, beside: Iterable[Any] = ()) -> None:
         """Send a value to a member, and see to the requests of the sends that go ``beside`` it."""
@@ -55,7 +56,7 @@ class Letters:
     def close(self, *, wait: bool = True) -> None:
         """Stop the thread, and wait until all sends have finished."""
         with self._lock:
-            self._closed = True
+            self._closing.set()
             self._busy.set()
         if self._thread is not None:
             self._thread.join()
@@ -70,9 +71,11 @@ class Letters:
     def _push(self) -> None:
         while self._busy.wait():
             with self._lock:
-                if self._closed:
+                if self._closing.is_set():
                     return
+                start = time.thread_time()
                 if not self._test():
                     self._busy.clear()
                     continue
-            time.sleep(_PAUSE_SECONDS)
+            copying = time.thread_time() - start > _COPYING_SECONDS
+            self._closing.wait(_SHORT_PAUSE if copying else _LONG_PAUSE)
