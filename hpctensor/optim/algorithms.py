@@ -6,13 +6,18 @@ from numbers import Real
 from typing import Any
 
 from hpctensor.core.autograd import enable_grad, no_grad
-from hpctensor.core.tape import twin
+from hpctensor.core.dispatch import settle
+from hpctensor.core.distribute import shard_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.creation import full_like
 from hpctensor.optim import updates
+from hpctensor.optim.batch import Batch
 from hpctensor.optim.optimizer import Group, Optimizer, Params
+from hpctensor_kernels.in_place import Update
 
 _Entries = dict[str, Any]
+#: A function of ``updates``, with the state and the options that it takes.
+_Call = tuple[Update, tuple[DTensor | None, ...], tuple[Any, ...]]
 _NOT_NEGATIVE = "a number that is not negative", 1, lambda x: x >= 0
 
 #: For each numeric option: what it must be, how many numbers that is, and the test.
@@ -31,6 +36,9 @@ class _Fused(Optimizer):
     """An optimizer whose update of a parameter is one call of a function in ``updates``."""
 
     def _check(self, group: Group) -> None:
+        for p in group["params"]:
+            if p.dtype.char in "gG":
+                raise TypeError(f"{type(self).__name__} has no kernel for a parameter of {p.dtype}")
         for option, (demand, count, test) in _DEMANDS.items():
             if option in self.defaults:
                 value = group[option]
@@ -70,38 +78,36 @@ class _Fused(Optimizer):
         if closure is not None:
             with enable_grad():
                 loss = closure()
+        batch = Batch()
         with no_grad():
-            for group in self.param_groups:
-                for p in group["params"]:
-                    if (g := p.grad) is not None:
-                        state = self.state[p]
-                        state["step"] = state.get("step", 0) + 1
-                        self._update(twin(p), g, state, group)
+            try:
+                for group in self.param_groups:
+                    for p in group["params"]:
+                        if (g := p.grad) is not None:
+                            settle(p)
+                            state = self.state[p]
+                            state["step"] = state.get("step", 0) + 1
+                            update, kept, options = self._update(p, state, group)
+                            batch.add(update, p, g, kept, options)
+            finally:
+                batch.run()
         return loss
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         raise NotImplementedError
 
 
 def _kept(state: _Entries, name: str, p: DTensor, start: float = 0) -> DTensor:
-    """Return a tensor of a parameter's state, which is made when it is first needed."""
+    """Return a tensor of a parameter's state, which is made when first needed, and follows its spec."""
     found: DTensor | None = state.get(name)
     if found is None:
         found = state[name] = full_like(p, complex(start, start) if p.dtype.kind == "c" else start)
+    elif getattr(found, "_spec", None) is not p._spec or not found._writeable:
+        found = state[name] = shard_tensor(found, p.mesh, p.spec).astype(p.dtype)
     return found
 
 
-def _run(update: Callable[..., None], p: DTensor, *args: Any) -> None:
-    """Call an update. As in PyTorch, a complex number counts as two real ones."""
-    if p.dtype.kind != "c":
-        update(p, *args)
-    else:
-        for part in ("real", "imag"):
-            update(*(getattr(x, part) if isinstance(x, DTensor) else x for x in (p, *args)))
-
-
 def _descent(group: Group) -> tuple[bool, float | None]:
-    # Python's floats, unlike NumPy's, don't widen a float32 update.
     return bool(group["maximize"]), float(group["weight_decay"]) or None
 
 
@@ -122,13 +128,13 @@ class SGD(_Fused):
         if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
             raise ValueError("SGD: nesterov needs a momentum above 0, and no dampening")
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         momentum = float(group["momentum"])
         # The first gradient enters the velocity undamped.
         share = 1.0 if state.get("momentum_buffer") is None else 1 - float(group["dampening"])
         velocity = _kept(state, "momentum_buffer", p) if momentum else None
         options = float(group["lr"]), momentum, share, bool(group["nesterov"])
-        _run(updates.sgd, p, g, velocity, *_descent(group), *options)
+        return updates.sgd, (velocity,), (*_descent(group), *options)
 
 
 class Adam(_Fused):
@@ -144,16 +150,17 @@ class Adam(_Fused):
             "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay,
         })  # fmt: skip
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         lr, (beta1, beta2), step = float(group["lr"]), map(float, group["betas"]), state["step"]
         maximize, decay = _descent(group)
         shrink = None
         if decay and group["decoupled_weight_decay"]:
             shrink, decay = 1 - lr * decay, None
-        _run(
-            updates.adam, p, g, _kept(state, "exp_avg", p), _kept(state, "exp_avg_sq", p),
-            _kept(state, "max_exp_avg_sq", p) if group["amsgrad"] else None, maximize, decay, shrink,
-            lr / (1 - beta1**step), beta1, beta2, (1 - beta2**step) ** -0.5, float(group["eps"]),
+        kept = _kept(state, "exp_avg", p), _kept(state, "exp_avg_sq", p)
+        peak = _kept(state, "max_exp_avg_sq", p) if group["amsgrad"] else None
+        return updates.adam, (*kept, peak), (
+            maximize, decay, shrink, lr / (1 - beta1**step), 1 - beta1, beta2, 1 - beta2,
+            (1 - beta2**step) ** -0.5, float(group["eps"]),
         )  # fmt: skip
 
 
@@ -185,10 +192,10 @@ class Adagrad(_Fused):
             "initial_accumulator_value": initial_accumulator_value, "maximize": maximize,
         })  # fmt: skip
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         total = _kept(state, "sum", p, group["initial_accumulator_value"])
         lr = float(group["lr"] / (1 + (state["step"] - 1) * group["lr_decay"]))
-        _run(updates.adagrad, p, g, total, *_descent(group), lr, float(group["eps"]))
+        return updates.adagrad, (total,), (*_descent(group), lr, float(group["eps"]))
 
 
 class Adadelta(_Fused):
@@ -202,10 +209,10 @@ class Adadelta(_Fused):
             "lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay, "maximize": maximize,
         })  # fmt: skip
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         kept = _kept(state, "square_avg", p), _kept(state, "acc_delta", p)
-        options = float(group["lr"]), float(group["rho"]), float(group["eps"])
-        _run(updates.adadelta, p, g, *kept, *_descent(group), *options)
+        lr, rho, eps = (float(group[name]) for name in ("lr", "rho", "eps"))
+        return updates.adadelta, kept, (*_descent(group), lr, rho, 1 - rho, eps)
 
 
 class RMSprop(_Fused):
@@ -221,12 +228,13 @@ class RMSprop(_Fused):
             "momentum": momentum, "centered": centered, "maximize": maximize,
         })  # fmt: skip
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         square = _kept(state, "square_avg", p)
         mean = _kept(state, "grad_avg", p) if group["centered"] else None
         velocity = _kept(state, "momentum_buffer", p) if group["momentum"] else None
-        options = (float(group[name]) for name in ("lr", "alpha", "momentum", "eps"))
-        _run(updates.rmsprop, p, g, square, mean, velocity, *_descent(group), *options)
+        lr, alpha, *rest = (float(group[name]) for name in ("lr", "alpha", "momentum", "eps"))
+        options = *_descent(group), lr, alpha, 1 - alpha, *rest
+        return updates.rmsprop, (square, mean, velocity), options
 
 
 class Adamax(_Fused):
@@ -241,11 +249,11 @@ class Adamax(_Fused):
             "maximize": maximize,
         })  # fmt: skip
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         beta1, beta2 = map(float, group["betas"])
         kept = _kept(state, "exp_avg", p), _kept(state, "exp_inf", p)
-        options = float(group["lr"]) / (1 - beta1 ** state["step"]), beta1, beta2
-        _run(updates.adamax, p, g, *kept, *_descent(group), *options, float(group["eps"]))
+        options = float(group["lr"]) / (1 - beta1 ** state["step"]), 1 - beta1, beta2
+        return updates.adamax, kept, (*_descent(group), *options, float(group["eps"]))
 
 
 class Rprop(_Fused):
@@ -259,7 +267,7 @@ class Rprop(_Fused):
             params, {"lr": lr, "etas": etas, "step_sizes": step_sizes, "maximize": maximize}
         )
 
-    def _update(self, p: DTensor, g: DTensor, state: _Entries, group: Group) -> None:
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         kept = _kept(state, "prev", p), _kept(state, "step_size", p, group["lr"])
         options = map(float, (*group["etas"], *group["step_sizes"]))
-        _run(updates.rprop, p, g, *kept, bool(group["maximize"]), *options)
+        return updates.rprop, kept, (bool(group["maximize"]), *options)

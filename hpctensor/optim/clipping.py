@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import Team
+from hpctensor.comm.sections import enclosing
 from hpctensor.core.autograd import no_grad
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
@@ -54,6 +55,18 @@ def _JOINT_NORM(*specs: DTensorSpec, power: float) -> Plan:
     return Plan(kernel, DTensorSpec.replicated(mesh, (), dtype))
 
 
+def _norm(gradients: list[DTensor], power: float) -> DTensor:
+    """Return the joint norm. That of a pipeline's stages is the norm of their norms."""
+    groups: dict[Any, list[DTensor]] = {}
+    for gradient in gradients:
+        groups.setdefault(gradient.mesh, []).append(gradient)
+    if any(enclosing(mesh) is not mesh for mesh in groups):
+        norms = [apply(_JOINT_NORM, *group, power=power) for group in groups.values()]
+        gradients = [norm.reshard(mesh=enclosing(norm.mesh)) for norm in norms]
+    total: DTensor = apply(_JOINT_NORM, *gradients, power=power)
+    return total
+
+
 def _gradients(parameters: DTensor | Iterable[DTensor]) -> list[DTensor]:
     tensors = [parameters] if isinstance(parameters, DTensor) else parameters
     return list({id(p.grad): p.grad for p in tensors if p.grad is not None}.values())
@@ -70,7 +83,7 @@ def clip_grad_norm_(
     Parameters
     ----------
     parameters : tensor or iterable of tensors
-        On one mesh. Those without a gradient are left out.
+        On one mesh, or on a pipeline's stages. Those without a gradient are left out.
     max_norm : float
     norm_type : float, optional
         The norm's order, above 0. It may be ``inf``.
@@ -91,7 +104,7 @@ def clip_grad_norm_(
     if not gradients:
         return asarray(0.0)
     with no_grad():
-        total: DTensor = apply(_JOINT_NORM, *gradients, power=power)
+        total = _norm(gradients, power)
         norm = 0.0 if total.mesh.rank is None else float(total)
         if error_if_nonfinite and not math.isfinite(norm):
             raise RuntimeError(

@@ -1,104 +1,106 @@
-"""The arithmetic of each optimizer, as one fused pass over a parameter ``p`` and its gradient ``g``.
+"""The arithmetic of each optimizer, at one element of a parameter ``p`` and its gradient ``g``.
 
-Floats are run-time values, so a new learning rate compiles nothing. An option that is off is
-None, which leaves its work out of the kernel.
+Each returns the new ``p`` and the new state. A new learning rate compiles nothing. An option that is
+off is None, which leaves its work out of the kernel. ``rest`` is one minus the factor before it,
+which the caller works out in double precision.
 """
 
-from typing import Any
+from hpctensor_kernels.expr import Expr, maximum, minimum, where
+from hpctensor_kernels.in_place import Update
 
-from hpctensor.core.tensor import DTensor
-from hpctensor.jit import jit
-from hpctensor.ops.elementwise import clip, maximum, sign, sqrt, where
+_New = tuple[Expr | None, ...]
 
 
-def _descent(p: DTensor, g: DTensor, maximize: bool, decay: float | None) -> Any:
+def _descent(p: Expr, g: Expr, maximize: bool, decay: Expr | None) -> Expr:
     g = -g if maximize else g
     return g if decay is None else g + decay * p
 
 
-@jit
+def _root(x: Expr) -> Expr:
+    return x.call("sqrt")
+
+
+@Update
 def sgd(
-    p: DTensor, g: DTensor, velocity: DTensor | None, maximize: bool, decay: float | None,
-    lr: float, momentum: float, share: float, nesterov: bool,
-) -> None:  # fmt: skip
+    p: Expr, g: Expr, velocity: Expr | None, maximize: bool, decay: Expr | None, lr: Expr,
+    momentum: Expr, share: Expr, nesterov: bool,
+) -> _New:  # fmt: skip
     g = _descent(p, g, maximize, decay)
     if velocity is not None:
-        velocity[...] = momentum * velocity + share * g
+        velocity = momentum * velocity + share * g
         g = g + momentum * velocity if nesterov else velocity
-    p -= lr * g
+    return p - lr * g, velocity
 
 
-@jit
+@Update
 def adam(
-    p: DTensor, g: DTensor, mean: DTensor, square: DTensor, peak: DTensor | None, maximize: bool,
-    decay: float | None, shrink: float | None, lr: float, beta1: float, beta2: float,
-    unbias: float, eps: float,
-) -> None:  # fmt: skip
+    p: Expr, g: Expr, mean: Expr, square: Expr, peak: Expr | None, maximize: bool,
+    decay: Expr | None, shrink: Expr | None, lr: Expr, rest1: Expr, beta2: Expr, rest2: Expr,
+    unbias: Expr, eps: Expr,
+) -> _New:  # fmt: skip
     g = _descent(p, g, maximize, decay)
-    mean += (1 - beta1) * (g - mean)
-    square[...] = beta2 * square + (1 - beta2) * g * g
-    if peak is not None:
-        peak[...] = square = maximum(peak, square)
-    p[...] = (p if shrink is None else shrink * p) - lr * mean / (sqrt(square) * unbias + eps)
+    mean += rest1 * (g - mean)
+    square = beta2 * square + rest2 * g * g
+    peak = square if peak is None else maximum(peak, square)
+    p = p if shrink is None else shrink * p
+    return p - lr * mean / (_root(peak) * unbias + eps), mean, square, peak
 
 
-@jit
+@Update
 def adagrad(
-    p: DTensor, g: DTensor, total: DTensor, maximize: bool, decay: float | None, lr: float,
-    eps: float,
-) -> None:  # fmt: skip
+    p: Expr, g: Expr, total: Expr, maximize: bool, decay: Expr | None, lr: Expr, eps: Expr
+) -> _New:
     g = _descent(p, g, maximize, decay)
     total += g * g
-    p -= lr * g / (sqrt(total) + eps)
+    return p - lr * g / (_root(total) + eps), total
 
 
-@jit
+@Update
 def adadelta(
-    p: DTensor, g: DTensor, square: DTensor, moved: DTensor, maximize: bool, decay: float | None,
-    lr: float, rho: float, eps: float,
-) -> None:  # fmt: skip
+    p: Expr, g: Expr, square: Expr, moved: Expr, maximize: bool, decay: Expr | None, lr: Expr,
+    rho: Expr, rest: Expr, eps: Expr,
+) -> _New:  # fmt: skip
     g = _descent(p, g, maximize, decay)
-    square[...] = rho * square + (1 - rho) * g * g
-    delta = sqrt(moved + eps) / sqrt(square + eps) * g
-    moved[...] = rho * moved + (1 - rho) * delta * delta
-    p -= lr * delta
+    square = rho * square + rest * g * g
+    delta = _root(moved + eps) / _root(square + eps) * g
+    return p - lr * delta, square, rho * moved + rest * delta * delta
 
 
-@jit
+@Update
 def rmsprop(
-    p: DTensor, g: DTensor, square: DTensor, mean: DTensor | None, velocity: DTensor | None,
-    maximize: bool, decay: float | None, lr: float, alpha: float, momentum: float, eps: float,
-) -> None:  # fmt: skip
+    p: Expr, g: Expr, square: Expr, mean: Expr | None, velocity: Expr | None, maximize: bool,
+    decay: Expr | None, lr: Expr, alpha: Expr, rest: Expr, momentum: Expr, eps: Expr,
+) -> _New:  # fmt: skip
     g = _descent(p, g, maximize, decay)
-    square[...] = alpha * square + (1 - alpha) * g * g
+    spread = square = alpha * square + rest * g * g
     if mean is not None:
-        mean += (1 - alpha) * (g - mean)
-        square = square - mean * mean
-    g = g / (sqrt(square) + eps)
+        mean += rest * (g - mean)
+        spread = square - mean * mean
+    g = g / (_root(spread) + eps)
     if velocity is not None:
-        velocity[...] = g = momentum * velocity + g
-    p -= lr * g
+        velocity = g = momentum * velocity + g
+    return p - lr * g, square, mean, velocity
 
 
-@jit
+@Update
 def adamax(
-    p: DTensor, g: DTensor, mean: DTensor, peak: DTensor, maximize: bool, decay: float | None,
-    lr: float, beta1: float, beta2: float, eps: float,
-) -> None:  # fmt: skip
+    p: Expr, g: Expr, mean: Expr, peak: Expr, maximize: bool, decay: Expr | None, lr: Expr,
+    rest1: Expr, beta2: Expr, eps: Expr,
+) -> _New:  # fmt: skip
     g = _descent(p, g, maximize, decay)
-    mean += (1 - beta1) * (g - mean)
-    peak[...] = maximum(beta2 * peak, abs(g) + eps)
-    p -= lr * mean / peak
+    mean += rest1 * (g - mean)
+    peak = maximum(beta2 * peak, abs(g) + eps)
+    return p - lr * mean / peak, mean, peak
 
 
-@jit
+@Update
 def rprop(
-    p: DTensor, g: DTensor, previous: DTensor, size: DTensor, maximize: bool, shrink: float,
-    grow: float, least: float, most: float,
-) -> None:  # fmt: skip
+    p: Expr, g: Expr, previous: Expr, size: Expr, maximize: bool, shrink: Expr, grow: Expr,
+    least: Expr, most: Expr,
+) -> _New:  # fmt: skip
     g = _descent(p, g, maximize, None)
     trend = g * previous
     resized = where(trend > 0, size * grow, where(trend < 0, size * shrink, size))
-    size[...] = clip(resized, least, most)
-    previous[...] = g = where(trend < 0, 0, g)
-    p -= sign(g) * size
+    size = minimum(maximum(resized, least), most)
+    g = where(trend < 0, 0, g)
+    return p - where(g > 0, 1, where(g < 0, -1, g)) * size, g, size

@@ -2,8 +2,7 @@
 
 import math
 
-import numpy as np
-
+from hpctensor_kernels.cpu.vectormath import decay
 from hpctensor_kernels.expr import Expr, where
 
 # The normal distribution's tail beyond x is exp(-x * x / 2) * t * P(2t - 1), with t = 4 / (x + 4).
@@ -27,21 +26,15 @@ _TAIL = {
 _CUBIC, _STRETCH = 0.044715, 2 * math.sqrt(2 / math.pi)
 
 
-def flushed_exp(x: Expr) -> Expr:
-    """Return ``exp(x)``, or zero where that underflows, which processors are very slow to do."""
-    tiny = x < math.log(np.finfo(x.dtype).tiny) + 1
-    return where(tiny, 0, where(tiny, 0, x).call("exp"))
-
-
 def sigmoid(x: Expr) -> Expr:
     """Return ``1 / (1 + exp(-x))``."""
-    small = flushed_exp(-abs(x))
+    small = decay(-abs(x))
     return where(x < 0, small, 1) / (small + 1)
 
 
 def sigmoid_slope(x: Expr) -> Expr:
     """Return the derivative of :func:`sigmoid`."""
-    small = flushed_exp(-abs(x))
+    small = decay(-abs(x))
     return small / ((small + 1) * (small + 1))
 
 
@@ -53,7 +46,7 @@ def silu_slope(x: Expr) -> Expr:
 def _normal(x: Expr) -> tuple[Expr, Expr]:
     """Return the standard normal distribution function, and ``exp(-x * x / 2)``."""
     t = x.like(4) / (abs(x) + 4)
-    bell = flushed_exp(x * x * -0.5)
+    bell = decay(x * x * -0.5)
     tail = t.call("fma", 2, -1).polynomial(_TAIL[x.dtype.itemsize]) * t * bell
     return where(x > 0, -tail + 1, tail), bell
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from operator import methodcaller
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from hpctensor_kernels.expr import Expr, Kernel, Store
 from hpctensor_kernels.loops import Nest, Place
 
 #: Every nest is padded to this many loops, so that a formula compiles once for most shapes.
-_LOOPS = 3
+LOOPS = 3
 _IDENTITIES = {"add": 0, "maximum": -math.inf}
 
 _Shape = tuple[int, ...]
@@ -35,9 +36,9 @@ class Formula:
         The first operand is a block, whose dtype the scalars take. Half precision is read as single.
         """
         values = [
-            x.astype(np.float32) if _is_block(x) and x.dtype.char == "e" else x for x in operands
+            x.astype(np.float32) if is_block(x) and x.dtype.char == "e" else x for x in operands
         ]
-        kinds = [(x.shape, x.strides, x.dtype) if _is_block(x) else None for x in values]
+        kinds = [(x.shape, x.strides, x.dtype) if is_block(x) else None for x in values]
         results = _prepare(self, cast(Hashable, backend), dims, *kinds)(values)
         return results[0] if len(results) == 1 else results
 
@@ -68,50 +69,42 @@ def _prepare(
     if 0 in shape:
         return lambda operands: allocate()
 
-    blocks += [(extents, _dense(extents, dtype.itemsize), dtype) for extents, dtype, _ in made]
-    loops, steps = _joined(shape, [_steps(shape, *block[:2]) for block in blocks])
-    views = [tuple(n if by else 1 for n, by in zip(loops, row, strict=True)) for row in steps]
-    axes = tuple(tuple(row) for row in np.eye(len(loops), dtype=int).tolist())
-    nest = Nest(loops, tuple(Place(k, (0,) * len(loops), axes) for k in range(len(blocks))))
+    blocks += [(extents, dense(extents, dtype.itemsize), dtype) for extents, dtype, _ in made]
+    loops, steps = joined(shape, [steps_along(shape, *block[:2]) for block in blocks])
+    views = [viewer(block[1], loops, row) for block, row in zip(blocks, steps, strict=True)]
     arrays = tuple(dtype for *_, dtype in blocks)
     stores = (Store(len(dtypes) + k, v, formula.folds[k]) for k, v in enumerate(values))
     kernel = Kernel(arrays, tuple(param.dtype for param in params), arrays, tuple(stores))
-    launch = backend.bind(kernel, [nest], steps)
-    # A block that repeats its elements with a zero stride has to be cut before it is reshaped.
-    cuts = [
-        (*(slice(None if by else 1) for by in strides), ...) if 0 in strides else None
-        for _, strides, _ in blocks
-    ]
+    launch = backend.bind(kernel, [whole_nest(loops, len(blocks))], steps)
     where = [k for k, kind in enumerate(kinds) if kind is not None]
     others, scalar = [k for k, kind in enumerate(kinds) if kind is None], dtypes[0].type
 
     def run(operands: Sequence[Any]) -> list[Array]:
         results = allocate()
-        given = zip([*(operands[k] for k in where), *results], cuts, views, strict=True)
-        launch(
-            *[(x if cut is None else x[cut]).reshape(view) for x, cut, view in given],
-            *[scalar(operands[k]) for k in others],
-        )
+        given = zip([*(operands[k] for k in where), *results], views, strict=True)
+        launch(*[view(x) for x, view in given], *[scalar(operands[k]) for k in others])
         return results
 
     return run
 
 
-def _is_block(value: Any) -> bool:
+def is_block(value: Any) -> bool:
+    """Tell an array, of any device, from a scalar."""
     return hasattr(value, "strides") and not isinstance(value, np.generic)
 
 
-def _dense(shape: _Shape, itemsize: int) -> _Shape:
+def dense(shape: _Shape, itemsize: int) -> _Shape:
+    """Return the strides of a C-ordered block."""
     return tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def _steps(shape: _Shape, extents: _Shape, strides: _Shape) -> _Shape:
+def steps_along(shape: _Shape, extents: _Shape, strides: _Shape) -> _Shape:
     """Return a block's strides along the dims of the shape that it is broadcast to."""
     own = (by if n > 1 else 0 for n, by in zip(extents, strides, strict=True))
     return (*[0] * (len(shape) - len(extents)), *own)
 
 
-def _joined(shape: _Shape, steps: Sequence[_Shape]) -> tuple[_Shape, list[_Shape]]:
+def joined(shape: _Shape, steps: Sequence[_Shape]) -> tuple[_Shape, list[_Shape]]:
     """Join neighbouring dims that are one run of memory in every block. Return extents and strides."""
     loops: list[tuple[int, list[int]]] = []
     for n, *by in zip(shape, *steps, strict=True):
@@ -119,5 +112,21 @@ def _joined(shape: _Shape, steps: Sequence[_Shape]) -> tuple[_Shape, list[_Shape
             loops[-1] = loops[-1][0] * n, by
         elif n > 1:
             loops.append((n, by))
-    loops = [(1, [0] * len(steps))] * (_LOOPS - len(loops)) + loops
+    loops = [(1, [0] * len(steps))] * (LOOPS - len(loops)) + loops
     return tuple(n for n, _ in loops), list(zip(*(by for _, by in loops), strict=True))
+
+
+def viewer(strides: _Shape, loops: _Shape, steps: _Shape) -> Callable[[Array], Array]:
+    """Return the function that gives a block with these strides one dim for each joined loop."""
+    shape = tuple(n if by else 1 for n, by in zip(loops, steps, strict=True))
+    if 0 not in strides:
+        return methodcaller("reshape", shape)
+    # A block that repeats its elements with a zero stride has to be cut before it is reshaped.
+    cut = (*(slice(None if by else 1) for by in strides), ...)
+    return lambda block: block[cut].reshape(shape)
+
+
+def whole_nest(loops: _Shape, count: int) -> Nest:
+    """Return the nest in which each of so many accesses goes over all of its own array."""
+    axes = tuple(tuple(row) for row in np.eye(len(loops), dtype=int).tolist())
+    return Nest(loops, tuple(Place(k, (0,) * len(loops), axes) for k in range(count)))

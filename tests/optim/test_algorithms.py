@@ -5,6 +5,7 @@ import pytest
 
 import hpctensor as ht
 from hpctensor import optim
+from hpctensor_kernels import in_place
 from tests.support.layouts import place, random_spec, specs_for
 
 pytestmark = pytest.mark.mpi
@@ -110,14 +111,34 @@ def test_layouts_change_nothing_and_state_loads_into_any(mesh, name, options):
 
 @pytest.mark.one_rank
 def test_an_update_is_one_kernel_for_any_rate(line, monkeypatch):
-    from hpctensor.jit import program
-
-    runs, real = [], program.fuse
-    monkeypatch.setattr(program, "fuse", lambda steps: runs.append(real(steps)) or runs[-1])
+    kernels, real = [], in_place.Update.kernel
+    monkeypatch.setattr(in_place.Update, "kernel", lambda *a: kernels.append(a) or real(*a))
     for name, options in OPTIONS:
-        p = ht.ones((2, 13)).requires_grad_()
-        train(getattr(optim, name)([p], **options), [p], range(3))
-    assert [len(units) for units in runs] == [1] * len(OPTIONS)
+        in_place._prepare.cache_clear()
+        params = leaves(line)
+        train(getattr(optim, name)(grouped(params), **options), params, range(3))
+    assert len(kernels) == len(OPTIONS)
+
+
+def test_shared_memory_half_precision_and_parameters_that_move(mesh):
+    def stepped(params, gradients):
+        for p, g in zip(params, gradients, strict=True):
+            p.grad = g
+        optim.SGD(params, 0.5, 0.9, weight_decay=1).step()
+
+    values = np.arange(9.0).reshape(3, 3)
+    x = ht.shard_tensor(values, mesh, [ht.Replicate()] * mesh.ndim)
+    first, second = x.detach().requires_grad_(), x.T.detach().requires_grad_()
+    stepped([first, second], [x.T, ht.ones_like(second)])
+    np.testing.assert_array_equal(x.numpy(), (values - (values.T + values) / 2) / 2 - 0.5)
+
+    p = ht.nn.Parameter(values.astype("f2"), mesh=mesh)
+    optimizer = optim.Adam([p], 0.25)
+    for placement in ht.Shard(0), ht.Shard(1):
+        p.place_([placement] * mesh.ndim).grad = values.astype("f2")
+        optimizer.step()
+        assert optimizer.state[p]["exp_avg"].spec is p.spec
+    np.testing.assert_allclose(p.numpy(), values - 0.5 * (values > 0), atol=0.01)
 
 
 @pytest.mark.one_rank
@@ -152,6 +173,7 @@ def test_wrong_uses(line):
         (TypeError, "betas must be", lambda: optim.Adamax([p], betas=0.9)),
         (ValueError, "rho must be", lambda: optim.Adadelta([p], rho=2)),
         (ValueError, "etas must be", lambda: optim.Rprop([p], etas=(1.2, 0.5))),
+        (TypeError, "no kernel", lambda: optim.Adam([ht.ones(3, np.longdouble)])),
         (ValueError, "empty", lambda: optim.Adam([])),
         (TypeError, "ordered iterable", lambda: optim.Adam(p)),
         (TypeError, "optimizes tensors", lambda: optim.Adam([np.ones(3)])),

@@ -1,5 +1,6 @@
 """Softmax and its logarithm. Along a sharded dim, ranks exchange only a maximum and a sum per line."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,36 +19,18 @@ from hpctensor_kernels import Array, statistics
 @operator("softmax")
 def SOFTMAX(x: DTensorSpec, *, dim: int, log: bool) -> Plan:
     """Normalise the exponentials along a dim."""
-    lines = Lines(x, [dim])
-
-    def kernel(block: Array) -> Array:
-        top = lines.pooled(statistics.LARGEST, block)
-        total = lines.pooled(statistics.EXP_TOTAL, block, top)
-        if not log:
-            return lines.local(statistics.SOFTMAX, block, top, total.astype(x.dtype))
-        with np.errstate(divide="ignore"):
-            return lines.local(statistics.LOG_SOFTMAX, block, top, np.log(total).astype(x.dtype))
-
-    return Plan(kernel, x, trusted=True)
+    formula = statistics.LOG_SOFTMAX if log else statistics.SOFTMAX
+    return Plan(partial(Lines(x, [dim]).pooled, formula), x, trusted=True)
 
 
 @operator("softmax")
 def MASKED_SOFTMAX(x: DTensorSpec, allowed: DTensorSpec | None, *, causal: bool) -> Plan:
     """Normalise the allowed exponentials along the last dim. A line with none is all zeros."""
-    lines = Lines(x, [x.ndim - 1])
-    (first, last), (start, stop) = x.box[-2:]
+    lines, xp = Lines(x, [x.ndim - 1]), x.mesh.backend.xp
 
     def kernel(block: Array, mask: Array) -> Array:
-        if causal:
-            earlier = np.tri(last - first, stop - start, first - start, bool)
-            mask = earlier if mask is None else mask & earlier
-        masks = [] if mask is None else [mask]
-        top = lines.pooled(statistics.LARGEST, block, *masks)
-        top = np.where(top == -np.inf, 0, top)
-        total = lines.pooled(statistics.EXP_TOTAL, block, top, *masks)
-        # The largest term is 1, so only an empty sum is less.
-        total = np.maximum(total, 1).astype(x.dtype)
-        return lines.local(statistics.SOFTMAX, block, top, total, *masks)
+        last = xp.arange(*x.box[-2], dtype=np.int64)[:, None] if causal else None
+        return lines.pooled(statistics.MASKED_SOFTMAX, block, mask, last)
 
     return Plan(kernel, x, [x, *lines.aligned(allowed)], trusted=True)
 
@@ -55,16 +38,8 @@ def MASKED_SOFTMAX(x: DTensorSpec, allowed: DTensorSpec | None, *, causal: bool)
 @operator("softmax backward")
 def _BACKWARD(g: DTensorSpec, out: DTensorSpec, *, dim: int, log: bool) -> Plan:
     lines = Lines(out, [dim])
-
-    def kernel(gradient: Array, block: Array) -> Array:
-        if log:
-            total = lines.pooled(statistics.TOTAL, gradient)
-        else:
-            total = lines.pooled(statistics.DOT, gradient, block)
-        formula = statistics.LOG_SOFTMAX_BACK if log else statistics.SOFTMAX_BACK
-        return lines.local(formula, gradient, block, total.astype(out.dtype))
-
-    return Plan(kernel, out, lines.aligned(g, out), trusted=True)
+    formula = statistics.LOG_SOFTMAX_BACK if log else statistics.SOFTMAX_BACK
+    return Plan(partial(lines.pooled, formula), out, lines.aligned(g, out), trusted=True)
 
 
 SOFTMAX.differentiate(x=lambda g, out, dim, log: apply(_BACKWARD, g, out, dim=dim, log=log))

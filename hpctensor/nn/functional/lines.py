@@ -1,5 +1,6 @@
 """Lines: a tensor seen as runs along some dims, about which the ranks that share them pool statistics."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from hpctensor.comm.collectives import Team
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor_kernels import Array
-from hpctensor_kernels.formula import Formula
+from hpctensor_kernels.rows import RowFormula, Share
 
 
 class Lines:
@@ -43,14 +44,20 @@ class Lines:
             if isinstance(other, DTensorSpec)
         ]
 
-    def local(self, formula: Formula, *operands: Any) -> Any:
-        """Run a formula on this rank's blocks."""
+    def local(self, formula: RowFormula, *operands: Any) -> Any:
+        """Run a formula on this rank's blocks, as if they held whole lines."""
         return formula(self.spec.mesh.backend, *operands, dims=self.dims)
 
-    def pooled(self, formula: Formula, *operands: Any) -> Array:
-        """Reduce whole lines, with one all-reduce if they are cut. Several totals come stacked."""
-        totals = np.asarray(self.local(formula, *operands))
-        if formula not in self._reducers:
-            combine = getattr(np, str(formula.folds[0]))
-            self._reducers[formula] = self._team.all_reducer(totals.shape, totals.dtype, combine)
-        return self._reducers[formula](totals)
+    def pooled(self, formula: RowFormula, *operands: Any) -> Any:
+        """Run a formula on whole lines. If they are cut, each of its folding passes has an all-reduce."""
+        spec, share = self.spec, None
+        if self._team.size > 1:
+            length = math.prod(spec.shape[dim] for dim in self.dims)
+            share = Share(spec.box[self.dims[0]][0], length, self._pool)
+        return formula(spec.mesh.backend, *operands, dims=self.dims, share=share)
+
+    def _pool(self, totals: Array, how: str) -> Array:
+        key = totals.shape, totals.dtype, how
+        if key not in self._reducers:
+            self._reducers[key] = self._team.all_reducer(*key[:2], getattr(np, how))
+        return self._reducers[key](totals)

@@ -43,11 +43,10 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
     return result
 
 
-def _classes(x: DTensorSpec, target: Array, ignore_index: int) -> tuple[Array, Array]:
-    """Return this rank's classes, and the targets with -1 for the ignored, to broadcast against scores."""
-    narrow = np.int32 if x.shape[1] < 1 << 31 else np.int64
-    labels = np.arange(*x.box[1], dtype=narrow)[(..., *[None] * (x.ndim - 2))]
-    return labels, np.where(target == ignore_index, -1, target.astype(narrow))[:, None]
+def _wanted(x: DTensorSpec, target: Array, ignore_index: int) -> Array:
+    """Return the targets, with -1 for the ignored, to broadcast against scores."""
+    wide = target.astype(np.int64, copy=False)
+    return x.mesh.backend.xp.where(wide == ignore_index, -1, wide)[:, None]
 
 
 @operator("cross_entropy")
@@ -58,17 +57,16 @@ def CROSS_ENTROPY(x: DTensorSpec, target: DTensorSpec, *, ignore_index: int) -> 
 
     def kernel(block: Array, given: Array) -> tuple[Array, ...]:
         with holders.agreement():
-            bad = given[((given < 0) | (given >= count)) & (given != ignore_index)]
-            if bad.size:
+            wide = given.astype(np.int64, copy=False)
+            bad = ((wide < 0) | (wide >= count)) & (wide != ignore_index)
+            if given.dtype.kind == "u":  # The largest have wrapped round, and are not ignored.
+                bad |= wide < 0
+            if bad.any():
                 raise IndexError(
-                    f"cross_entropy: target {bad[0]} is out of bounds for {count} classes"
+                    f"cross_entropy: target {given[bad][0]} is out of bounds for {count} classes"
                 )
-        labels, wanted = _classes(x, given, ignore_index)
-        top = lines.pooled(statistics.LARGEST, block)
-        total, score = lines.pooled(statistics.EXP_TOTAL_AND_PICK, block, top, labels, wanted)
-        with np.errstate(all="ignore"):
-            loss = np.where(wanted < 0, 0, np.log(total) - (score - top))
-        return loss[:, 0].astype(x.dtype), top, total.astype(x.dtype)
+        loss, *stats = lines.pooled(statistics.CROSS_ENTROPY, block, _wanted(x, wide, ignore_index))
+        return loss[:, 0], *stats
 
     results = (lines.dropped, lines.kept, lines.kept)
     return Plan(kernel, results, [x, lines.dropped.replace(dtype=target.dtype)])
@@ -81,18 +79,16 @@ def _BACKWARD(
     lines = Lines(x, [1])
 
     def kernel(gradient: Array, block: Array, given: Array, *totals: Array) -> Array:
-        classes = _classes(x, given, ignore_index)
-        return lines.local(
-            statistics.CROSS_ENTROPY_BACK, block, *totals, *classes, gradient[:, None]
-        )
+        operands = block, _wanted(x, given, ignore_index), *totals, gradient[:, None]
+        return lines.pooled(statistics.CROSS_ENTROPY_BACK, *operands)
 
     wanted = [lines.dropped, x, lines.dropped.replace(dtype=target.dtype), *stats]
     return Plan(kernel, x, wanted, trusted=True)
 
 
 CROSS_ENTROPY.differentiate(
-    x=lambda g, x, target, out, ignore_index: apply(
-        _BACKWARD, g[0], x, target, *out[1:], ignore_index=ignore_index
+    x=lambda g, x, target, extras, ignore_index: apply(
+        _BACKWARD, g[0], x, target, *extras, ignore_index=ignore_index
     )
 )
 

@@ -1,6 +1,7 @@
-"""Layer, RMS and batch norm: one operator finds the statistics, and another applies them."""
+"""Layer, RMS and batch norm: one operator finds the statistics, applies them and keeps them for backward."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,116 +20,81 @@ from hpctensor_kernels import Array, statistics
 Dims = tuple[int, ...]
 
 
-def _count(x: DTensorSpec, dims: Dims) -> int:
-    return max(math.prod(x.shape[dim] for dim in dims), 1)
-
-
 @operator("norm")
-def MOMENTS(x: DTensorSpec, *, dims: Dims, centred: bool) -> Plan:
-    """Return the mean, or else zeros, and in float64 the mean square about it."""
-    lines, count = Lines(x, dims), _count(x, dims)
+def NORM(x: DTensorSpec, weight: Any, bias: Any, eps: type, *, dims: Dims, centred: bool) -> Plan:
+    """Return the result, the mean square in float64, and if ``centred`` the mean that it is about."""
+    lines = Lines(x, dims)
 
-    def kernel(block: Array) -> tuple[Array, Array]:
+    def kernel(block: Array, scale: Array, shift: Array, small: float) -> Any:
         if centred:
-            mean = (lines.pooled(statistics.TOTAL, block) / count).astype(x.dtype)
-        else:
-            mean = np.zeros(lines.kept.local_shape, x.dtype)
-        return mean, lines.pooled(statistics.SQUARES, block, mean) / count
+            return lines.pooled(statistics.LAYER_NORM, block, scale, shift, small)
+        return lines.pooled(statistics.RMS_NORM, block, scale, small)
 
-    return Plan(kernel, (lines.kept, lines.kept.replace(dtype=float)), trusted=True)
-
-
-def _scale(variance: Array, eps: float, x: DTensorSpec) -> Array:
-    with np.errstate(all="ignore"):
-        return (1 / np.sqrt(variance + eps)).astype(x.dtype)
+    results = (x, lines.kept.replace(dtype=float), *[lines.kept] * centred)
+    return Plan(kernel, results, lines.aligned(x, weight, bias), trusted=True)
 
 
 @operator("norm")
 def NORMALISE(
-    x: DTensorSpec,
-    mean: DTensorSpec,
-    variance: DTensorSpec,
-    eps: type,
-    weight: Any,
-    bias: Any,
-    *,
-    dims: Dims,
-    centred: bool,
+    x: DTensorSpec, mean: Any, variance: DTensorSpec, weight: Any, bias: Any, eps: type
 ) -> Plan:
-    """Apply statistics. The gradient takes them to be those of ``x`` over ``dims``, if there are any."""
+    """Apply statistics that are given, and count as constants."""
     lines = Lines(x, ())
-
-    def kernel(block: Array, centre: Array, spread: Array, small: float, *affine: Any) -> Array:
-        return lines.local(statistics.NORMALISE, block, centre, _scale(spread, small, x), *affine)
-
-    return Plan(kernel, x, lines.aligned(x, mean, variance, weight, bias), trusted=True)
+    wanted = lines.aligned(x, mean, variance, weight, bias)
+    return Plan(partial(lines.local, statistics.NORMALISE), x, wanted, trusted=True)
 
 
 @operator("norm backward")
 def _TO_INPUT(
-    x: DTensorSpec,
-    mean: DTensorSpec,
-    variance: DTensorSpec,
-    eps: type,
-    weight: Any,
-    g: DTensorSpec,
-    *,
-    dims: Dims,
-    centred: bool,
+    g: DTensorSpec, x: DTensorSpec, variance: Any, mean: Any, weight: Any, eps: type, *, dims: Dims
 ) -> Plan:
-    lines, count = Lines(x, dims), _count(x, dims)
-
-    def kernel(block: Array, centre: Array, spread: Array, small: float, *rest: Any) -> Array:
-        given = (block, centre, _scale(spread, small, x), *rest)
-        shift = tilt = 0.0
-        if dims:
-            shift, tilt = (lines.pooled(statistics.NORM_TOTALS, *given) / count).astype(x.dtype)
-        return lines.local(statistics.NORM_BACK, *given, shift if centred else 0.0, tilt)
-
-    return Plan(kernel, x, lines.aligned(x, mean, variance, weight, g), trusted=True)
+    lines = Lines(x, dims)
+    wanted = lines.aligned(g, x, variance, mean, weight)
+    return Plan(partial(lines.pooled, statistics.NORM_BACK), x, wanted, trusted=True)
 
 
 @operator("norm backward")
 def _TO_AFFINE(
-    x: DTensorSpec,
-    mean: DTensorSpec,
-    variance: DTensorSpec,
-    eps: type,
-    g: DTensorSpec,
-    *,
-    like: DTensorSpec,
+    g: DTensorSpec, x: DTensorSpec, variance: Any, mean: Any, eps: type, *, like: DTensorSpec
 ) -> Plan:
     """Return the gradients of the bias and the weight, as sums that the ranks have yet to take."""
     padded = (1,) * (x.ndim - like.ndim) + like.shape
     lines = Lines(x, [dim for dim, n in enumerate(padded) if n != x.shape[dim]])
     result = lines.aligned(like.replace(partial=()))[0].replace(partial=lines.axes)
 
-    def kernel(block: Array, centre: Array, spread: Array, small: float, gradient: Array) -> Any:
-        scale = _scale(spread, small, x)
-        totals = lines.local(statistics.NORM_TOTALS, block, centre, scale, 1.0, gradient)
-        return [total.reshape(result.local_shape).astype(x.dtype) for total in totals]
+    def kernel(*operands: Any) -> Any:
+        totals = lines.local(statistics.AFFINE_BACK, *operands)
+        return [total.reshape(result.local_shape) for total in totals]
 
-    return Plan(kernel, (result, result), lines.aligned(x, mean, variance, g), trusted=True)
-
-
-def _to_affine(
-    g: DTensor,
-    x: DTensor,
-    mean: DTensor,
-    variance: DTensor,
-    eps: float,
-    weight_spec: Any,
-    bias_spec: Any,
-) -> Any:
-    return apply(_TO_AFFINE, x, mean, variance, eps, g, like=weight_spec or bias_spec)
+    return Plan(kernel, (result, result), lines.aligned(g, x, variance, mean), trusted=True)
 
 
-NORMALISE.differentiate(
-    x=lambda g, x, mean, variance, eps, weight, dims, centred: apply(
-        _TO_INPUT, x, mean, variance, eps, weight, g, dims=dims, centred=centred
+def _moments(extras: tuple[DTensor, ...]) -> tuple[DTensor, DTensor | None]:
+    return extras[0], extras[1] if len(extras) > 1 else None
+
+
+NORM.differentiate(
+    x=lambda g, x, extras, weight, eps, dims: apply(
+        _TO_INPUT, g[0], x, *_moments(extras), weight, eps, dims=dims
     )
 )
-NORMALISE.differentiate_jointly(_to_affine, "bias", "weight")
+NORM.differentiate_jointly(
+    lambda g, x, extras, eps, weight_spec, bias_spec: apply(
+        _TO_AFFINE, g[0], x, *_moments(extras), eps, like=weight_spec or bias_spec
+    ),
+    "bias",
+    "weight",
+)
+NORMALISE.differentiate(
+    x=lambda g, variance, weight, eps: apply(NORMALISE, g, None, variance, weight, None, eps)
+)
+NORMALISE.differentiate_jointly(
+    lambda g, x, variance, mean, eps, weight_spec, bias_spec: apply(
+        _TO_AFFINE, g, x, variance, mean, eps, like=weight_spec or bias_spec
+    ),
+    "bias",
+    "weight",
+)
 
 
 def _operands(name: str, input: Any, shape: Any, **named: Any) -> tuple[list[Any], "np.dtype[Any]"]:
@@ -141,10 +107,6 @@ def _operands(name: str, input: Any, shape: Any, **named: Any) -> tuple[list[Any
     return widened(name, as_tensor(input, mesh), *given.values())
 
 
-def _affine(weight: Any, bias: Any) -> tuple[Any, Any]:
-    return 1.0 if weight is None else weight, 0.0 if bias is None else bias
-
-
 def _trailing(name: str, input: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> DTensor:
     shape, centred = as_shape(shape), name == "layer_norm"
     (x, weight, bias), dtype = _operands(name, input, shape, weight=weight, bias=bias)
@@ -152,11 +114,9 @@ def _trailing(name: str, input: Any, shape: Any, weight: Any, bias: Any, eps: An
         raise ValueError(
             f"{name}: the input's shape, {x.shape}, must end with normalized_shape, {shape}"
         )
-    static = {"dims": tuple(range(x.ndim - len(shape), x.ndim)), "centred": centred}
-    with no_grad():
-        moments = apply(MOMENTS, x, **static)
+    dims = tuple(range(x.ndim - len(shape), x.ndim))
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    return narrowed(apply(NORMALISE, x, *moments, eps, *_affine(weight, bias), **static), dtype)
+    return narrowed(apply(NORM, x, weight, bias, eps, dims=dims, centred=centred)[0], dtype)
 
 
 def layer_norm(
@@ -204,22 +164,22 @@ def batch_norm(
         raise ValueError(
             "batch_norm needs running_mean and running_var together, or in training neither"
         )
-    dims = (0, *range(2, x.ndim)) if training else ()
-    if training:
-        count = math.prod(shape[dim] for dim in dims)
-        if count == 1:
-            raise ValueError(
-                f"batch_norm: training needs more than one value per channel, not shape {shape}"
-            )
-        if not all(isinstance(t, DTensor | None) for t in (running_mean, running_var)):
-            raise TypeError(
-                "batch_norm: the running statistics are updated in place, so they must be tensors"
-            )
+    if not training:
+        return narrowed(apply(NORMALISE, x, mean, variance, weight, bias, eps), dtype)
+    dims = (0, *range(2, x.ndim))
+    count = math.prod(shape[dim] for dim in dims)
+    if count == 1:
+        raise ValueError(
+            f"batch_norm: training needs more than one value per channel, not shape {shape}"
+        )
+    if not all(isinstance(t, DTensor | None) for t in (running_mean, running_var)):
+        raise TypeError(
+            "batch_norm: the running statistics are updated in place, so they must be tensors"
+        )
+    made, variance, mean = apply(NORM, x, weight, bias, eps, dims=dims, centred=True)
+    if running_mean is not None and count:
         with no_grad():
-            mean, variance = apply(MOMENTS, x, dims=dims, centred=True)
-            if running_mean is not None and count:
-                unbiased = variance * (count / (count - 1))
-                for running, new in (running_mean, mean), (running_var, unbiased):
-                    assign(running, running * (1 - momentum) + new.reshape(-1) * momentum)
-    made = apply(NORMALISE, x, mean, variance, eps, *_affine(weight, bias), dims=dims, centred=True)
+            unbiased = variance * (count / (count - 1))
+            for running, new in (running_mean, mean), (running_var, unbiased):
+                assign(running, running * (1 - momentum) + new.reshape(-1) * momentum)
     return narrowed(made, dtype)

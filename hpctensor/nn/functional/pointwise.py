@@ -1,5 +1,6 @@
 """Elementwise operators that are one compiled loop eagerly, and fuse with their neighbours under jit."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,10 @@ from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
 from hpctensor_kernels import Array
 from hpctensor_kernels.expr import Expr
-from hpctensor_kernels.formula import Formula
+from hpctensor_kernels.formula import Formula, is_block
+from hpctensor_kernels.rows import RowFormula
+
+_ROW_POINTS = 1 << 18
 
 
 def float_type(*specs: DTensorSpec) -> "np.dtype[Any]":
@@ -41,7 +45,11 @@ def narrowed(x: DTensor, dtype: "np.dtype[Any]") -> DTensor:
 
 def pointwise(name: str, build: Callable[..., Expr]) -> Op:
     """Declare the operator that applies an expression to tensors, which broadcast, and to scalars."""
-    formula = Formula(lambda x, *others: build(x, *(other.cast(x.dtype) for other in others)))
+
+    def scalar(x: Expr, *others: Expr) -> Expr:
+        return build(x, *(other.cast(x.dtype) for other in others))
+
+    formula, as_row = Formula(scalar), RowFormula(scalar)
 
     def plan(*kinds: Any) -> Plan:
         specs = [kind for kind in kinds if isinstance(kind, DTensorSpec)]
@@ -52,8 +60,24 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
             block = formula(backend, x.astype(dtype, copy=False), *others)
             return block.astype(dtype, copy=False)
 
+        def streaming(*given: Any) -> Array:
+            if not all(x.flags.c_contiguous for x in given if is_block(x)):
+                return kernel(*given)
+            return as_row(backend, *given, dims=tuple(range(result.ndim)))
+
+        # Like blocks are each one long row, for which the CPU has a quicker kernel.
+        large = math.prod(result.local_shape) >= _ROW_POINTS and specs[0].dtype == dtype != "e"
+        alike = all(
+            spec.local_shape == result.local_shape and spec.dtype.char in "fd?" for spec in operands
+        )
         compiles = all(spec.dtype.char != "e" for spec in specs)
         fused = Pointwise((dtype,) * len(kinds), build) if compiles else None
-        return Plan(kernel, result, operands, trusted=True, pointwise=fused)
+        return Plan(
+            streaming if large and alike else kernel,
+            result,
+            operands,
+            trusted=True,
+            pointwise=fused,
+        )
 
     return Op(name, plan)

@@ -55,6 +55,14 @@ def exp(x: Expr) -> Expr:
     return (p + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
 
+def decay(x: Expr) -> Expr:
+    """Return e to a power that is not positive, or zero where that underflows, which is very slow."""
+    low = math.log(np.finfo(x.dtype).tiny) + 1
+    n, p = _reduce(where(x < low, low, x))
+    scale = _power_of_two(n, x)
+    return where(x < low, 0, p.call("fma", scale, scale))
+
+
 def tanh(x: Expr) -> Expr:
     """Return the hyperbolic tangent, from ``exp(2|x|) - 1`` so that small values keep their digits."""
     size = abs(x)

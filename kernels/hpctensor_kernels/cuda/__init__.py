@@ -12,6 +12,7 @@ import numpy as np
 
 from hpctensor_kernels.cpu.pool import Pool, default_limit
 from hpctensor_kernels.expr import Kernel
+from hpctensor_kernels.folds import Program, Rows
 from hpctensor_kernels.loops import Nest
 
 name = "cuda"
@@ -135,6 +136,21 @@ def bind(
     from hpctensor_kernels.cuda import launch
 
     return on_device(launch.bind(kernel, nests, strides))
+
+
+def bind_rows(program: Program, rows: Rows) -> Callable[..., None] | None:
+    """Return one kernel for a program on whole rows, or None if its passes do better."""
+    from hpctensor_kernels.cuda.rows import bind
+
+    launch = bind(program, rows)
+    return launch and on_device(launch)
+
+
+def bind_many(kernel: Kernel) -> Callable[..., None]:
+    """Return ``f(sets, params)``, one launch over many sets of dense blocks."""
+    from hpctensor_kernels.cuda.many import bind
+
+    return on_device(bind(kernel))
 
 
 def _pin(nbytes: int) -> "np.ndarray[Any, Any]":
