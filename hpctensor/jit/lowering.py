@@ -128,7 +128,9 @@ class FusedRun:
             self._nests[on_rim].append(Nest(box_shape(cell), tuple(places)))
         self._scalars = [None if isinstance(p.value, TracedScalar) else p.value for p in params]
         self._traced = [
-            (i, p.value.slot) for i, p in enumerate(params) if isinstance(p.value, TracedScalar)
+            (i, p.value.slot)
+            for i, p in enumerate(params, len(self._kernel.arrays))
+            if isinstance(p.value, TracedScalar)
         ]
         self._bound: dict[tuple[Any, ...], list[Any]] = {}
 
@@ -136,7 +138,11 @@ class FusedRun:
         """Start the exchanges, compute the interior, then the rim."""
         for slot in self._tied:
             refresh(slots[slot])
-        arrays = [slots[slot]._local for slot in self._slots]
+        # Plain loops: at small sizes a comprehension's or a zip's set-up shows.
+        arrays, layout = [], []
+        for slot in self._slots:
+            arrays.append(block := slots[slot]._local)
+            layout.append(block.strides)
         for output in self._outputs:
             arrays.append(output.make())
         try:
@@ -145,22 +151,22 @@ class FusedRun:
             ghosts = [
                 self._mesh.backend.empty(shape, dtype) for *_, shape, dtype in self._exchanges
             ]
-        arrays += ghosts
-        strides = tuple([array.strides for array in arrays])
-        interior, rim = self._bound.get(strides) or self._bind(strides)
-        scalars = self._scalars.copy()
-        for i, slot in self._traced:
-            scalars[i] = slots[slot]
+        pending: list[Any] = []
+        for transfer, source, _, _ in self._exchanges:
+            pending.append((transfer, transfer.start(arrays[source], ghosts[len(pending)])))
 
-        pending = []
-        for (transfer, source, _, _), ghost in zip(self._exchanges, ghosts):  # noqa: B905
-            pending.append((transfer, transfer.start(arrays[source], ghost)))
+        # Outputs and ghosts are always laid out alike.
+        arrays += ghosts
+        interior, rim = self._bound.get(tuple(layout)) or self._bind(tuple(layout), arrays)
+        args = arrays + self._scalars
+        for i, slot in self._traced:
+            args[i] = slots[slot]
         if interior is not None:
-            interior(*arrays, *scalars)
+            interior(*args)
         for transfer, started in pending:
             transfer.wait(started)
         if rim is not None:
-            rim(*arrays, *scalars)
+            rim(*args)
 
         if self._keeps_ghosts:
             self._spare_ghosts.append(ghosts)
@@ -184,11 +190,11 @@ class FusedRun:
         """This rank's part in each exchange."""
         return [carry.event(dtype.itemsize) for carry, _, _, dtype in self._exchanges]
 
-    def _bind(self, strides: tuple[Any, ...]) -> list[Any]:
+    def _bind(self, layout: tuple[Any, ...], arrays: list[Array]) -> list[Any]:
         if len(self._bound) >= _BOUND_LAYOUTS:
             self._bound.clear()
-        bind = self._mesh.backend.bind
-        bound = self._bound[strides] = [
+        bind, strides = self._mesh.backend.bind, tuple(array.strides for array in arrays)
+        bound = self._bound[layout] = [
             bind(self._kernel, nests, strides) if nests else None for nests in self._nests
         ]
         return bound

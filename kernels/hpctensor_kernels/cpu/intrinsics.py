@@ -67,6 +67,17 @@ def call(typing: Any, function: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def widest_vectors(typing: Any) -> Any:
+    """Let the calling function use 512-bit vectors, which LLVM avoids even where they exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # llvmlite's own `add` refuses attributes that have values.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), emit
+
+
+@intrinsic
 def select(typing: Any, condition: Any, yes: Any, no: Any) -> Any:
     """Choose one of two values without a branch."""
     return yes(types.boolean, yes, yes), lambda context, builder, signature, args: builder.select(

@@ -15,6 +15,7 @@ from hpctensor_kernels.loops import Nest, Sweep, sweep
 
 #: Waking a thread pays from about this many points.
 THREAD_POINTS = 1 << 17
+_PARTS_A_THREAD = 8
 
 
 def bind(
@@ -37,11 +38,15 @@ def bind(
     signature = (types.Array(types.int64, 2, "C"), *arrays, *map(from_dtype, kernel.params))
     run = compiler.build(printer.source(kernel, motions, loops), signature)
 
-    workers = min(threads.count, sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS)
-    if workers <= 1:
+    parts = sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS
+    if min(threads.count, parts) <= 1:
         return partial(run, table_of(sweeps, loops))
-    tables = [table_of([_share(s, k, workers) for s in sweeps], loops) for k in range(workers)]
     totals = {sweeps[0].arrays[item.access]: item.combine for item in kernel.stores if item.combine}
+    # Spare parts let a thread that starts late, or shares its core, do less. Each costs a total.
+    parts = min(parts, threads.count * (1 if totals else _PARTS_A_THREAD))
+    tables = [table_of([_share(s, k, parts) for s in sweeps], loops) for k in range(parts)]
+    if not totals:
+        return lambda *args: threads.share([partial(run, table, *args) for table in tables])
 
     def run_on_threads(*args: Any) -> None:
         calls = [[table, *args] for table in tables]

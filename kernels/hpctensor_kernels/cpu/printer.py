@@ -15,6 +15,9 @@ from hpctensor_kernels.expr import Expr, Kernel, Store, maximum, minimum, operan
 #: How an access moves in the innermost loop: by one element, not at all, or by any stride.
 UNIT, FIXED, STRIDED = "unit", "fixed", "strided"
 
+#: From this many operations for each access, arithmetic and not memory sets a kernel's speed.
+_HEAVY = 5
+
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
     "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
@@ -131,14 +134,25 @@ def _innermost(
         results.append(body.name(value))
     for item in filter(held, kernel.stores):
         yield f"t{item.access} = load(types.{type_name(item.value.dtype)}, {body.place(item.access)})"
-    yield f"for i{inner} in range(n{inner}):"
-    yield from (f"    {line}" for line in body.lines)
-    for item, result in zip(kernel.stores, results, strict=True):
-        yield (
-            f"    t{item.access} = {result}"
-            if held(item)
-            else f"    store({body.place(item.access)}, {result})"
-        )
+    lines = body.lines + [
+        f"t{item.access} = {result}" if held(item) else f"store({body.place(item.access)}, {result})"
+        for item, result in zip(kernel.stores, results, strict=True)
+    ]
+    lead, heavy = kernel.stores[0], len(lines) >= _HEAVY * len(motions)
+    if heavy:  # Otherwise wider loads only cross more cache lines.
+        yield "widest_vectors()"
+    # A stencil's rows start off a vector's boundary, so the points up to one are done first. A
+    # sum's order must not depend on addresses.
+    if heavy or motions[lead.access] != UNIT or any(map(held, kernel.stores)):
+        yield f"for i{inner} in range(n{inner}):"
+        yield from (f"    {line}" for line in lines)
+    else:
+        ahead = f"(-p{lead.access}_{inner} & 31) // {lead.value.dtype.itemsize}"
+        yield f"first, stop = 0, {ahead} if n{inner} > 64 else n{inner}"
+        yield f"while first < n{inner}:"
+        yield f"    for i{inner} in range(first, stop):"
+        yield from (f"        {line}" for line in lines)
+        yield f"    first, stop = stop, n{inner}"
     for item in filter(held, kernel.stores):
         yield f"store({body.place(item.access)}, t{item.access})"
 

@@ -19,6 +19,17 @@ def run_all(function: Callable[..., None], calls: Sequence[Sequence[Any]]) -> No
             other.result()
 
 
+def share(jobs: Sequence[Callable[[], None]]) -> None:
+    """Run jobs that don't depend on each other, each on whichever thread is free first."""
+    waiting = iter(jobs)
+
+    def work() -> None:
+        for job in waiting:
+            job()
+
+    run_all(work, [()] * max(min(count, len(jobs)), 1))
+
+
 @cache
 def _executor(process: int, threads: int) -> Any:
     """Return this process's workers: those of a forked parent did not come along."""

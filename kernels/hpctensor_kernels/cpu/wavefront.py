@@ -37,13 +37,7 @@ def workers() -> int:
 
 def run_all(jobs: Sequence[Callable[[], None]]) -> None:
     """Run jobs that don't depend on each other."""
-    waiting = iter(jobs)
-
-    def work() -> None:
-        for job in waiting:
-            job()
-
-    threads.run_all(work, [()] * max(min(threads.count, len(jobs)), 1))
+    threads.share(jobs)
 
 
 class _Skew(NamedTuple):
