@@ -135,7 +135,9 @@ def _innermost(
     for item in filter(held, kernel.stores):
         yield f"t{item.access} = load(types.{type_name(item.value.dtype)}, {body.place(item.access)})"
     lines = body.lines + [
-        f"t{item.access} = {result}" if held(item) else f"store({body.place(item.access)}, {result})"
+        f"t{item.access} = {result}"
+        if held(item)
+        else f"store({body.place(item.access)}, {result})"
         for item, result in zip(kernel.stores, results, strict=True)
     ]
     lead, heavy = kernel.stores[0], len(lines) >= _HEAVY * len(motions)

@@ -1,0 +1,236 @@
+"""Chains of stencil runs, tiled together, leave what the eager path leaves, bit for bit."""
+
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import hpctensor as ht
+from hpctensor.core.trees import map_leaves
+from hpctensor.examples.heat import step
+from hpctensor.inspection.simulation import simulated_mesh
+from hpctensor.jit import chains, tiling
+from hpctensor.layout.split import Split
+from hpctensor_kernels.cpu import threads, wavefront
+from hpctensor_kernels.cpu.pool import POOL
+from tests.support.layouts import place, random_spec
+from tests.support.oracle import assert_matches
+
+pytestmark = pytest.mark.mpi
+
+FIRST = int(os.environ.get("HPCTENSOR_TEST_SEED", 0))
+SCALE = int(os.environ.get("HPCTENSOR_TEST_SCALE", 1))
+
+
+@pytest.fixture
+def tiled(monkeypatch, line):
+    """Let small arrays be tiled, in tiny tiles, and list the chains that run."""
+    if line.backend.tiler() is None:
+        pytest.skip("this device does not tile")
+    monkeypatch.setattr(chains, "LARGE_BYTES", 0)
+    monkeypatch.setattr(chains, "THICKNESS", 1)
+    monkeypatch.setattr(tiling, "SHARE_THICKNESS", 1)
+    for name, value in {"CACHE_BYTES": 2000, "TURN_POINTS": 40, "SHORTEST_ROW": 5}.items():
+        monkeypatch.setattr(wavefront, name, value)
+    ran, call = [], tiling.TiledChain.__call__
+    monkeypatch.setattr(
+        tiling.TiledChain, "__call__", lambda self, s: (ran.append(self._chain), call(self, s))
+    )
+    return ran
+
+
+def random_program(rng, shape):
+    """Return a function of three fields and two coefficients. All its sweeps share few kernels."""
+    ndim, wraps = len(shape), rng.random() < 0.3
+
+    def statement():
+        """Return a function that changes the list of fields."""
+        target, a, b = rng.integers(3, size=3)
+        reach = rng.integers(0, 3 if ndim < 3 else 2, (2, ndim))
+        inside = [(low, n - high) for low, high, n in zip(*reach, shape, strict=True)]
+        at, one, two = (
+            tuple(slice(low + by, high + by) for (low, high), by in zip(inside, move, strict=True))
+            for move in (0 * reach[0], *rng.integers(-reach[0], reach[1] + 1, (2, ndim)))
+        )
+        dim, shift = int(rng.integers(ndim)), int(rng.choice([-2, -1, 1]))
+        edge, source = ((slice(None),) * dim + (i,) for i in [(0, 1), (-1, -3)][rng.integers(2)])
+        whole = rng.random() < 0.7
+
+        def value(f, c, line, k):
+            weight = c[two] if whole else line[two[-1]]
+            return f[a][one] * weight + f[b][two] * k
+
+        def assign(f, c, line, k):
+            f[target][at] = value(f, c, line, k)
+
+        def renew(f, c, line, k):
+            made = f[a].copy() if whole else ht.zeros_like(f[a])
+            made[at] = value(f, c, line, k)
+            f[target] = made
+
+        def staged(f, c, line, k):
+            flux = f[a] * c + f[b] * k
+            f[target][at] = flux[one] * c[at] + flux[two] * k
+
+        def rolled(f, c, line, k):
+            new = ht.roll(f[a], shift, dim) * c + ht.roll(f[b], -1, 0) * k
+            if whole:
+                f[target] = new
+            else:
+                f[target][...] = new
+
+        def boundary(f, c, line, k):
+            f[target][edge] = f[a][source] if whole else k
+
+        def swap(f, c, line, k):
+            f[a], f[b] = f[b], f[a]
+
+        def shifted(f, c, line, k):
+            f[target][at] = f[a][one]
+
+        kinds = [assign, assign, renew, staged, boundary, swap, shifted, *[rolled] * 2 * wraps]
+        return kinds[rng.integers(len(kinds))]
+
+    body, rounds = [statement() for _ in range(rng.integers(1, 5))], rng.integers(1, 5)
+    returned = rng.integers(1, 4)
+
+    def program(fields, *others):
+        fields = list(fields)
+        for _ in range(rounds):
+            for change in body:
+                change(fields, *others)
+        return fields[:returned]
+
+    return program
+
+
+def uneven(rng, spec):
+    """Move the cuts a little, keeping the parts thick."""
+    splits = []
+    for split in spec.splits:
+        cuts = [stop + int(rng.integers(-2, 3)) for _, stop in split.ranges[:-1]]
+        ranges = list(zip([0, *cuts], [*cuts, split.extent], strict=True))
+        splits.append(Split(split.axes, ranges))
+    return spec.replace(splits=splits)
+
+
+def test_random_chains_equal_the_eager_path(mesh, tiled, monkeypatch):
+    seeds = range(FIRST, FIRST + 10 * SCALE)
+    for seed in seeds:
+        rng = np.random.default_rng(seed)  # The same programs on every mesh, to compile them once.
+        ndim = int(rng.integers(1, 4))
+        shape = tuple(rng.integers(*[(90, 200), (40, 70), (24, 30)][ndim - 1], ndim).tolist())
+        program, spec = random_program(rng, shape), random_spec(rng, mesh, shape, float)
+        if rng.random() < 0.7:  # Otherwise parts may be thin, empty or out of order.
+            spec = ht.DTensorSpec(mesh, spec.placements, shape)
+            specs = [uneven(rng, spec) if rng.random() < 0.3 else spec for _ in range(4)]
+        else:
+            specs = [spec] * 4
+        values, line = rng.random((4, *shape)), rng.random(shape[-1])
+        monkeypatch.setattr(threads, "count", int(rng.choice([1, 1, 2, 6])))
+        sides = []
+        for function in (program, ht.jit(program)):
+            *fields, c = map(place, values, specs)
+            memory = [x.local for x in fields]
+            with ht.profile() as p:
+                results = function(tuple(fields), c, ht.asarray(line.tolist(), mesh=mesh), 0.3)
+            assert all(x.local is block for x, block in zip(fields, memory, strict=True))
+            sides.append([*results, *fields, c])
+        assert [x.spec for x in sides[0]] == [x.spec for x in sides[1]], seed
+        assert_matches(sides[1], [x.numpy() for x in sides[0]], exact=True, note=f"seed {seed}")
+        arguments = tuple(fields), c, ht.asarray(line.tolist(), mesh=mesh), 0.3
+        told = ht.explain(function, *arguments, show=False)
+        assert not told.exact or (told.messages, told.bytes_sent) == (p.messages, p.bytes_sent), (
+            seed
+        )
+    assert len(tiled) >= len(seeds) // 4
+
+
+def heat(steps):
+    def several(u, v, k):
+        for _ in range(steps):
+            step.__wrapped__(u, v, k)
+            u, v = v, u
+
+    return several
+
+
+def shrinking(u, v, k):
+    for _ in range(3):
+        u = u[2:, 1:] * k + u[:-2, :-1]
+    return u
+
+
+def components(u, v, k):
+    q = ht.stack([u, v])
+    for _ in range(2):
+        q[0, 1:, :] = q[1, 1:, :] * k + q[1, :-1, :]
+        q[1, :, :-1] = q[0, :, 1:] * k + q[0, :, :-1]
+    return q
+
+
+def column_major(u, v, k):
+    u, v = u.copy(order="F"), v.copy(order="F")
+    heat(3)(u, v, k)
+    return u, v
+
+
+def narrow_types(u, v, k):
+    count, w = (u * 100).astype("i2"), v.astype("f4")
+    for _ in range(2):
+        count[1:] += count[:-1] * 77
+        w[:, 1:] = ht.where(count[:, :-1] > 0, w[:, :-1] * k, -0.0)
+    return count, w
+
+
+def settling(u, v, k):
+    heat(4)(u, v, k)
+    return abs(u - v).max()
+
+
+@pytest.mark.parametrize("function", [shrinking, components, column_major, narrow_types, settling])
+def test_other_forms_are_tiled_too(mesh, tiled, function):
+    values, sides = np.random.default_rng(0).random((2, 60, 44)), []
+    for form in (function, ht.jit(function)):
+        u, v = map(ht.asarray, values)
+        sides.append([form(u, v, 0.2), u, v])
+    assert tiled
+    assert_matches(sides[1], map_leaves(lambda x: x.numpy(), sides[0]), exact=True)
+
+
+def test_gradients_go_through_a_chain(line, tiled):
+    values, gradients = np.random.default_rng(0).random((48, 9)), []
+    for form in (heat(2), ht.jit(heat(2))):
+        start = ht.asarray(values).requires_grad_()
+        u = start.copy()
+        form(u, start.copy(), 0.2)
+        (u * u).sum().backward()
+        gradients.append(start.grad)
+    assert tiled
+    assert_matches(gradients[1], gradients[0].numpy(), exact=True)
+
+
+@pytest.mark.parametrize(("rows", "exchanges", "depth"), [(2048, 1, 16), (256, 2, 8), (16, 16, 1)])
+def test_a_halo_is_as_deep_as_the_blocks_allow(line, rows, exchanges, depth):
+    spec = ht.DTensorSpec(simulated_mesh(64), None, (64 * rows, 1 << 15))
+    told = ht.explain(ht.jit(heat(16)), spec, spec, 0.2, show=False)
+    arrays, width = (2, 1 << 15) if depth > 1 else (1, (1 << 15) - 2)
+    assert told.exact and len(told.stages) == exchanges
+    assert (told.messages, told.bytes_sent) == (2 * arrays * exchanges, 2 * arrays * 16 * width * 8)
+    assert (f"{depth} sweeps, tiled together" in str(told)) == (depth > 1)
+
+
+def test_a_step_in_place_needs_no_whole_scratch_array(line):
+    if line.backend.tiler() is None:
+        pytest.skip("this device does not tile")
+    u = ht.ones((1024 * line.size, 512))
+    step(u, u, 0.2)
+    POOL.clear()
+    tracemalloc.start()
+    try:
+        step(u, u, 0.2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < u.local.nbytes // 8
