@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import textwrap
+import types
 import warnings
 from pathlib import Path
 
@@ -14,7 +15,9 @@ BLOCK = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 def run(page, folder):
     """Run a page as one script, in an empty folder, and return the number of its blocks."""
-    text, namespace = page.read_text(), {"__name__": "__main__"}
+    # A real module, in which remote calls can find the page's functions by name.
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    text, namespace = page.read_text(), vars(script)
     blocks = list(BLOCK.finditer(text))
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)

@@ -1,0 +1,97 @@
+"""DistributedOptimizer: an ordinary optimizer on each rank that owns some of the parameters."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hpctensor.core.tensor import DTensor
+from hpctensor.nn.module import Module
+from hpctensor.rpc.autograd import stores
+from hpctensor.rpc.calls import RRef, rpc_async, wait_all
+from hpctensor.rpc.session import local_mesh
+
+#: A step borrows its parameters' ``grad``, and several optimizers may share a parameter.
+_stepping = threading.Lock()
+
+
+class DistributedOptimizer:
+    """Steps parameters that lie on any ranks, with the gradients of one context.
+
+    Only this rank makes it and steps it. If owners fail, the first one's exception is raised, with
+    the others' as notes.
+
+    Parameters
+    ----------
+    cls : type
+        A class of ``ht.optim``, or any other that takes a list of parameters and has ``step()``.
+    parameter_refs : iterable of RRef
+        Each refers to a leaf tensor, a list of them, or a module.
+    **options
+        For ``cls``.
+
+    Attributes
+    ----------
+    optimizers : dict
+        For each owner, an RRef to its optimizer: ``optimizers[1].rpc_sync().state_dict()``.
+    """
+
+    def __init__(
+        self, cls: Callable[..., Any], parameter_refs: Iterable[RRef], /, **options: Any
+    ) -> None:
+        if not callable(cls):
+            raise TypeError(f"DistributedOptimizer takes an optimizer's class, not {cls!r}")
+        by_owner = defaultdict(list)
+        for ref in [parameter_refs] if isinstance(parameter_refs, RRef) else parameter_refs:
+            if not isinstance(ref, RRef):
+                raise TypeError(
+                    f"DistributedOptimizer takes RRefs, not a {type(ref).__name__}: for a "
+                    "parameter of this rank's, pass rpc.RRef(p)"
+                )
+            by_owner[ref.owner()].append(ref)
+        if not by_owner:
+            raise ValueError("DistributedOptimizer got an empty parameter list")
+        owners = sorted(by_owner)
+        built = wait_all(
+            [rpc_async(r, _build, (cls, by_owner[r], options), None, None) for r in owners]
+        )
+        self.optimizers: dict[int, RRef] = {ref.owner(): ref for ref, _ in built}
+        self._parameters: dict[int, RRef] = {ref.owner(): ref for _, ref in built}
+
+    def step(self, ctx: int) -> None:
+        """Step on all owners at once, and wait. A parameter with no gradient in ``ctx`` is skipped."""
+        wait_all([
+            rpc_async(rank, _step, (self.optimizers[rank], self._parameters[rank], store), None, None)
+            for rank, store in stores(ctx, self.optimizers).items()
+        ])  # fmt: skip
+
+
+def _build(cls: Callable[..., Any], refs: list[RRef], options: dict[str, Any]) -> tuple[RRef, RRef]:
+    parameters: list[Any] = []
+    for value in map(RRef.local_value, refs):
+        value = list(value.parameters()) if isinstance(value, Module) else value
+        parameters += value if isinstance(value, list | tuple) else [value]
+    for p in parameters:
+        if not isinstance(p, DTensor):
+            raise TypeError(f"DistributedOptimizer optimizes tensors, not a {type(p).__name__}")
+        if p.mesh is not local_mesh():
+            raise ValueError(
+                f"DistributedOptimizer: a parameter is on {p.mesh}, not on rpc.local_mesh()"
+            )
+    return RRef(cls(list(parameters), **options)), RRef(parameters)
+
+
+def _step(optimizer: RRef, parameters: RRef, store: RRef) -> None:
+    gradients, tensors = store.local_value().gradients(), parameters.local_value()
+    tensors = [p for p in tensors if p.requires_grad]
+    if not any(p in gradients for p in tensors):
+        return
+    with _stepping:
+        before = [p.grad for p in tensors]
+        try:
+            for p in tensors:
+                p.grad = gradients.get(p)
+            optimizer.local_value().step()
+        finally:
+            for p, gradient in zip(tensors, before, strict=True):
+                p.grad = gradient
