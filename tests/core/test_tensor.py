@@ -10,6 +10,7 @@ import hpctensor as ht
 from hpctensor.ops.elementwise import add
 from hpctensor.sharding import cost
 from hpctensor.sharding.cache import CACHE
+from tests.support.device import on_device
 from tests.support.oracle import assert_matches
 
 pytestmark = pytest.mark.mpi
@@ -19,11 +20,12 @@ ARRAY = np.arange(48.0).reshape(12, 4)
 
 
 def test_blocks_are_shared_without_a_copy(line):
-    host = np.zeros((line.rank + 3, 6))
+    host = on_device(np.zeros((line.rank + 3, 6)))
     x = ht.from_local(host[1:-1, 1:-1], line, [S0])
     x[...] = 1
     x.reshape(-1)[0] = 5  # Not a view of this block, so it is written through.
-    assert np.shares_memory(x.local, host) and host.sum() == x.local.size + 4 * (line.rank == 0)
+    assert line.backend.xp.may_share_memory(x.local, host)
+    assert host.sum() == x.local.size + 4 * (line.rank == 0)
     view = x[::-1]
     with ht.profile() as p:
         again = ht.from_local(view.local, spec=view.spec)
@@ -51,7 +53,8 @@ def test_shard_tensor_keeps_a_copy(mesh):
 )
 def test_one_bad_block_fails_on_every_rank(line, odd, error, text):
     with pytest.raises(error, match=text):
-        ht.from_local(odd if line.rank == 1 else np.zeros((2, 3)), line, [S0])
+        block = odd if line.rank == 1 else np.zeros((2, 3))
+        ht.from_local(block if isinstance(block, list) else on_device(block), line, [S0])
 
 
 def test_what_would_deadlock_or_mislead_raises(line):
