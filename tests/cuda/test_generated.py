@@ -43,9 +43,9 @@ def sources(monkeypatch):
 
 
 @pytest.fixture
-def small_gpu(monkeypatch):
-    """Divide small reductions as large ones are."""
-    monkeypatch.setattr(spread, "FULL", 2048)
+def small_gpu(monkeypatch, full):
+    """Divide small nests as large ones are."""
+    monkeypatch.setattr(spread, "FULL", full)
     monkeypatch.setattr(spread, "FEW", 2)
 
 
@@ -215,9 +215,10 @@ def check_mixed(shape, folds, order=None, flip=1):
     assert (found[0] != x).any() or x.size < 3
 
 
-def test_any_shape_layout_and_folds(small_gpu):
-    rng = np.random.default_rng(0)
-    for _ in range(300):
+@pytest.mark.parametrize("full", [32, 2048])
+def test_any_shape_layout_and_folds(small_gpu, full):
+    rng = np.random.default_rng(full)
+    for _ in range(200):
         ndim = rng.integers(1, 4)
         while math.prod(shape := rng.choice([1, 2, 3, 7, 31, 33, 130, 700, 5000], ndim)) > 30_000:
             pass
@@ -238,6 +239,7 @@ def test_the_launches_of_a_real_gpu(sources, shape, folds):
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address"])
+@pytest.mark.parametrize("full", [2048])
 def test_under_sanitizers(small_gpu, sanitizer):
     with emulator.sanitized(sanitizer):
         check_mixed((2, 1100), [[1], [0, 1]])
@@ -295,7 +297,7 @@ def test_large_nests_fill_the_gpu_and_use_whole_sectors(shape):
     loops = range(len(shape))
     strides = [4 * math.prod(shape[loop + 1 :]) for loop in loops]
     folds = [fold for n in loops for fold in itertools.combinations(loops, n + 1)]
-    for threads in (spread.pointwise(shape, 8), *(spread.folding(shape, f, 8) for f in folds)):
+    for threads in (spread.pointwise(shape, 8, 4), *(spread.folding(shape, f, 8) for f in folds)):
         assert threads.threads >= spread.FULL // 2
         step, *by = threads.walk(strides)
         index = np.unravel_index(np.arange(32), [digit.extent for digit in threads.digits])

@@ -90,7 +90,7 @@ def _pass(
     threads = (
         spread.folding(loops.shape, folded, unroll)
         if folded
-        else spread.pointwise(loops.shape, unroll)
+        else spread.pointwise(loops.shape, unroll, most_turns=4)
     )
     leaders = [walks.index(walk) for walk in range(max(walks) + 1)]
     steps = [threads.walk(loops.strides[k]) for k in leaders]

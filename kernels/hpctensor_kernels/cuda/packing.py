@@ -50,7 +50,7 @@ def _plan(
         for by in strides:
             by[-1] = width
     kept = [loop for loop, n in enumerate(extents) if n > 1] or [0]
-    threads = spread.pointwise([extents[loop] for loop in kept], _UNROLL)
+    threads = spread.pointwise([extents[loop] for loop in kept], _UNROLL, most_turns=1)
     digits = _DIGITS[len(kept) >= spread.DIGITS]
     table = threads.table([threads.walk([by[loop] for loop in kept]) for by in strides], digits)
     return UNIT[_name(width, digits)], threads.grid, spread.struct(table)

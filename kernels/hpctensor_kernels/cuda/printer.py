@@ -5,7 +5,7 @@ has its node's type: C++ would widen small integers, and assume that signed ones
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,42 +147,50 @@ def _combiner(item: Store) -> str:
 
 
 def _statements(kernel: Kernel, form: Form) -> Iterator[str]:
-    def element(access: int, at: str = "at[{0}] + u * s.steps[{0}]") -> str:
-        walk, kind = form.walks[access], type_name(kernel.accesses[access])
-        return f"*({kind}*)(a{walk} + table.offsets[{access}] + ({at.format(walk)}))"
+    def element(access: int, cursor: str) -> str:
+        kind = type_name(kernel.accesses[access])
+        return f"*({kind}*)({cursor}{form.walks[access]} + table.offsets[{access}])"
 
     def at_each_point(lines: list[str]) -> Iterator[str]:
         yield "#pragma unroll"
-        yield f"    for (int u = 0; u < {form.unroll}; u++) if (u * int(s.lanes) < reach) {{"
+        yield f"    for (int u = 0; u < {form.unroll}; u++) {{"
         yield from (f"        {line}" for line in lines)
         yield "    }"
 
+    def moves(accesses: Iterable[int], cursor: str) -> list[str]:
+        return [f"{cursor}{w} += s.steps[{w}];" for w in sorted({form.walks[k] for k in accesses})]
+
     totals = {item.access: item for item in kernel.stores if item.combine}
-    read, body = loads(kernel), Block()
+    read, body, walks = loads(kernel), Block(), range(max(form.walks) + 1)
     writes = [
         f"t{item.access} = c{item.access}(t{item.access}, {body.name(item.value)});"
         if item.combine
-        else f"{element(item.access)} = {body.name(item.value)};"
+        else f"{element(item.access, 'w')} = {body.name(item.value)};"
         for item in kernel.stores
     ]
+    writes += moves((item.access for item in kernel.stores if not item.combine), "w")
     yield "const auto& s = table.spread;"
-    yield f"long long at[{max(form.walks) + 1}], left = s.locate(at);"
+    yield f"long long at[{len(walks)}], left = s.locate(at);"
+    # A walk has a cursor that reads, and one that writes.
+    yield from (f"char *r{w} = a{w} + at[{w}], *w{w} = r{w};" for w in walks)
     for k, item in totals.items():
         yield f"const auto c{k} = {_combiner(item)};"
         yield f"{type_name(item.value.dtype)} t{k} = {_literal(_identity(item))};"
-    # Without a reduction there is only ever one turn.
-    turns = "s.turns" if totals else 1
-    yield f"for (long long turn = 0; turn < {turns} && left > 0; turn++, s.advance(at, left)) {{"
-    yield "    const int reach = s.reach(left);"
+    yield "#pragma unroll 1"
+    yield "for (long long turn = 0; turn < s.turns && left > 0; turn++) {"
+    yield "    const int lanes = s.lanes, reach = s.reach(left);"
     yield from (f"    {type_name(kernel.accesses[k])} l{k}[{form.unroll}];" for k in read)
-    yield from at_each_point([f"l{k}[u] = {element(k)};" for k in read])
-    yield from at_each_point(body.lines + writes)
+    # Past its end, a thread reads its last point again, so the loads need no branch between them.
+    step = f"if (u && u * lanes < reach) {{ {' '.join(moves(read, 'r'))} }}"
+    yield from at_each_point([step, *(f"l{k}[u] = {element(k, 'r')};" for k in read)])
+    yield from at_each_point(["if (u && u * lanes >= reach) break;", *body.lines, *writes])
+    yield f"    {' '.join(['left -= reach;', *moves(read, 'r')])}"
     yield "}"
     if totals:
         yield from (f"t{k} = team_total(t{k}, s.team, c{k});" for k in totals)
         yield "if (thread_number() >= s.threads || threadIdx.x & (s.team - 1)) return;"
         for k in totals:
-            yield f"auto& total{k} = {element(k, 'at[{0}]')};"
+            yield f"auto& total{k} = {element(k, 'w')};"
             yield f"total{k} = table.partial ? t{k} : c{k}(total{k}, t{k});"
 
 

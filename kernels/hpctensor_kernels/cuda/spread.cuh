@@ -46,10 +46,4 @@ struct Spread {
 
     // Point `u` of this turn exists if `u * lanes` is less than this.
     __device__ int reach(long long left) const { return left < UNROLL * lanes ? left : UNROLL * lanes; }
-
-    __device__ void advance(long long (&at)[WALKS], long long& left) const {
-        left -= UNROLL * lanes;
-#pragma unroll
-        for (int w = 0; w < WALKS; w++) at[w] += UNROLL * steps[w];
-    }
 };

@@ -83,13 +83,15 @@ def struct(words: Sequence[int]) -> "np.ndarray[Any, Any]":
     return packed.view([("words", np.uint64, (len(words),))])
 
 
-def pointwise(shape: Sequence[int], unroll: int) -> Spread:
+def pointwise(shape: Sequence[int], unroll: int, most_turns: int) -> Spread:
     """Spread a nest that reduces nothing. Its loops are in memory order."""
     # Down the rows, a stencil finds most of its neighbours in the cache.
     tall = len(shape) > 1 and shape[-2] >= _WARP
     march = len(shape) - 2 if tall else max(range(len(shape)), key=shape.__getitem__)
     lanes = min(_ceil(BLOCK, math.prod(shape[march + 1 :])), _ceil(shape[march], unroll))
-    return _spread(shape, march, lanes, 1, unroll, 1)
+    # With threads enough to fill the GPU several times, each does more for the price of decoding.
+    spare = min(math.prod(shape) // (4 * FULL), shape[march] // lanes) // unroll
+    return _spread(shape, march, lanes, max(1, min(spare, most_turns)), unroll, 1)
 
 
 def folding(shape: Sequence[int], folded: Sequence[int], unroll: int) -> Spread:
