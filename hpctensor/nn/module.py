@@ -271,17 +271,23 @@ class Module:
         """Cast the floating-point state, or move all of it to another mesh, in place.
 
         The one positional argument may be either. A move is collective over both meshes. It keeps
-        the placements if the meshes have equally many axes, and replicates otherwise.
+        the placements if the meshes have equally many axes, and replicates otherwise. The device
+        may also be "cpu" or "cuda": then each tensor keeps its layout, and no data is sent.
         """
-        if not isinstance(device, ProcessMesh | None):
+        named = isinstance(device, str) and device.partition(":")[0] in ("cpu", "cuda")
+        if not named and not isinstance(device, ProcessMesh | None):
             if dtype is not None:
-                raise TypeError(f"to: the device must be a ProcessMesh, not {device!r}")
+                raise TypeError(
+                    f"to: the device must be a ProcessMesh, 'cpu' or 'cuda', not {device!r}"
+                )
             device, dtype = None, device
         if dtype is not None and np.dtype(dtype).kind != "f":
             raise TypeError(f"to: the dtype must be floating-point, not {np.dtype(dtype)}")
 
         def wanted(x: DTensor) -> DTensorSpec:
             spec = x.spec.replace(dtype=dtype if x.dtype.kind == "f" else None, partial=())
+            if named:
+                return DTensorSpec.of(x.mesh.on(device), spec.splits, spec.dtype)
             if device in (None, x.mesh):
                 return spec
             if device.ndim == x.mesh.ndim:

@@ -15,19 +15,21 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.creation import asarray
 from hpctensor.ops.elementwise import clip
-from hpctensor_kernels import Array
+from hpctensor_kernels import Array, Backend
+from hpctensor_kernels.formula import Formula
 
-#: Blocks are widened in pieces that stay in the cache.
-_PIECE = 1 << 15
+_SQUARES = Formula(lambda x: x.cast(np.float64) * x.cast(np.float64), "add")
+#: For other powers, blocks are widened in pieces.
+_PIECE = 1 << 20
 
 
-def _power_sum(block: Array, power: float) -> Any:
+def _power_sum(backend: Backend, block: Array, power: float) -> Array:
     """Return the sum of ``|x| ** power`` in double precision, where narrower squares can't overflow."""
-    flat, total = block.ravel("K"), 0.0
-    for start in range(0, flat.size, _PIECE):
-        piece = flat[start : start + _PIECE].astype(np.result_type(flat, np.float64), copy=False)
-        total += np.vdot(piece, piece).real if power == 2 else (abs(piece) ** power).sum()
-    return total
+    if power == 2 and block.dtype.char in "efd":
+        return _SQUARES(backend, block, dims=tuple(range(block.ndim))).reshape(())
+    flat, wide = block.ravel("K"), np.result_type(block.dtype, np.float64)
+    pieces = (flat[start : start + _PIECE].astype(wide) for start in range(0, flat.size, _PIECE))
+    return sum((abs(piece) ** power).sum() for piece in pieces)
 
 
 @operator("clip_grad_norm_")
@@ -45,12 +47,14 @@ def _JOINT_NORM(*specs: DTensorSpec, power: float) -> Plan:
     dtype = np.finfo(np.result_type(np.float32, *(spec.dtype for spec in specs))).dtype
 
     def kernel(*blocks: Array) -> Array:
-        total = 0.0
+        xp = mesh.backend.xp
+        total, join = xp.zeros(()), getattr(xp, combine.__name__)
         for block, counts in zip(blocks, counted, strict=True):
             if counts and block.size:
-                total = combine(total, abs(block).max() if largest else _power_sum(block, power))
-        whole = reduce(np.asarray(total, np.float64))
-        return np.asarray(whole if largest else whole ** (1 / power), dtype)
+                part = abs(block).max() if largest else _power_sum(mesh.backend, block, power)
+                total = join(total, part)
+        whole = reduce(xp.asarray(total, np.float64))
+        return xp.asarray(whole if largest else whole ** (1 / power), dtype)
 
     return Plan(kernel, DTensorSpec.replicated(mesh, (), dtype))
 

@@ -79,6 +79,22 @@ def test_placing_keeps_identity_values_and_gradient(mesh):
     assert_array_equal(layer.to(mesh).weight.numpy(), before - 2)
 
 
+def test_a_named_device_keeps_every_layout(mesh):
+    layer = nn.BatchNorm1d(5)
+    layer.weight.place_([Shard(0)] * mesh.ndim)
+    layer(np.arange(10, dtype="f4").reshape(2, 5)).backward()
+    before, splits = values(layer), layer.weight.spec.splits
+    for device in "cpu", mesh.device:
+        with ht.profile() as p:
+            layer.to(device, float)
+        assert not p.messages and layer.weight.spec.splits == splits
+        tensors = *layer.state_dict().values(), layer.weight.grad
+        assert {x.mesh for x in tensors} == {mesh.on(device)} and layer.bias.dtype == float
+        np.testing.assert_equal(values(layer), before)
+    with pytest.raises(ValueError, match="cuda:1"):
+        layer.to("cuda:1")
+
+
 def test_loading_is_all_or_nothing(mesh):
     source, target = model(nn), model(nn)
     target.head.weight.place_([Shard(1)] * mesh.ndim)

@@ -93,13 +93,13 @@ def LOOK_UP(table: DTensorSpec, index: DTensorSpec) -> Plan:
     """
     rows, columns = table.splits
     result = table.replace(splits=(*index.splits, columns), partial=rows.axes)
-    askers = Team(table.mesh, sorted(index.tiling.axes))
+    askers, xp = Team(table.mesh, sorted(index.tiling.axes)), table.mesh.backend.xp
 
     def kernel(block: Array, ids: Array) -> Array:
         with askers.agreement():
-            if ids.size and not 0 <= ids.min() <= ids.max() < rows.extent:
+            if ids.size and not 0 <= int(ids.min()) <= int(ids.max()) < rows.extent:
                 raise IndexError
-        found, (held, offsets) = np.zeros(result.local_shape, table.dtype), _held_rows(ids, table)
+        found, (held, offsets) = xp.zeros(result.local_shape, table.dtype), _held_rows(ids, table)
         found[held] = block[offsets]
         return found
 
@@ -109,10 +109,11 @@ def LOOK_UP(table: DTensorSpec, index: DTensorSpec) -> Plan:
 @operator("embedding")
 def ADD_ROWS(g: DTensorSpec, index: DTensorSpec, *, table: DTensorSpec) -> Plan:
     """The adjoint of LOOK_UP: each rank adds up the gradients of its own rows."""
+    xp = g.mesh.backend.xp
 
     def kernel(block: Array, ids: Array) -> Array:
-        total, (held, offsets) = np.zeros(table.local_shape, g.dtype), _held_rows(ids, table)
-        np.add.at(total, offsets, block[held])
+        total, (held, offsets) = xp.zeros(table.local_shape, g.dtype), _held_rows(ids, table)
+        xp.add.at(total, offsets, block[held])
         return total
 
     result = table.replace(dtype=g.dtype, partial=index.tiling.axes)
