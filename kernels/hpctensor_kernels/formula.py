@@ -1,10 +1,10 @@
 """Formulas: scalar expressions that run as one generated kernel over blocks that broadcast."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import methodcaller
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -35,11 +35,9 @@ class Formula:
 
         The first operand is a block, whose dtype the scalars take. Half precision is read as single.
         """
-        values = [
-            x.astype(np.float32) if is_block(x) and x.dtype.char == "e" else x for x in operands
-        ]
-        kinds = [(x.shape, x.strides, x.dtype) if is_block(x) else None for x in values]
-        results = _prepare(self, cast(Hashable, backend), dims, *kinds)(values)
+        kinds = [(x.shape, x.strides, x.dtype) if is_block(x) else None for x in operands]
+        key: Any = backend
+        results = _prepare(self, key, dims, *kinds)(operands)
         return results[0] if len(results) == 1 else results
 
 
@@ -47,6 +45,15 @@ class Formula:
 def _prepare(
     formula: Formula, backend: Backend, dims: _Shape, *kinds: _Kind
 ) -> Callable[[Sequence[Any]], list[Array]]:
+    half = [kind is not None and kind[2].char == "e" for kind in kinds]
+    if any(half):
+
+        def widened(operands: Sequence[Any]) -> list[Array]:
+            wide = (x.astype(np.float32) if e else x for x, e in zip(operands, half, strict=True))
+            made = formula(backend, *wide, dims=dims)
+            return made if isinstance(made, list) else [made]
+
+        return widened
     blocks = [kind for kind in kinds if kind is not None]
     dtypes = [dtype for *_, dtype in blocks]
     loads = (Expr("load", dtype, value=k) for k, dtype in enumerate(dtypes))
@@ -59,11 +66,12 @@ def _prepare(
     kept = tuple(1 if dim in dims else n for dim, n in enumerate(shape))
     made = [(kept if f else shape, v.dtype, f) for v, f in zip(values, formula.folds, strict=True)]
 
+    identities = [(k, _IDENTITIES[fold]) for k, fold in enumerate(formula.folds) if fold]
+
     def allocate() -> list[Array]:
         results = [backend.empty(extents, dtype) for extents, dtype, _ in made]
-        for result, fold in zip(results, formula.folds, strict=True):
-            if fold:
-                result.fill(_IDENTITIES[fold])
+        for k, identity in identities:
+            results[k].fill(identity)
         return results
 
     if 0 in shape:
@@ -81,7 +89,7 @@ def _prepare(
 
     def run(operands: Sequence[Any]) -> list[Array]:
         results = allocate()
-        given = zip([*(operands[k] for k in where), *results], views, strict=True)
+        given = zip([operands[k] for k in where] + results, views, strict=True)
         launch(*[view(x) for x, view in given], *[scalar(operands[k]) for k in others])
         return results
 

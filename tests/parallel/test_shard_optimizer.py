@@ -8,6 +8,7 @@ import pytest
 
 import hpctensor as ht
 from hpctensor import nn, optim
+from tests.support.device import on_host
 from hpctensor.sharding import cost
 from hpctensor_kernels.cpu.pool import POOL
 
@@ -98,7 +99,7 @@ def test_stages_give_the_unsharded_result(mesh, make):
     for stage in (1, 2, 3):
         model, optimizer = train(mesh, make, stage)
         for p, other in zip(model.parameters(), expected.parameters(), strict=True):
-            np.testing.assert_allclose(p.local, other.numpy()[p.local_slices], rtol=1e-10)
+            np.testing.assert_allclose(on_host(p.local), other.numpy()[p.local_slices], rtol=1e-10)
             if p.grad is not None:
                 np.testing.assert_allclose(p.grad.numpy(), other.grad.numpy(), rtol=1e-9)
             if p.ndim and p.grad is not None:
@@ -147,7 +148,7 @@ def test_stage_3_gathers_without_a_warning_and_copies_without_a_gather(line, mon
     ht.shard_optimizer(optim.SGD([p]), 3)
     x = ht.ones((400, 47))
     assert (x * p).spec is x.spec
-    np.testing.assert_array_equal((x * p[::-1]).local[0], np.arange(47)[::-1])
+    np.testing.assert_array_equal(on_host((x * p[::-1]).local)[0], np.arange(47)[::-1])
     with ht.profile() as profile:
         assert p.copy().spec is ht.zeros_like(p).spec is p.spec
     assert not profile.messages

@@ -10,6 +10,7 @@ from hpctensor.comm.collectives import Team
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensors
+from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise import where
@@ -21,8 +22,8 @@ from hpctensor_kernels import Array
 
 
 @operator("linear")
-def LINEAR(x: DTensorSpec, weight: DTensorSpec) -> Plan:
-    """Do ``...k,nk->...n`` as one matrix product."""
+def LINEAR(x: DTensorSpec, weight: DTensorSpec, bias: DTensorSpec | None) -> Plan:
+    """Do ``...k,nk->...n`` as one matrix product, and add a bias of the result's dtype in place."""
     if not x.ndim or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
         raise ValueError(
             f"an input of shape {x.shape} doesn't fit a weight of shape {weight.shape}, which is "
@@ -32,17 +33,44 @@ def LINEAR(x: DTensorSpec, weight: DTensorSpec) -> Plan:
         raise TypeError("complex values are not supported: use ht.matmul")
     rows = tuple(range(x.ndim - 1))
 
-    def as_matrices(a: Array, b: Array) -> tuple[Array, Array]:
-        return a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b.T
+    rule = Rule(((*rows, "k"), ("n", "k")), (*rows, "n"))
+    plan = product_plan(rule, [x, weight], lambda a, b: (_as_rows(a), b.T))
+    product, result = plan.kernel, plan.result
+    assert isinstance(result, DTensorSpec)
+    # Of the addends of a Partial result, one gets the bias.
+    adds = bias is not None and x.mesh.rank is not None and not x.mesh.part(result.partial)
 
-    return product_plan(Rule(((*rows, "k"), ("n", "k")), (*rows, "n")), [x, weight], as_matrices)
+    def kernel(a: Array, b: Array, shift: Array) -> Array:
+        total = product(a, b)
+        if adds:
+            total += shift
+        return total
+
+    aligned = [] if bias is None else [bias.replace(splits=result.splits[-1:], partial=())]
+    return Plan(kernel, result, [*(plan.operands or (x, weight)), *aligned], trusted=True)
+
+
+def _as_rows(block: Array) -> Array:
+    return block.reshape(math.prod(block.shape[:-1]), block.shape[-1])
+
+
+@operator("linear backward")
+def _TO_WEIGHT(g: DTensorSpec, x: DTensorSpec) -> Plan:
+    rows = tuple(range(x.ndim - 1))
+    rule = Rule(((*rows, "n"), (*rows, "k")), ("n", "k"))
+    plan = product_plan(rule, [g, x], lambda a, b: (_as_rows(a).T, _as_rows(b)))
+    plan.trusted = True
+    return plan
 
 
 LINEAR.differentiate(
     x=lambda g, weight: apply(CONTRACT, g, weight, batch=0, summed=1),
-    weight=lambda g, x: apply(
-        CONTRACT, g.transpose(-1, *range(g.ndim - 1)), x, batch=0, summed=x.ndim - 1
-    ),
+    weight=lambda g, x: apply(_TO_WEIGHT, g, x),
+    bias=lambda g: g,
+)
+_TO_WEIGHT.differentiate(
+    g=lambda back, x: apply(LINEAR, x, back, None),
+    x=lambda back, g: apply(CONTRACT, g, back, batch=0, summed=1),
 )
 
 
@@ -52,12 +80,15 @@ def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:
     That result is Partial, bias included, so its sum can still be taken as a reduce-scatter.
     """
     x, weight = as_tensors(input, weight)
-    if bias is not None and np.shape(bias) not in (weight.shape[:1], (1,), ()):
+    # Under jit, a sum of its own can fuse with the activation that follows.
+    inside = isinstance(bias, DTensor) and bias.shape == weight.shape[:1] and STATE.tracer is None
+    if not inside and bias is not None and np.shape(bias) not in (weight.shape[:1], (1,), ()):
         raise ValueError(
             f"linear: a bias of shape {np.shape(bias)} doesn't fit a weight of shape {weight.shape}"
         )
-    product: DTensor = apply(LINEAR, x, weight)
-    if bias is None:
+    inside = inside and bias.dtype == x.dtype == weight.dtype
+    product: DTensor = apply(LINEAR, x, weight, bias if inside else None)
+    if bias is None or inside:
         return product
     pending = product.spec.partial
     if (

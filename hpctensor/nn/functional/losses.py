@@ -8,6 +8,7 @@ from hpctensor.comm.collectives import Team
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
+from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.functional.exponentials import log_softmax
@@ -15,12 +16,37 @@ from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, pointwise, widened
 from hpctensor.ops.elementwise import where
 from hpctensor.ops.takes import take
+from hpctensor.sharding.planner import choose
+from hpctensor.sharding.rule import broadcast_rule
 from hpctensor_kernels import Array, statistics
+from hpctensor_kernels.formula import Formula
 
 _SQUARED_ERROR = pointwise("mse_loss", lambda x, y: (x - y) * (x - y))
-_ERROR_BACK = pointwise("mse_loss backward", lambda x, y, g: (x - y) * g * 2)
+_ERROR_BACK = pointwise("mse_loss backward", lambda x, y, g, factor: (x - y) * (g * factor))
 _SQUARED_ERROR.differentiate(
-    a=lambda g, a, b: apply(_ERROR_BACK, a, b, g), b=lambda g, a, b: apply(_ERROR_BACK, b, a, g)
+    a=lambda g, a, b: apply(_ERROR_BACK, a, b, g, 2.0),
+    b=lambda g, a, b: apply(_ERROR_BACK, b, a, g, 2.0),
+)
+_SQUARES = Formula(lambda x, y: ((x - y) * (x - y)).cast(np.float64), "add")
+
+
+@operator("mse_loss")
+def _TOTAL_ERROR(x: DTensorSpec, y: DTensorSpec, factor: type) -> Plan:
+    """Return a multiple of the sum of the squared errors, without storing them."""
+    operands, both = choose(broadcast_rule([x.shape, y.shape]), [x, y], x.dtype)
+    backend, dims = x.mesh.backend, tuple(range(x.ndim))
+    pool = Team(x.mesh, sorted(both.tiling.axes)).all_reducer((1,), np.dtype(float), np.add)
+
+    def kernel(a: Array, b: Array, scale: float) -> Array:
+        total = pool(_SQUARES(backend, a, b, dims=dims).reshape(1))
+        return (total * scale).astype(x.dtype).reshape(())
+
+    return Plan(kernel, DTensorSpec.replicated(x.mesh, (), x.dtype), operands, trusted=True)
+
+
+_TOTAL_ERROR.differentiate(
+    x=lambda g, x, y, factor: apply(_ERROR_BACK, x, y, g, 2 * factor),
+    y=lambda g, x, y, factor: apply(_ERROR_BACK, y, x, g, 2 * factor),
 )
 
 
@@ -38,8 +64,15 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
             f"mse_loss: the input has shape {x.shape}, but the target {y.shape}: if they are meant "
             "to broadcast, use ht.broadcast_to"
         )
-    errors: Any = apply(_SQUARED_ERROR, x, y if y.dtype.kind in "fc" else y.astype(x.dtype))
-    result: DTensor = errors if reduction == "none" else getattr(errors, reduction)()
+    y = y if y.dtype.kind in "fc" else y.astype(x.dtype)
+    result: DTensor
+    # Under jit, the separate steps fuse with their neighbours.
+    plain = x.dtype == y.dtype and x.dtype.char in "fd" and STATE.tracer is None
+    if reduction != "none" and plain and (count := x.size):
+        result = apply(_TOTAL_ERROR, x, y, 1 / count if reduction == "mean" else 1.0)
+    else:
+        errors = apply(_SQUARED_ERROR, x, y)
+        result = errors if reduction == "none" else getattr(errors, reduction)()
     return result
 
 
