@@ -13,10 +13,10 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.nn.hooks import Hook, RemovableHandle, register
 from hpctensor.nn.parameter import Parameter, converted
 
 T = TypeVar("T")
-Hook = Callable[..., Any]
 
 
 class IncompatibleKeys(NamedTuple):
@@ -24,24 +24,6 @@ class IncompatibleKeys(NamedTuple):
 
     missing_keys: list[str]
     unexpected_keys: list[str]
-
-
-class RemovableHandle:
-    """A registered hook. ``remove()``, or the end of a ``with`` block, takes it away."""
-
-    def __init__(self, hooks: list["RemovableHandle"], hook: Hook, with_kwargs: bool) -> None:
-        self._hooks, self.hook, self.with_kwargs = hooks, hook, with_kwargs
-
-    def remove(self) -> None:
-        """Stop calling the hook."""
-        if self in self._hooks:
-            self._hooks.remove(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
 
 
 class Module:
@@ -103,13 +85,13 @@ class Module:
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call ``hook(module, args)`` before ``forward``. It may return other arguments."""
-        return _register(self._pre_hooks, hook, prepend, with_kwargs)
+        return register(self._pre_hooks, hook, prepend, with_kwargs)
 
     def register_forward_hook(
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call ``hook(module, args, result)`` after ``forward``. It may return another result."""
-        return _register(self._hooks, hook, prepend, with_kwargs)
+        return register(self._hooks, hook, prepend, with_kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
@@ -392,13 +374,6 @@ class Module:
             return f"{name}({extra})"
         body = textwrap.indent("\n".join(filter(None, [extra, *children])), "  ")
         return f"{name}(\n{body}\n)"
-
-
-def _register(
-    hooks: list[RemovableHandle], hook: Hook, first: bool, kwargs: bool
-) -> RemovableHandle:
-    hooks.insert(0 if first else len(hooks), handle := RemovableHandle(hooks, hook, kwargs))
-    return handle
 
 
 def _dotted(prefix: str, name: str) -> str:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hpctensor as ht
+from hpctensor.nn.functional import pointwise
 from tests.support.pytorch import assert_close, assert_matches
 
 pytestmark = pytest.mark.mpi
@@ -64,6 +65,7 @@ CASES = {
     "BatchNorm2d": (lambda nn: nn.BatchNorm2d(4), IMAGES + 3),
     "BatchNorm2d in eval": (lambda nn: nn.BatchNorm2d(4).eval(), IMAGES),
     "MSELoss": (lambda nn: nn.MSELoss(), X, normal(3, 2, 5)),
+    "MSELoss summed": (lambda nn: nn.MSELoss(reduction="sum"), X, X[::-1].copy()),
     "MSELoss unreduced": (lambda nn: nn.MSELoss(reduction="none"), X, normal(3, 2, 5)),
     "CrossEntropyLoss": (lambda nn: nn.CrossEntropyLoss(), normal(6, 5) * 20, IGNORING),
     "CrossEntropyLoss with all options": (lambda nn: nn.CrossEntropyLoss(weights(nn), ignore_index=2, label_smoothing=0.2), normal(3, 5, 4), classes(5, 3, 4)),
@@ -136,3 +138,20 @@ def test_extreme_values(mesh):
     line = np.linspace(-36, 8, 999)
     exact = line * torch.special.erfc(-torch.tensor(line) / 2**0.5).numpy() / 2
     np.testing.assert_allclose(ht.nn.functional.gelu(line).numpy(), exact, 1e-12)
+
+
+@pytest.mark.one_rank
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "gelu", "silu", "tanh", "dropout"])
+def test_large_activations_give_the_bits_of_small_ones(mesh, monkeypatch, name):
+    values = np.append(np.linspace(-30, 30, 99), [np.inf, -np.inf, np.nan]).astype("f4")
+
+    def run(shape):
+        ht.random.seed(0)
+        x = ht.shard_tensor(values.reshape(shape), requires_grad=True)
+        y = getattr(ht.nn.functional, name)(x)
+        y.backward()
+        return y.numpy().ravel(), x.grad.numpy().ravel()
+
+    expected = run((2, 51))
+    monkeypatch.setattr(pointwise, "_ROW_POINTS", 1)
+    np.testing.assert_array_equal(run((34, 3)), expected)

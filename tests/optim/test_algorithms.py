@@ -134,8 +134,8 @@ def test_shared_memory_half_precision_and_parameters_that_move(mesh):
 
     p = ht.nn.Parameter(values.astype("f2"), mesh=mesh)
     optimizer = optim.Adam([p], 0.25)
-    for placement in ht.Shard(0), ht.Shard(1):
-        p.place_([placement] * mesh.ndim).grad = values.astype("f2")
+    for placement, home in (ht.Shard(0), mesh), (ht.Shard(1), mesh.on("cpu")):
+        p.place_([placement] * mesh.ndim, home).grad = values.astype("f2")
         optimizer.step()
         assert optimizer.state[p]["exp_avg"].spec is p.spec
     np.testing.assert_allclose(p.numpy(), values - 0.5 * (values > 0), atol=0.01)

@@ -8,9 +8,9 @@ import pytest
 
 import hpctensor as ht
 from hpctensor import nn, optim
-from tests.support.device import on_host
 from hpctensor.sharding import cost
 from hpctensor_kernels.cpu.pool import POOL
+from tests.support.device import on_host
 
 pytestmark = pytest.mark.mpi
 

@@ -68,10 +68,6 @@ LINEAR.differentiate(
     weight=lambda g, x: apply(_TO_WEIGHT, g, x),
     bias=lambda g: g,
 )
-_TO_WEIGHT.differentiate(
-    g=lambda back, x: apply(LINEAR, x, back, None),
-    x=lambda back, g: apply(CONTRACT, g, back, batch=0, summed=1),
-)
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:

@@ -65,15 +65,14 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
             "to broadcast, use ht.broadcast_to"
         )
     y = y if y.dtype.kind in "fc" else y.astype(x.dtype)
-    result: DTensor
     # Under jit, the separate steps fuse with their neighbours.
     plain = x.dtype == y.dtype and x.dtype.char in "fd" and STATE.tracer is None
     if reduction != "none" and plain and (count := x.size):
-        result = apply(_TOTAL_ERROR, x, y, 1 / count if reduction == "mean" else 1.0)
+        made = apply(_TOTAL_ERROR, x, y, 1 / count if reduction == "mean" else 1.0)
     else:
         errors = apply(_SQUARED_ERROR, x, y)
-        result = errors if reduction == "none" else getattr(errors, reduction)()
-    return result
+        made = errors if reduction == "none" else getattr(errors, reduction)()
+    return as_tensor(made)
 
 
 def _wanted(x: DTensorSpec, target: Array, ignore_index: int) -> Array:
