@@ -10,7 +10,7 @@ from hpctensor.comm.sections import sections
 from hpctensor.core.autograd import no_grad
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
-from hpctensor.nn import Module, Sequential
+from hpctensor.nn import Module, Parameter, Sequential
 from hpctensor.pipeline import norms
 from hpctensor.pipeline.balance import balance_by_size
 from hpctensor.pipeline.executor import Executor
@@ -128,6 +128,15 @@ class Pipe(Module):
         """Each stage's mesh. It has all the axes of the whole, and the pipeline's has extent 1."""
         return [stage.mesh for stage in self._stages]
 
+    def __len__(self) -> int:
+        return sum(self._balance)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (layer for stage in self._stages for layer in stage.layers)
+
+    def __getitem__(self, index: int) -> Any:
+        return list(self)[index]
+
     def extra_repr(self) -> str:
         """See :meth:`Module.extra_repr`."""
         return f"balance={self._balance}, chunks={self._chunks}, schedule={self._schedule!r}"
@@ -174,13 +183,7 @@ class Pipe(Module):
         if STATE.tracer is not None:
             raise STATE.tracer.refuse("running a Pipe (jit its layers instead)")
         self._mesh.require_member("running a Pipe")
-        rows, parameters = self._micro_batches((x, y)), list(self.named_parameters())
-        for name, parameter in parameters:
-            if parameter.mesh not in self._meshes:
-                raise ValueError(
-                    f"Pipe: the parameter {name!r} has been moved off its stage, to {parameter.mesh}: "
-                    "shard the layers first, and then make the Pipe"
-                )
+        rows, parameters = self._micro_batches((x, y)), self._parameters()
         actions, own = self._actions_for(len(rows)), self._meshes[self._position]
         layers = {mesh: list[Module]() for mesh in self._meshes}
         for stage in self._stages:
@@ -205,7 +208,7 @@ class Pipe(Module):
             deferrals = norms.defer(layers[own]) if self._deferred else []
             try:
                 made = executor.run(actions)
-                trained = {at for at, (_, p) in enumerate(parameters) if p.grad is not None}
+                trained = {at for at, p in enumerate(parameters) if p.grad is not None}
                 reports = Team(self._mesh, [self._axis]).share(
                     _Report(
                         _sendable(executor.error), made and made._replace(blocks=()),
@@ -223,7 +226,7 @@ class Pipe(Module):
 
         # Another stage's gradient is an empty block here, so optimizers keep one state on all ranks.
         for at in sorted(set().union(*(report.trained for report in reports)) - trained):
-            parameters[at][1].grad = blank(parameters[at][1].spec)
+            parameters[at].grad = blank(parameters[at].spec)
         loans.repay(set().union(*(report.owed for report in reports)))
         sent = reports[-1].result
         assert sent is not None
@@ -232,6 +235,19 @@ class Pipe(Module):
     @property
     def _position(self) -> int:
         return self._mesh.part([self._axis])
+
+    def _parameters(self) -> list[Parameter]:
+        """Return the parameters, unless the model has been changed under its stages."""
+        if [id(layer) for _, layer in self._own(Module)] != [id(layer) for layer in self]:
+            raise ValueError("a Pipe's layers can't be replaced: make a new Pipe")
+        named = dict(self.named_parameters())
+        for name, parameter in named.items():
+            if parameter.mesh not in self._meshes:
+                raise ValueError(
+                    f"Pipe: the parameter {name!r} has been moved off its stage, to "
+                    f"{parameter.mesh}: shard the layers first, and then make the Pipe"
+                )
+        return list(named.values())
 
     def _micro_batches(self, batch: Any) -> list[range]:
         """Return each micro-batch's rows, once the ranks have agreed on the batch's."""

@@ -43,15 +43,15 @@ class Homes:
     """Moves layers to their stages. What several share stays with the first that has it."""
 
     def __init__(self) -> None:
+        self._homes: dict[int, tuple[Parameter, ProcessMesh]] = {}
         self._moved: dict[int, tuple[DTensor, DTensor]] = {}
 
     def move(self, layer: Module, mesh: ProcessMesh) -> None:
         """Move a layer's parameters and buffers, in place. Collective over both meshes."""
         for parameter in layer.parameters():
-            if id(parameter) not in self._moved:
-                self._moved[id(parameter)] = parameter, parameter
-                if parameter.mesh is not mesh:
-                    parameter.place_(spec_on(mesh, parameter.spec))
+            _, home = self._homes.setdefault(id(parameter), (parameter, mesh))
+            if parameter.mesh is not home:
+                parameter.place_(spec_on(home, parameter.spec))
         for module in layer.modules():
             for name, old in module._own_buffers():
                 if id(old) not in self._moved:
