@@ -130,6 +130,35 @@ class Transfer:
             for term in rest:
                 total = combine(total, pieces[term], out=place)
 
+    def into(self, target: Array) -> tuple[Callable[[Array], Any], Callable[[Any], Any]]:
+        """Return ``start(source)`` and ``wait(started)`` for a target that is filled many times.
+
+        Sources are on the target's device. For small halos this takes half as long as ``start``.
+        """
+        pieces = [(target[index], peer) for peer, index, _ in self._receives]
+        if (
+            type(target) is not _ndarray
+            or self._combine
+            or self.kept
+            or self.event(target.itemsize).bytes_sent > MESSAGE_BYTES
+            or not all(p.flags.c_contiguous and p.nbytes <= MESSAGE_BYTES for p, _ in pieces)
+        ):
+            return lambda source: self.start(source, target), self.wait
+        send, receive, byte, sends = self._send, self._receive, self._byte, self._sends
+        landings = [((piece, byte), peer) for piece, peer in pieces]
+
+        def start(source: Array) -> list[Any]:
+            requests = []
+            for message, peer in landings:
+                requests.append(receive(message, peer, 0))
+            for peer, index in sends:
+                requests.append(send((HOST.outgoing(source[index]), byte), peer, 0))
+            if LISTENERS and self._kind is not None:
+                report(*self.event(source.itemsize))
+            return requests
+
+        return start, self._wait_all
+
     def _in_parts(self, post: Callable[..., Any], piece: Array, peer: int, tag: int) -> list[Any]:
         raw, step = piece.reshape(-1).view(np.uint8), MESSAGE_BYTES
         return [

@@ -101,7 +101,7 @@ class FusedRun:
             (Transfer(self._mesh, route, "halo"), arrays[slot], (size,), tensors[slot].spec.dtype)
             for slot, route, size in halos.exchanges
         ]
-        self._spare_ghosts: list[list[Array]] = []
+        self._spare_ghosts: list[tuple[list[Array], list[Any]]] = []
         self._keeps_ghosts = all(
             n * dtype.itemsize < POOLED_BYTES for *_, (n,), dtype in self._exchanges
         )
@@ -146,30 +146,27 @@ class FusedRun:
         for output in self._outputs:
             arrays.append(output.make())
         try:
-            ghosts = self._spare_ghosts.pop()
+            ghosts, exchanges = prepared = self._spare_ghosts.pop()
         except IndexError:
-            ghosts = [
-                self._mesh.backend.empty(shape, dtype) for *_, shape, dtype in self._exchanges
-            ]
-        pending: list[Any] = []
-        for transfer, source, _, _ in self._exchanges:
-            pending.append((transfer, transfer.start(arrays[source], ghosts[len(pending)])))
-
-        # Outputs and ghosts are always laid out alike.
-        arrays += ghosts
+            ghosts, exchanges = prepared = self._new_ghosts()
+        arrays += ghosts  # These and the outputs are always laid out alike.
         interior, rim = self._bound.get(tuple(layout)) or self._bind(tuple(layout), arrays)
         args = arrays + self._scalars
         for i, slot in self._traced:
             args[i] = slots[slot]
+
+        pending = []
+        for source, start, wait in exchanges:
+            pending.append((wait, start(arrays[source])))
         if interior is not None:
             interior(*args)
-        for transfer, started in pending:
-            transfer.wait(started)
+        for wait, started in pending:
+            wait(started)
         if rim is not None:
             rim(*args)
 
         if self._keeps_ghosts:
-            self._spare_ghosts.append(ghosts)
+            self._spare_ghosts.append(prepared)
         for slot in self._written:
             slots[slot]._shared().written()
         if self._outputs:
@@ -189,6 +186,12 @@ class FusedRun:
     def halos(self) -> list[Event]:
         """This rank's part in each exchange."""
         return [carry.event(dtype.itemsize) for carry, _, _, dtype in self._exchanges]
+
+    def _new_ghosts(self) -> tuple[list[Array], list[Any]]:
+        """Return ghost buffers, and for each its source's number and how to start and end filling it."""
+        ghosts = [self._mesh.backend.empty(shape, dtype) for *_, shape, dtype in self._exchanges]
+        pairs = zip(self._exchanges, ghosts, strict=True)
+        return ghosts, [(source, *carry.into(ghost)) for (carry, source, _, _), ghost in pairs]
 
     def _bind(self, layout: tuple[Any, ...], arrays: list[Array]) -> list[Any]:
         if len(self._bound) >= _BOUND_LAYOUTS:
