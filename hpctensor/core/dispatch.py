@@ -181,12 +181,12 @@ def settle(tensor: DTensor) -> None:
     tensor._spec = whole
 
 
-def unary_entry(op: Op, general: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Return ``general`` with a fast path for a hit on a trusted plan of ``op``."""
+def unary_entry(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
+    """Return ``general`` with a fast path for one argument and a hit on a trusted plan of ``op``."""
     cache, plans, new, ndarray = CACHE, CACHE.plans, object.__new__, np.ndarray
 
-    def entry(a: Any) -> Any:
-        if type(a) is DTensor and a._buffer.plain and not WATCHERS:
+    def entry(a: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(a) is DTensor and a._buffer.plain and not (WATCHERS or args or kwargs):
             plan = plans.get((op, a._spec))
             if plan is not None and plan.run is not None:
                 cache.hits += 1
@@ -199,7 +199,7 @@ def unary_entry(op: Op, general: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 result._buffer = UNSHARED
                 result._view = result._track = None
                 return result
-        return general(a)
+        return general(a, *args, **kwargs)
 
     return entry
 

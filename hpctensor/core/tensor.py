@@ -21,6 +21,8 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Shape
 from hpctensor_kernels import Array
 
+_ndarray = np.ndarray
+
 
 class View(NamedTuple):
     """How a tensor lies in its buffer, unless it is a whole C-ordered array of its own."""
@@ -364,8 +366,8 @@ class Scalar(DTensor):
 
     def __float__(self) -> float:
         block = self._local
-        if self._buffer.plain and not WATCHERS and type(block) is np.ndarray and not block.ndim:
-            return float(block.item())
+        if type(block) is _ndarray and self._buffer.plain and not WATCHERS and not block.ndim:
+            return float(block)
         return float(self._number())
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -105,7 +105,7 @@ def test_each_byte_is_written_and_read_once(line, folder, monkeypatch):
 
 @mpi(min_size=2)
 def test_staging_is_bounded(folder, monkeypatch):
-    line = ht.init_mesh(device="cpu")  # Only host memory is measured.
+    ht.init_mesh(device="cpu")  # Only host memory is measured.
     monkeypatch.setattr(tiles, "TILE_BYTES", 1 << 16)
     t = ht.ones((1 << 16, 12), placements=[ht.Shard(1)])
     ht.save(folder / "first.npy", t[:2])
