@@ -43,7 +43,8 @@ def hardware():
 
 def chart(lines):
     """Draw each ratio as a bar from 1 on a logarithmic axis, with a tick at its target."""
-    left, octave, pitch, top = 620, 44, 18, 44
+    labels = [f"{line.work} / {line.baseline.split(':')[0]}" for line in lines]
+    left, octave, pitch, top = 20 + 6.5 * max(map(len, [" " * 20, *labels])), 44, 18, 44
     width, height = left + 8 * octave + 50, top + pitch * len(lines) + 10
 
     def x(ratio):
@@ -66,7 +67,7 @@ def chart(lines):
         parts.append(text(at, top - 9, f"1/{2**-power}" if power < 0 else str(2**power), "middle"))
     for k, line in enumerate(lines):
         y, colour = top + pitch * k, "#d55e00" if missed(line) else "#0072b2"
-        parts.append(text(left - 8, y + 11, f"{line.work} / {line.baseline.split(':')[0]}", "end"))
+        parts.append(text(left - 8, y + 11, labels[k], "end"))
         parts.append(
             f'<path d="M{x(1)} {y + 7}H{x(line.ratio)}" stroke="{colour}" stroke-width="12"/>'
         )
