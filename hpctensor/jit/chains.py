@@ -12,10 +12,13 @@ from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpctensor.comm.runtime import DEBUG
 from hpctensor.core.buffer import Buffer
 from hpctensor.jit.fusion import Run, Statement, as_statement, numbered
 from hpctensor.jit.steps import Access, Step
+from hpctensor.jit.symbols import TracedScalar
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Range, Split
 from hpctensor.ops.creation import EMPTY
@@ -264,10 +267,7 @@ class Chain:
         for place in written:
             before = self.margins.get(place.array, none)
             self.margins[place.array] = _widest([before, moved(margins, place, 1)], rank)
-        numbers = (
-            self.params.setdefault((p.dtype, _identity(p.value)), (len(self.params), p))[0]
-            for p in params
-        )
+        numbers = (self.params.setdefault(_identity(p), (len(self.params), p))[0] for p in params)
         kernel = Kernel(
             (),
             tuple(param.dtype for param in params),
@@ -295,9 +295,11 @@ class Chain:
                 _require(thinnest >= max(THICKNESS * (low + high + slack), 1))
 
 
-def _identity(value: Any) -> Any:
-    """Tell scalars apart as their bits do: 0.0 equals -0.0."""
-    return getattr(value, "slot", None) if hasattr(value, "slot") else repr(value)
+def _identity(param: Expr) -> Any:
+    """Tell constants apart by their bits, since 0.0 equals -0.0."""
+    if isinstance(param.value, TracedScalar):
+        return param.dtype, param.value.slot
+    return param.dtype, np.array(param.value, param.dtype).tobytes()
 
 
 def _widest(margins: Iterable[Margins], rank: int) -> Margins:
@@ -344,6 +346,9 @@ def link(units: Sequence[Step | Run], escaping: set[Buffer]) -> list[Step | Run 
             if (longer := chain.extended(unit, escaping)) is None:
                 break
             chain = longer
-        linked.append(chain if chain.pays else units[at])
-        at += len(chain.units) if linked[-1] is chain else 1
+        # Its later units may start a better one. Skipping half keeps the search linear.
+        pays = chain.pays
+        passed = len(chain.units) if pays else max(len(chain.units) // 2, 1)
+        linked += [chain] if pays else units[at : at + passed]
+        at += passed
     return linked

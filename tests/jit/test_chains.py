@@ -170,6 +170,14 @@ def components(u, v, k):
     return q
 
 
+def unseen_components(u, v, k):
+    inside = [ht.Shard(axis + 1) for axis in range(u.mesh.ndim)]
+    q = ht.empty((2, *u.shape), placements=inside)
+    q[0], q[1] = u, v
+    u[1:] = q[0, 1:] * k + q[1, :-1]
+    return u
+
+
 def column_major(u, v, k):
     u, v = u.copy(order="F"), v.copy(order="F")
     heat(3)(u, v, k)
@@ -189,7 +197,9 @@ def settling(u, v, k):
     return abs(u - v).max()
 
 
-@pytest.mark.parametrize("function", [shrinking, components, column_major, narrow_types, settling])
+@pytest.mark.parametrize(
+    "function", [shrinking, components, unseen_components, column_major, narrow_types, settling]
+)
 def test_other_forms_are_tiled_too(mesh, tiled, function):
     values, sides = np.random.default_rng(0).random((2, 60, 44)), []
     for form in (function, ht.jit(function)):
@@ -197,6 +207,15 @@ def test_other_forms_are_tiled_too(mesh, tiled, function):
         sides.append([form(u, v, 0.2), u, v])
     assert tiled
     assert_matches(sides[1], map_leaves(lambda x: x.numpy(), sides[0]), exact=True)
+
+
+def test_a_rank_outside_the_mesh_takes_no_part(line, tiled):
+    part = ht.ProcessMesh(list(range(max(line.size - 1, 1))))
+    values, sides = np.random.default_rng(0).random((2, 60, 44)), []
+    for form in (shrinking, ht.jit(shrinking)):
+        sides.append(form(*(ht.asarray(x, mesh=part) for x in values), 0.2))
+    assert tiled and sides[0].spec is sides[1].spec
+    np.testing.assert_array_equal(sides[1].local, sides[0].local)
 
 
 def test_gradients_go_through_a_chain(line, tiled):

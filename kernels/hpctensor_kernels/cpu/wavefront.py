@@ -4,6 +4,7 @@ The front moves along one loop, a few rows at a time. Each stage lags behind the
 just enough that every element is read and written in the order that whole sweeps would give. So
 the arrays are changed in place, and a temporary needs only a ring of rows. If the rows between the
 first stage and the last would overflow the cache, the front crosses one narrow strip after another.
+A ring must keep what the next strip needs, so with temporaries it does that band by band.
 """
 
 import inspect
@@ -20,14 +21,17 @@ from hpctensor_kernels.cpu.intrinsics import address, call
 from hpctensor_kernels.cpu.pool import POOL
 from hpctensor_kernels.loops import Place, Stage, Sweep
 
-#: What the rows under the front should fit in: most of a core's second-level cache.
-CACHE_BYTES = 768 << 10
+#: What the rows under the front should fit in: well within a core's second-level cache.
+CACHE_BYTES = 384 << 10
 #: The points that a stage does in one turn, so that taking turns costs little.
-TURN_POINTS = 2048
+TURN_POINTS = 4096
 #: The innermost loop is never cut shorter than this.
 SHORTEST_ROW = 512
+#: A band is this many times as high as the rows under the front, which each band reads again.
+BAND = 4
 
 _LINE = 64
+_ALL = 1 << 60
 
 
 def workers() -> int:
@@ -91,6 +95,7 @@ class _Tiles(NamedTuple):
 
     wave: int
     height: int
+    band: int
     strip: int
     width: int
 
@@ -111,8 +116,9 @@ def _tiles(skews: list[_Skew], sizes: dict[int, int], temporaries: list[int]) ->
 
     wave = min(range(last + 1), key=ring_share)
     strip = wave + 1 if wave < last else wave - 1
-    whole = _Tiles(wave, height(wave, across(wave)), strip, 1 << 60)
-    if temporaries or wave == last:  # A ring forgets what the next strip would need.
+    rows = height(wave, across(wave))
+    whole = _Tiles(wave, rows, rows, strip, _ALL)
+    if wave == last:
         return whole
     column = sum((skews[wave].spans[array] + 1) * size for array, size in sizes.items())
     points = across(wave) // extents[strip]
@@ -122,7 +128,30 @@ def _tiles(skews: list[_Skew], sizes: dict[int, int], temporaries: list[int]) ->
         return whole
     first, stop = skews[strip].fronts
     width = -((first - stop) // -((first - stop) // width))  # Strips of equal width.
-    return _Tiles(wave, height(wave, width * points), strip, width)
+    rows = height(wave, width * points)
+    band = min(BAND * max(skews[wave].spans.values()), extents[wave] // 8) if temporaries else _ALL
+    return _Tiles(wave, rows, max(band // rows, 1) * rows, strip, width)
+
+
+def _reusing(stages: Sequence[Stage], given: int) -> list[Stage]:
+    """Renumber the temporaries so that each takes the place of one that is no longer needed."""
+    last = {place.array: s for s, stage in enumerate(stages) for place in stage.nest.places}
+    numbers, tenants, renumbered = dict[int, int](), list[tuple[int, int]](), []
+    for s, stage in enumerate(stages):
+        places = list(stage.nest.places)
+        for k, (place, dtype) in enumerate(zip(places, stage.kernel.accesses, strict=True)):
+            if place.array < given:
+                continue
+            if place.array not in numbers:
+                free = (
+                    n for n, (size, end) in enumerate(tenants) if size == dtype.itemsize and end < s
+                )
+                room = next(free, len(tenants))
+                tenants[room : room + 1] = [(dtype.itemsize, last[place.array])]
+                numbers[place.array] = given + room
+            places[k] = place._replace(array=numbers[place.array])
+        renumbered.append(stage._replace(nest=stage.nest._replace(places=tuple(places))))
+    return renumbered
 
 
 class _Ring(NamedTuple):
@@ -166,7 +195,7 @@ def bind(
     stages: Sequence[Stage], strides: Sequence[tuple[int, ...]], params: Sequence[Any]
 ) -> Callable[[Sequence[Any], Sequence[Any]], None]:
     """Return a function of arrays and scalars that has the effect of the stages in turn."""
-    stages = [_with_two_loops(stage) for stage in stages]
+    stages = _reusing([_with_two_loops(stage) for stage in stages], len(strides))
     given, loops = len(strides), len(stages[0].corner)
     sizes = {
         place.array: dtype.itemsize
@@ -176,8 +205,8 @@ def bind(
     order = _memory_order(stages, strides)
     skews = [_skew(stages, loop) for loop in order]
     temporaries = [array for array in sizes if array >= given]
-    wave, height, strip, width = _tiles(skews, sizes, temporaries)
-    needed = {array: skews[wave].spans[array] + height for array in temporaries}
+    wave, height, band, strip, width = _tiles(skews, sizes, temporaries)
+    needed = {array: skews[wave].spans[array] + band for array in temporaries}
     rings, room = _rings(stages, order, wave, needed, sizes)
     record = np.dtype([(f"x{k}", dtype) for k, dtype in enumerate(params)] or "u1", align=True)
     fields: Any = record.fields
@@ -209,7 +238,7 @@ def bind(
     longest = max(map(len, rows))
     table = np.array([row + [0] * (longest - len(row)) for row in rows], np.int64)
     plan = np.array(turns, np.int64)
-    limits = (loops, wave, *skews[wave].fronts, height, strip, *skews[strip].fronts, width)
+    limits = (loops, wave, *skews[wave].fronts, height, band, strip, *skews[strip].fronts, width)
     advance = _driver()
 
     def run(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
@@ -246,29 +275,31 @@ def _memory_order(stages: Sequence[Stage], strides: Sequence[tuple[int, ...]]) -
 @cache
 def _driver() -> Callable[..., None]:
     tables = (types.Array(types.int64, ndim, "C") for ndim in (2, 3, 2, 1))
-    signature = (*tables, types.Array(types.uint8, 1, "C"), types.UniTuple(types.int64, 9))
+    signature = (*tables, types.Array(types.uint8, 1, "C"), types.UniTuple(types.int64, 10))
     header = "from typing import Any\nfrom hpctensor_kernels.cpu.intrinsics import *\n"
     return compiler.build(f"{header}{inspect.getsource(_advance)}kernel = _advance\n", signature)
 
 
 def _advance(plan: Any, moves: Any, table: Any, bases: Any, scalars: Any, limits: Any) -> None:
     """Move the front: in each tile, fit every stage's row of the table to it, and call the stage."""
-    loops, wave, first, stop, height, strip, leftmost, rightmost, width = limits
-    for edge in range(leftmost, rightmost, width):
-        for front in range(first, stop, height):
-            for s in range(len(plan)):
-                low, high = max(front - plan[s, 2], 0), min(front + height - plan[s, 2], plan[s, 3])
-                left, right = max(edge - plan[s, 4], 0), min(edge + width - plan[s, 4], plan[s, 5])
-                while low < high and left < right:
-                    count = high - low
-                    for k in range(plan[s, 1]):
-                        row, period = low + moves[s, k, 4], moves[s, k, 3]
-                        if period:
-                            row %= period
-                            count = min(count, period - row)
-                        offset = moves[s, k, 0] + row * moves[s, k, 1] + left * moves[s, k, 2]
-                        table[s, loops + k * (2 + loops) + 1] = offset
-                    table[s, wave], table[s, strip] = count, right - left
-                    entry = address(table) + s * table.strides[0]
-                    call(plan[s, 0], entry, address(bases), address(scalars))
-                    low += count
+    loops, wave, first, stop, height, band, strip, leftmost, rightmost, width = limits
+    for top in range(first, stop, band):
+        for edge in range(leftmost, rightmost, width):
+            for front in range(top, min(top + band, stop), height):
+                for s in range(len(plan)):
+                    low, left = front - plan[s, 2], edge - plan[s, 4]
+                    high, right = min(low + height, plan[s, 3]), min(left + width, plan[s, 5])
+                    low, left = max(low, 0), max(left, 0)
+                    while low < high and left < right:
+                        count = high - low
+                        for k in range(plan[s, 1]):
+                            row, period = low + moves[s, k, 4], moves[s, k, 3]
+                            if period:  # A ring: stop where it wraps around.
+                                row %= period
+                                count = min(count, period - row)
+                            offset = moves[s, k, 0] + row * moves[s, k, 1] + left * moves[s, k, 2]
+                            table[s, loops + k * (2 + loops) + 1] = offset
+                        table[s, wave], table[s, strip] = count, right - left
+                        entry = address(table) + s * table.strides[0]
+                        call(plan[s, 0], entry, address(bases), address(scalars))
+                        low += count
