@@ -39,7 +39,7 @@ class Pool:
         self._idle: list[np.ndarray[Any, Any]] = []
         self._returned: deque[np.ndarray[Any, Any]] = deque()
         self._loans: dict[int, tuple[Any, np.ndarray[Any, Any]]] = {}
-        self._lent = self._peak = 0
+        self._lent = self._peak = self._kept = 0
         self._lock = threading.Lock()
 
     @property
@@ -73,6 +73,7 @@ class Pool:
         for position in reversed(range(len(self._idle))):
             if nbytes <= self._idle[position].size <= nbytes + nbytes // 8:
                 buffer = self._idle.pop(position)
+                self._kept -= buffer.size
                 break
         else:
             peak = max(self._peak, self._lent + nbytes)
@@ -93,9 +94,9 @@ class Pool:
         while self._returned:
             self._idle.append(self._returned.popleft())
             self._lent -= self._idle[-1].size
-        excess = sum(buffer.size for buffer in self._idle) - allowed
-        while excess > 0 and self._idle:
-            excess -= self._idle.pop(0).size
+            self._kept += self._idle[-1].size
+        while self._kept > allowed and self._idle:
+            self._kept -= self._idle.pop(0).size
 
 
 def default_limit(ranks_on_node: int) -> int:
