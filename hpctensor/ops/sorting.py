@@ -47,25 +47,27 @@ def _shares(team: Team, run: Array, lengths: Array, windows: Array = None) -> li
 
     All cuts are sought at once, each within a window of every run. A round tries the weighted
     median of the windows' middles, which rules out at least a quarter of what is left.
+    Member ``i`` picks that pivot for cut ``i``, so no rank handles more than a key for each rank.
     If ``windows`` are known to hold the cuts, the run need only be sorted within them.
     """
     targets = np.cumsum(lengths)[:-1]
-    cuts = np.arange(targets.size)
     low, high = np.full((2, targets.size), [[0], [run.size]]) if windows is None else windows
     bring, to_host = team.mesh.backend.bring, team.mesh.backend.to_host
-    offer = np.zeros(targets.size, [("key", run.dtype), ("width", np.int64)])
+    offer = np.zeros(team.size, [("key", run.dtype), ("width", np.int64), ("owner", np.int64)])
+    offer["owner"] = team.rank
     while True:
-        middle, offer["width"] = (low + high) // 2, high - low
+        middle, offer["width"][:-1] = (low + high) // 2, high - low
         if run.size:
-            offer["key"] = to_host(run[bring(np.minimum(middle, run.size - 1))])
-        offers = team.all_gather(offer.view(np.uint8)).view(offer.dtype)
-        ranked = offers["key"].argsort(axis=0, kind="stable")
-        weight = offers["width"][ranked, cuts].cumsum(axis=0)
-        if not weight[-1].any():
+            offer["key"][:-1] = to_host(run[bring(np.minimum(middle, run.size - 1))])
+        offers = team.swap(offer)
+        offers = offers[offers["key"].argsort(kind="stable")]
+        weight = offers["width"].cumsum()
+        median = offers[(2 * weight >= weight[-1]).argmax(keepdims=True)]
+        picked = team.all_gather(median.view(np.uint8)).view(offer.dtype)[:-1, 0]
+        if not picked["width"].any():
             shares: list[int] = np.diff(low, prepend=0, append=run.size).tolist()
             return shares
-        owner = ranked[(2 * weight >= weight[-1]).argmax(axis=0), cuts]
-        pivot, mine = offers["key"][owner, cuts], owner == team.rank
+        pivot, owner, mine = picked["key"], picked["owner"], picked["owner"] == team.rank
         before, after = _places(run, pivot, pivot)
         ahead = np.where(team.rank < owner, after, before)
         ahead = np.where(mine, middle, ahead).clip(low, high)

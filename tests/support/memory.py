@@ -5,6 +5,7 @@ import tracemalloc
 
 import hpctensor as ht
 from hpctensor_kernels.cpu.pool import POOL
+from tests.support.device import BACKEND, DEVICE
 
 
 def usage(comm, make, work):
@@ -14,10 +15,14 @@ def usage(comm, make, work):
         work(*operands)  # Plans, compiles and imports.
         gc.collect()
         POOL.clear()
+        if DEVICE == "cuda":  # The pool's growth is the peak, as it gives nothing back.
+            gpu = BACKEND.xp.get_default_memory_pool()
+            gpu.free_all_blocks()
+            before = gpu.total_bytes()
         tracemalloc.start()
         with ht.profile() as p:
             work(*operands)
-        peak = tracemalloc.get_traced_memory()[1]
+        peak = tracemalloc.get_traced_memory()[1] if DEVICE == "cpu" else gpu.total_bytes() - before
         tracemalloc.stop()
     return max(comm.allgather(peak)), max(comm.allgather(p.bytes_received))
 
