@@ -65,9 +65,10 @@ _COMPOSED: dict[np.ufunc, tuple[str, Callable[..., Array]]] = {
     np.floor_divide: ("f", _floor_divide),
     np.fmod: ("iu", _fmod),
     np.power: ("i", _power),
+    np.float_power: ("c", cupy.float_power),  # Left to itself, it keeps single precision.
     np.spacing: ("f", _spacing),
     **{
-        logical: ("bc", _of_truths(logical.__name__))
+        logical: ("c", _of_truths(logical.__name__))
         for logical in (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
     },
 }
@@ -82,8 +83,15 @@ def _kind(x: Any) -> Any:
     return type(x) if type(x) in (int, float, complex) else np.result_type(sample(x))
 
 
-def _cast(x: Any, dtype: "np.dtype[Any]") -> Array:
-    return (x if isinstance(x, cupy.ndarray) else cupy.asarray(x)).astype(dtype, copy=False)
+def _is_huge(x: Any) -> bool:
+    """Tell whether an operand is an integer that CuPy refuses."""
+    return type(x) is int and not -(2**63) <= x < 2**64
+
+
+def _cast(x: Any, dtype: "np.dtype[Any]") -> Any:
+    if isinstance(x, cupy.ndarray):
+        return x.astype(dtype, copy=False)
+    return np.array(x).astype(dtype)[()]
 
 
 class Ufunc:
@@ -107,30 +115,26 @@ class Ufunc:
         casting: str = "same_kind",
     ) -> Array:
         """Apply the ufunc."""
-        run = self._own
-        options = {} if dtype is None else {"dtype": dtype, "casting": casting}
-        if int in map(type, operands):
-            # NumPy refuses an integer that its loop can't hold, for empty blocks too.
+        integers = [x for x in operands if type(x) is int]
+        if integers:  # NumPy refuses one that its loop can't hold, for empty blocks too.
+            options = {} if dtype is None else {"dtype": dtype, "casting": casting}
             with np.errstate(all="ignore"):
                 self.function(*map(sample, operands), **options)
-            operands = tuple(
-                float(x) if type(x) is int and not -(2**63) <= x < 2**64 else x for x in operands
-            )
-        if dtype is not None or self._kinds:
+        if dtype is not None or self._kinds or any(map(_is_huge, integers)):
             fixed = {} if dtype is None else {"signature": (*[None] * len(operands), dtype)}
             *loop, made = self.function.resolve_dtypes(
                 (*map(_kind, operands), None), casting="unsafe", **fixed
             )
-            composed = loop[0].kind in self._kinds and not all(
-                made.kind == "b" and np.dtype(_kind(x)).kind != "c" for x in operands
-            )
-            if composed or (dtype is not None and made.kind != "b"):
+            operands = tuple(float(x) if _is_huge(x) else x for x in operands)
+            # A comparison's loop may be narrower than the integer that it is given.
+            if made.kind != "b" or loop[0].kind not in "iu":
                 operands = tuple(map(_cast, operands, loop))
-            if composed:
-                return _stored(self._composed(*operands).astype(made, copy=False), out, where)
+            if loop[0].kind in self._kinds:
+                value = self._composed(*map(cupy.asarray, operands))
+                return _stored(value.astype(made, copy=False), out, where)
         if where is True:
-            return run(*operands, out=out, casting="unsafe")
-        return _stored(run(*operands), out, where)
+            return self._own(*operands, out=out, casting="unsafe")
+        return _stored(self._own(*operands), out, where)
 
     def reduce(
         self,

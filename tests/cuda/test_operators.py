@@ -1,0 +1,154 @@
+"""Where CuPy differs from NumPy, the operators don't; and their data stays on the GPU."""
+
+import itertools
+
+import cupy
+import numpy as np
+import pytest
+
+import hpctensor as ht
+from hpctensor.ops import elementwise
+from hpctensor.ops.ufunc import Ufunc
+from tests.ops.test_table import check
+from tests.support.cases import bools, case, floats, ints
+from tests.support.oracle import assert_matches
+
+pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+UFUNCS = sorted(
+    {u.__name__ for u in vars(elementwise).values() if isinstance(u, Ufunc) and u._native}
+)
+REALS = [0.0, -0.0, 0.1, 1, -1, 2.5, -7, 1e4, np.inf, -np.inf, np.nan]
+EDGES = [
+    np.array([False, True]),
+    np.array([0, 1, 2, 5, -1, -3, 127, -128], "i1"),
+    np.array([0, 1, 3, 10, 2**63 + 1, 2**64 - 1], "u8"),
+    np.array([0, 1, 10, -1, -7, 2**53 + 1, -(2**62) - 3], "i8"),
+    *(np.array(REALS, dtype) for dtype in ("f2", "f4", "f8")),
+    np.array([0, 1j, 2 - 1j, -3], "c8"),
+]
+SCALARS = [True, 3, -2, 300, 10**20, 0.1, np.float32(0.1), np.int8(-3)]
+
+
+def assert_same(function, *operands):
+    """Check a function of a namespace, or that it raises NumPy's error."""
+    tensors = [ht.asarray(x) if isinstance(x, np.ndarray) else x for x in operands]
+    try:
+        expected = function(np, *operands)
+    except (TypeError, ValueError, OverflowError) as error:
+        with pytest.raises(
+            next(k for k in (TypeError, ValueError, OverflowError) if isinstance(error, k))
+        ):
+            function(ht, *tensors)
+    else:
+        assert_matches(function(ht, *tensors), expected, note=repr(operands))
+
+
+@pytest.mark.one_rank
+@pytest.mark.parametrize("name", UFUNCS)
+def test_ufuncs_at_the_edges(line, name):
+    def call(xp, *operands):
+        return getattr(xp, name)(*operands)
+
+    for a in EDGES:
+        if getattr(np, name).nin == 1:
+            assert_same(call, a)
+            continue
+        for b in (a[:, None], EDGES[1][:, None], *SCALARS):
+            assert_same(call, a, b)
+
+
+@pytest.mark.one_rank
+@pytest.mark.parametrize(
+    "text",
+    [
+        "xp.clip(a, b, 5), xp.clip(a, None, b), xp.clip(a, np.nan, b)",
+        "xp.where(a, a, b), xp.where(a, b, 1)",
+        "xp.isclose(a, b), xp.isclose(b, a, 0.5, 1, True)",
+        "xp.round(a, 1), xp.round(a, -1), xp.nan_to_num(a, nan=2, neginf=-5)",
+        "xp.add(a, b, dtype='c16'), xp.less(a, b, dtype=bool)",
+    ],
+)
+def test_functions_at_the_edges(line, text):
+    for a, b in itertools.product(EDGES[:-1], SCALARS[:4] + SCALARS[5:]):
+        assert_same(eval(f"lambda xp, a, b: ({text})"), a, b)
+
+
+def at(name, table, values):
+    index = ints(40, low=-4, high=4)
+    return case(f"xp.{name}.at(a, b, c), xp.{name}.at(a[:, 0], b, c[0, 0])", table, index, values)
+
+
+ROWS = [
+    *(
+        at("add", ints(5, 3, dtype=t), ints(40, 3, dtype=t))
+        for t in ("?", "i1", "i8", "f2", "f8", "c8")
+    ),
+    *(at(name, floats(5, 3), floats(40, 3)) for name in ("subtract", "maximum", "multiply")),
+    at("maximum", floats(5, 3), np.where(floats(40, 3) > 1.8, np.nan, 0)),
+    case(
+        "put(a, b, c), put(a, (b, b % 2), c[:, 0])",
+        floats(5, 3),
+        ints(40, low=-5, high=5),
+        floats(40, 3),
+    ),
+    case(
+        "xp.maximum.accumulate(a), xp.subtract.accumulate(a, 1), xp.add.accumulate(b, 0, bool)",
+        floats(9, 5),
+        bools(9),
+    ),
+    case(
+        "xp.hypot.reduce(a, None), xp.fmin.reduce(a, 1), xp.divide.reduce(a, initial=2, where=b)",
+        floats(7, 5),
+        bools(7, 5),
+    ),
+    case(
+        "xp.convolve(a, b), xp.correlate(a, a[:-2]), xp.convolve(a, b, 'same')",
+        np.r_[np.nan, floats(300)],
+        floats(70),
+    ),
+    case(
+        "xp.fft.irfft(a), xp.fft.irfft(a, 7, 0), xp.fft.hfft(a, 3), xp.fft.irfft(a, 1)",
+        floats(6, 5, dtype="c16"),
+    ),
+    case("xp.linalg.svd(a)", np.full((3, 3), np.nan), raises=np.linalg.LinAlgError),
+    case("xp.linalg.eigvals(a)", np.full((3, 3), np.inf), raises=np.linalg.LinAlgError),
+    case("a + 300", ints(1, dtype="i1"), raises=OverflowError),
+]
+
+
+@pytest.mark.parametrize("seed", range(len(ROWS)))
+def test_what_cupy_lacks(line, seed):
+    check(line, ROWS[seed], seed)
+
+
+RESIDENT = """
+    a % 0.3; ht.where(a > 0, a, 0); ht.add(a, 1, out=a.copy(), where=a > 0); ht.clip(a, 0, 1)
+    ht.zeros_like(a); ht.arange(a.size); ht.linspace(0, 1, a.size); ht.eye(len(a)); ht.triu(a)
+    a.sum(); a.var(0); a.argmax(); ht.nanmax(a, 0); ht.hypot.reduce(a); ht.subtract.reduce(a[:9])
+    a.cumsum(); ht.maximum.accumulate(a); ht.sort(v); ht.argsort(v); ht.median(v); ht.unique(i)
+    v[i]; a[a > 0]; ht.put(v.copy(), i, v); ht.add.at(v.copy(), i, v); ht.repeat(v, i % 3)
+    ht.searchsorted(ht.sort(v), v); ht.bincount(i % 9, v); ht.histogram(v); ht.interp(v, [0, 1], [2, 3])
+    ht.convolve(v, v[:5]); ht.pad(a, 2, "reflect"); ht.roll(a, 1, 0); a.T.reshape(-1); ht.gradient(a)
+    a @ a; ht.einsum("ij,ij->i", a, a); ht.fft.irfft2(ht.fft.rfft2(a)); ht.fft.fft(v); ht.fft.fft(v[1:])
+    ht.linalg.solve(a, a); ht.linalg.cholesky(a @ a.T); ht.linalg.qr(a[:, :40]); ht.linalg.eigh(a)
+    ht.local_map(lambda u: u[2:, 2:], a, halo=1, boundary="edge")
+"""
+
+
+@pytest.mark.skipif(not hasattr(cupy, "standin"), reason="only the stand-in counts its copies")
+def test_only_messages_and_metadata_visit_the_host(line):
+    n, state = 192, cupy.standin
+    arrays = {"a": floats(n, n), "v": floats(n * n), "i": ints(n * n, low=0, high=n * n)}
+    names = {"ht": ht, **{name: ht.asarray(array) for name, array in arrays.items()}}
+
+    def excess(text):
+        before = state.to_host + state.to_device
+        with ht.profile() as p:
+            eval(text.strip(), names)
+        return state.to_host + state.to_device - before - p.bytes_sent - p.bytes_received
+
+    texts = RESIDENT.strip().replace("\n", ";").split(";")
+    limit = names["a"].local.nbytes // 8
+    assert {text: found for text in texts if (found := excess(text)) > limit} == {}
+    assert excess("ht.vectorize(abs)(a)") > limit  # A function of Python's scalars needs the host.
