@@ -18,6 +18,7 @@ from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.ops.streaming import Streamed, UfuncOp
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_rule, broadcast_shape
 from hpctensor_kernels import Array
@@ -128,7 +129,7 @@ class Ufunc:
         ) -> Plan:
             return self._plan_into(out, mask, operands, self._options(dtype, casting))
 
-        self.op = Op(self.__name__, plan, takes_partial=linear)
+        self.op = UfuncOp(self.__name__, plan, takes_partial=linear)
         for operand, derivative in zip("abc", grad, strict=False):
             self.op.differentiate(
                 case=None, **{operand: _conjugating(derivative or (lambda g: None))}
@@ -244,23 +245,11 @@ class Ufunc:
         operands, result = choose(
             broadcast_rule([spec.shape for spec in specs], linear=linear), specs, dtype
         )
-        backend, shape = result.mesh.backend, result.local_shape
-        function, empty = portable(self.function, backend), backend.empty
-        kernel = (
-            (lambda *blocks: function(*blocks, **options)) if options and self._native else function
-        )
-        if self._native and math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
-
-            def kernel(*blocks: Array) -> Array:
-                if any(
-                    getattr(x, "ndim", 0) > 1 and 0 < abs(x.strides[0]) < abs(x.strides[-1])
-                    for x in blocks
-                ):
-                    return function(
-                        *blocks, **options
-                    )  # NumPy keeps the order of transposed operands.
-                return function(*blocks, out=empty(shape, dtype), **options)
-
+        kernel = portable(self.function, result.mesh.backend)
+        if options and self._native:
+            kernel = functools.partial(kernel, **options)
+        if self._native and math.prod(result.local_shape) * dtype.itemsize >= POOLED_BYTES:
+            kernel = Streamed(kernel, result)
         pointwise = None if options or result.partial else self._pointwise(kinds, dtype)
         kernel = self._agreeing(kernel, result, kinds)
         scalar = self.function is not np.where  # Alone among these, it returns 0-d arrays.
