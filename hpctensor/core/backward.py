@@ -7,9 +7,9 @@ from typing import Any
 from hpctensor.core.buckets import Buckets
 from hpctensor.core.cotangents import Sum, fitted, follow, spread, unwrite
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import GradMode
+from hpctensor.core.state import WATCHERS, GradMode
 from hpctensor.core.tape import Edge, Leaf, Node, Write, split_off
-from hpctensor.core.tensor import DTensor
+from hpctensor.core.tensor import DTensor, wrap
 
 Seed = tuple[Edge, DTensor]
 
@@ -242,6 +242,10 @@ def other_sources(start: Edge, leaves: Sequence[Edge], since: int) -> list[Edge]
 
 def seed(tensor: DTensor, edge: Edge, gradient: Any) -> Seed:
     """Check the gradient that a user gives for a tensor. None stands for ones."""
+    if gradient is None and not WATCHERS and not (spec := tensor._spec).partial:
+        ones = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+        ones.fill(1)
+        return edge, wrap(ones, spec)
     with GradMode(False):
         if gradient is None:
             return edge, spread(1, tensor.spec)
