@@ -44,7 +44,8 @@ def product_plan(
     matmul, add = (portable(f, result.mesh.backend) for f in (np.matmul, add_product))
 
     def begin(a: Array, b: Array, dtype: Any) -> Array:
-        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        left, right = a.shape[:-2], b.shape[:-2]
+        stack = left if left == right else np.broadcast_shapes(left, right)
         total = empty((*stack, a.shape[-2], b.shape[-1]), dtype)
         return matmul(a, b, out=total, dtype=dtype)
 
