@@ -102,11 +102,14 @@ def multi_dot(arrays: Sequence[Any], *, out: Any = None) -> DTensor:
                 for k in range(i + 1, j)
             )
 
-    def product(i: int, j: int) -> DTensor:
-        cut = best[i, j][1]
-        return chain[i] if j == i + 1 else products.matmul(product(i, cut), product(cut, j))
+    # The chain is an argument, as a closure that calls itself would keep it until a collection.
+    def product(run: list[DTensor], i: int) -> DTensor:
+        if len(run) == 1:
+            return run[0]
+        cut = best[i, i + len(run)][1]
+        return products.matmul(product(run[: cut - i], i), product(run[cut - i :], cut))
 
-    return deliver(product(0, len(chain)), out, "multi_dot")
+    return deliver(product(list(chain), 0), out, "multi_dot")
 
 
 def tensorinv(a: Any, ind: int = 2) -> Any:

@@ -1,5 +1,7 @@
 """What the table can't show of sorts, searches and scans: balance, memory, traffic and long inputs."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,11 @@ def test_overlapping_brackets_hold_their_values_in_sorted_places():
         np.testing.assert_array_equal(made[within], expected[within])
         np.testing.assert_array_equal(np.sort(made), expected)
         np.testing.assert_array_equal(made.searchsorted(lows), expected.searchsorted(lows))
+
+
+def test_brackets_free_their_buffers_without_a_collection():
+    made = weakref.ref(brackets.sorted_within(np.arange(9.0), np.array([2.0]), np.array([4.0])))
+    assert made() is None
 
 
 def test_they_run_under_jit(line):

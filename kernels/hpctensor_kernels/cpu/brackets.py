@@ -48,19 +48,20 @@ def sorted_within(values: Any, lows: Any, highs: Any) -> Any:
     The others lie on the proper side of each bracket. Both bounds must ascend, without NaN.
     """
     out, spare = (POOL.empty(values.shape, values.dtype) for _ in range(2))
-
-    def divide(source: Any, part: Any, first: int, stop: int) -> None:
-        middle = (first + stop) // 2
-        front, count = _kernel(out.dtype)(source, lows[middle], highs[middle], part, spare)
-        spare[:count].sort()
-        part[front : front + count] = spare[:count]
-        for side, a, b in (
-            (part[:front], first, middle),
-            (part[front + count :], middle + 1, stop),
-        ):
-            if a < b:
-                spare[: side.size] = side  # The kernel overwrites only what it has read of this.
-                divide(spare[: side.size], side, a, b)
-
-    divide(np.ascontiguousarray(values), out, 0, len(lows))
+    _divide(np.ascontiguousarray(values), out, spare, lows, highs)
     return out
+
+
+def _divide(source: Any, part: Any, spare: Any, lows: Any, highs: Any) -> None:
+    # Not a closure: one that calls itself is a cycle, and keeps its arrays until a collection.
+    middle = len(lows) // 2
+    front, count = _kernel(part.dtype)(source, lows[middle], highs[middle], part, spare)
+    spare[:count].sort()
+    part[front : front + count] = spare[:count]
+    for side, rest in (
+        (part[:front], slice(middle)),
+        (part[front + count :], slice(middle + 1, None)),
+    ):
+        if len(lows[rest]):
+            spare[: side.size] = side  # The kernel overwrites only what it has read of this.
+            _divide(spare[: side.size], side, spare, lows[rest], highs[rest])
