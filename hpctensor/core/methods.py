@@ -92,6 +92,7 @@ class ArrayMethods:
     all, any = _method("all"), _method("any")
     argmax, argmin = _method("argmax"), _method("argmin")
     max, min, prod = _method("max"), _method("min"), _method("prod")
+    sum = _method("sum")
     mean, std, var = _method("mean"), _method("std"), _method("var")
     clip, round = _method("clip"), _method("round")
     conj, conjugate = _method("conj"), _method("conjugate")
@@ -106,12 +107,6 @@ class ArrayMethods:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         SPECIALS["setitem"](self, index, value)
-
-    def sum(self, *args: Any, **kwargs: Any) -> Any:
-        """See :func:`hpctensor.sum`."""
-        return (
-            FUNCTIONS["sum"](self, *args, **kwargs) if args or kwargs else SPECIALS["total"](self)
-        )
 
     def astype(
         self,

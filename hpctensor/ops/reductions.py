@@ -7,6 +7,7 @@ all-reduce over the mesh axes that split the reduced dims.
 import builtins
 import math
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from hpctensor.core.cotangents import spread
 from hpctensor.core.dispatch import apply, unary_entry
 from hpctensor.core.op import Op, Plan, Reduction
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -292,4 +292,5 @@ def all(
 amax, amin = max, min
 
 
-SPECIALS["total"] = unary_entry(SUM.op, SUM)
+# The method is the fast path itself, since forwarding would add a twentieth to a small sum.
+DTensor.sum = wraps(DTensor.sum)(unary_entry(SUM.op, sum))
