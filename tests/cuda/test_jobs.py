@@ -1,0 +1,124 @@
+"""Jobs on the stand-in GPU: taking GPUs, failing without one, the doctor, and every example."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from hpctensor.comm import gpus
+from tests.examples.test_gpt2 import write
+from tests.support.jobs import ROOT, launch, run_script, succeeds
+
+PATH = os.pathsep.join([str(ROOT / "tests/support/standin"), os.environ.get("PYTHONPATH", "")])
+STANDIN = {"PYTHONPATH": PATH, "CUDA_VISIBLE_DEVICES": None, "HPCTENSOR_CUDA_AWARE": None}
+
+
+def test_ranks_take_gpus_by_their_place_on_the_node():
+    source = """
+    import os
+    from mpi4py import MPI
+    from hpctensor_kernels import cuda
+
+    world = MPI.COMM_WORLD
+    for visible, comm, taken in [
+        (["0,1,2"] * 3, world.Split(0, -world.rank), [0, 1, 2]),
+        (["0,1"] * 3, world, [0, 1, 0]),
+        (["2", "0", "1"], world.Dup(), [0, 0, 0]),
+        (["0,1", "2,3", "0,1"], world.Dup(), [0, 0, 1]),
+        (["0,1,2"] * 3, MPI.COMM_SELF, [0, 1, 2]),
+    ]:
+        os.environ["CUDA_VISIBLE_DEVICES"], cuda.gpu = visible[world.rank], None
+        block = ht.empty(9, mesh=ht.init_mesh(comm=comm, device="cuda")).local
+        assert world.allgather(block.device.id) == taken, visible
+    """
+    succeeds(run_script(3, source, env=STANDIN))
+
+
+def test_one_rank_without_a_gpu_is_an_error_on_all():
+    source = """
+    import os
+    import pytest
+
+    x = ht.ones(4, mesh=ht.init_mesh(device="cpu"))
+    for where, key, value, error, text in [
+        (os.environ, "HPCTENSOR_CUDA_AWARE", "of", ValueError, "must be 0 or 1"),
+        (sys.modules, "cupy", None, ImportError, "cuda12"),
+        (os.environ, "CUDA_VISIBLE_DEVICES", "", RuntimeError, "no usable GPU: cudaError"),
+    ]:
+        if x.mesh.rank == 1:
+            where[key] = value
+        for attempt in (lambda: ht.init_mesh(device="cuda"), lambda: x.to_device("cuda")) * 2:
+            with pytest.raises(error, match=f"^on rank 1 .*{text}"):
+                attempt()
+        if x.mesh.rank == 1:
+            del where[key]
+    assert float(x.sum()) == 4 and ht.ones(1).mesh is x.mesh
+    """
+    succeeds(run_script(2, source, env=STANDIN))
+
+
+@pytest.mark.parametrize(
+    ("version", "query", "variables", "aware"),
+    [
+        ("Open MPI v5.0.7", 1, {}, True),
+        ("Open MPI v5.0.7", 0, {"MV2_USE_CUDA": "1"}, False),
+        ("MPICH Version: 4.3.0", 1, {"HPCTENSOR_CUDA_AWARE": "0"}, False),
+        ("MPICH Version: 3.3", None, {"MPICH_GPU_SUPPORT_ENABLED": "1"}, False),
+        ("MPICH Version: 3.3", None, {"HPCTENSOR_CUDA_AWARE": "1"}, True),
+        ("MPI VERSION : CRAY MPICH version 8.1", 1, {}, False),
+        ("MPI VERSION : CRAY MPICH version 8.1", None, {"MPICH_GPU_SUPPORT_ENABLED": "1"}, True),
+        ("MVAPICH2 Version : 2.3.7", None, {"MV2_USE_CUDA": "0"}, False),
+        ("MVAPICH2 Version : 2.3.7", None, {"MV2_USE_CUDA": "1"}, True),
+    ],
+)
+def test_mpi_is_cuda_aware_only_on_evidence(monkeypatch, version, query, variables, aware):
+    monkeypatch.setattr(gpus, "mpi", lambda: SimpleNamespace(Get_library_version=lambda: version))
+    monkeypatch.setattr(gpus, "_query", lambda: query)
+    monkeypatch.setattr(gpus, "os", SimpleNamespace(environ=variables))
+    assert gpus.cuda_aware.__wrapped__()[0] is aware
+
+
+def doctor(**env):
+    return launch(2, "-m", "hpctensor", "doctor", "--device", "cuda", env=STANDIN | env)
+
+
+def test_the_doctor_tries_the_gpus():
+    report = succeeds(doctor())
+    assert "rank 1: GPU 1 (Stand-in GPU, 80 GiB)" in report and "share one GPU" not in report
+    assert "staged through pinned memory: MPIX_Query_cuda_support() is 0" in report
+    report = succeeds(doctor(CUDA_VISIBLE_DEVICES="0", HPCTENSOR_CUDA_AWARE="1"))
+    assert "Ranks 0-1 share one GPU" in report and "direct: HPCTENSOR_CUDA_AWARE=1" in report
+    job = doctor(CUDA_VISIBLE_DEVICES="")
+    assert (job.returncode, job.stdout.count("no usable GPU"), job.stderr) == (1, 1, "")
+
+
+EXAMPLES = {
+    "heat": "--size 24 --steps 10",
+    "poisson": "--size 12",
+    "cavity": "--size 17",
+    "inverse_heat": "--size 16 --steps 4 --iterations 80",
+    "restart": "--size 24 --steps 8 --every 3",
+    "taylor_green": "--size 8 --steps 2",
+    "gpt2": "--model . --prompt Hi --tokens 3",
+    "embed": "--size 10 --steps 7",
+    "train_gpt": "--steps 2 --heads 2 --batch 4",  # Too few to pass its check, which ends the job.
+}
+
+
+def test_the_examples_run_on_gpus(tmp_path):
+    """In one job, because loading CuPy takes longer than most of them do."""
+    source = f"""
+    import importlib
+
+    for name, args in {EXAMPLES}.items():
+        sys.argv[1:] = ["--device", "cuda", *args.split()]
+        mesh = ht.init_mesh(device="cpu")
+        try:
+            importlib.import_module("hpctensor.examples." + name).main()
+        finally:
+            ht.print0(name, "ran on", ht.empty(1).mesh.device)
+    """
+    job = run_script(2, source, env=STANDIN, cwd=write(tmp_path), timeout=300)
+    assert all(f"{name} ran on cuda" in job.stdout for name in EXAMPLES), job.stdout + job.stderr
+    assert job.stdout.count("(limit ") > len(EXAMPLES) and "wrong: " in job.stdout
+    assert (job.returncode, job.stderr.count("FAILED")) == (1, 1)
