@@ -212,8 +212,8 @@ class Agent:
             return False
         self.crew.stop()
         self._mailbox.close()
-        for future, *_, name, _ in self._awaited.copy().values():
-            future._fail(RuntimeError, f"rpc was shut down during the call of {name}")
+        for future, *_ in self._awaited.copy().values():
+            future._abandon()
         self._awaited.clear()
         self.registry.clear()
         self.ledger.close()

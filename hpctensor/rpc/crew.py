@@ -9,13 +9,13 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from threading import get_ident
 from time import monotonic
 from typing import Any
 
-#: Polling goes on for this long after traffic, and then takes naps, which double after a while.
-SPIN_SECONDS, NAP_SECONDS = 2e-3, 1e-3
+#: Polling goes on for this long after traffic, and then takes naps, which grow as nothing happens.
+_SPIN_SECONDS, _NAP_SECONDS, _LONGEST_NAP = 2e-3, 1e-3, 3e-3
 _CHORE_SECONDS, _DOZE_SECONDS, _RETIRE_SECONDS = 0.01, 0.1, 5.0
 #: With this many jobs running, more start only slowly. A limit could deadlock jobs that wait for
 #: each other.
@@ -40,7 +40,7 @@ class _Bell:
         except RuntimeError:
             pass
 
-    def nap(self, seconds: float = NAP_SECONDS) -> None:
+    def nap(self, seconds: float = _NAP_SECONDS) -> None:
         self._lock.acquire(True, seconds)
 
 
@@ -67,6 +67,7 @@ class Crew:
         self._free: set[object] = set()
         self._running: set[int] = set()
         self._spinning: set[int] = set()
+        self._sleepers: dict[int, Job] = {}
         self._leader = self._poller = 0
         self._dozing = self._stopped = False
         self._started = self._spin_until = self._next_chores = 0.0
@@ -77,19 +78,36 @@ class Crew:
         self._hire()
 
     def stop(self) -> None:
-        """End all polling. Threads leave as they finish their jobs."""
+        """End all polling and waiting. Threads leave as they finish their jobs."""
         with self.polling:
             self._stopped = True
         for bell in (self._alarm, self._bell, self._reveille):
             bell.ring()
+        for abandon in self._sleepers.copy().values():
+            abandon()
+        self._run_leftovers()
 
     def submit(self, job: Job, key: Hashable = None) -> None:
         """Queue a job, which must not raise."""
         key = object() if key is None else key
         self.owed.add(key)
         self._jobs.append((key, job))
-        if self._leader != get_ident():
+        if self._stopped:
+            self._run_leftovers()
+        elif self._leader != get_ident():
             self._rouse()
+
+    def _run_leftovers(self) -> None:
+        """A future's callbacks still run after the end, since somebody may wait for them."""
+        with suppress(IndexError):
+            while True:
+                key, job = self._jobs.popleft()
+                if key in self.owed:
+                    threading.Thread(target=self._alone, args=(job,), daemon=True).start()
+
+    def _alone(self, job: Job) -> None:
+        with self._setting:
+            job()
 
     def pump(self) -> bool | None:
         """Poll once, unless another thread is doing so."""
@@ -102,9 +120,9 @@ class Crew:
             self._poller = 0
             self.polling.release()
 
-    def wait(self, gate: threading.Lock) -> None:
-        """Return when a lock has been released."""
-        me, until = get_ident(), monotonic() + SPIN_SECONDS
+    def wait(self, gate: threading.Lock, abandon: Job) -> None:
+        """Return when a lock has been released, which ``abandon`` does if the crew stops first."""
+        me, until = get_ident(), monotonic() + _SPIN_SECONDS
         if me in (self._leader, self._poller):
             raise RuntimeError(
                 "a finaliser can't wait for a remote call, since it may interrupt the thread that "
@@ -116,7 +134,7 @@ class Crew:
         try:
             while gate.locked() and not self._jobs:
                 if (found := self.pump()) is not None:
-                    until = monotonic() + SPIN_SECONDS
+                    until = monotonic() + _SPIN_SECONDS
                 elif monotonic() > until:
                     break
                 if not found:
@@ -124,10 +142,14 @@ class Crew:
             if gate.locked():
                 self._spinning.discard(me)
                 self._spin_until = max(self._spin_until, until)
+                self._sleepers[me] = abandon
+                if self._stopped:
+                    abandon()
                 with gate:
                     pass
         finally:
             self._spinning.discard(me)
+            self._sleepers.pop(me, None)
             if running:
                 self._running.add(me)
 
@@ -141,7 +163,7 @@ class Crew:
     def _work(self, badge: object) -> None:
         me = get_ident()
         with self._setting:
-            while self._lead.acquire(False) or self._stand_by():
+            while self._lead.acquire(False) or self._stand_by(badge):
                 self._leader = me
                 key, job = self._listen()
                 self._leader = 0
@@ -159,15 +181,18 @@ class Crew:
                 self._running.discard(me)
                 self.owed.discard(key)
                 self._free.add(badge)
-                self._spin_until = monotonic() + SPIN_SECONDS
+                self._spin_until = monotonic() + _SPIN_SECONDS
                 if self._lead.locked():
                     self._alarm.ring()
         self._free.discard(badge)
 
-    def _stand_by(self) -> bool:
+    def _stand_by(self, badge: object) -> bool:
         """Return True on having taken the lead, and False if this thread isn't needed."""
-        if not self._deputy.acquire(True, _RETIRE_SECONDS):
-            return False
+        while not self._deputy.acquire(True, _RETIRE_SECONDS):
+            self._free.discard(badge)  # First, or a thread that takes a job now might count on it.
+            if len(self._free) > 1:
+                return False
+            self._free.add(badge)
         try:
             while not self._stopped:
                 if monotonic() > self._started + _DOZE_SECONDS:
@@ -196,11 +221,13 @@ class Crew:
                     self._chores()
             if jobs and (len(self._running) < _CROWD or now > self._started + _CROWDED_SECONDS):
                 self._started = now
-                return jobs.popleft()
+                with self.polling:
+                    if not self._stopped:
+                        return jobs.popleft()
             if found:
                 continue
             if (found is False or now < self._spin_until) and not self._spinning:
                 _yield()
             else:
-                self._alarm.nap(NAP_SECONDS * (1 + (now > self._spin_until + _DOZE_SECONDS)))
+                self._alarm.nap(min(max(_NAP_SECONDS, (now - self._spin_until) / 50), _LONGEST_NAP))
         return None, None

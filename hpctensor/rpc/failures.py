@@ -33,6 +33,8 @@ class Failure(NamedTuple):
         for candidate in candidates:
             with suppress(Exception):
                 forms.append(pickle.dumps(candidate))
+        for note in earlier:  # The exception may be one that its owner raises again.
+            error.add_note(note)
         return Failure(
             tuple(forms), text, (*earlier, f"On rank {rank}:\n{''.join(trace).rstrip()}")
         )

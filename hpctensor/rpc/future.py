@@ -34,7 +34,7 @@ class Future:
     def wait(self) -> Any:
         """Return the call's value, or raise its exception or a TimeoutError."""
         if not self._outcomes:
-            self._crew.wait(self._gate)
+            self._crew.wait(self._gate, self._abandon)
         return self._outcomes[0]()
 
     def then(self, callback: Callable[["Future"], Any]) -> "Future":
@@ -70,6 +70,9 @@ class Future:
             raise kind(text)
 
         self._settle(outcome)
+
+    def _abandon(self) -> None:
+        self._fail(RuntimeError, "rpc was shut down before this call finished")
 
     def _compute(self, function: Callable[[], Any], scope: Inherited) -> None:
         adopt(*scope)

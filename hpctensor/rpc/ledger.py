@@ -102,6 +102,4 @@ class Ledger:
         """Free everything."""
         self._closed = True
         self.dropped = deque(maxlen=0)
-        for future, _ in list(self._entries.values()):
-            future._fail(RuntimeError, "rpc.shutdown() ended before this RRef's object was made")
         self._entries.clear()

@@ -30,6 +30,7 @@ def test_shutdown_waits_for_calls_that_nobody_waits_for(line):
     future = rpc.rpc_async(after(), wander, (12,))
     rpc.shutdown()
     assert sorted(ARRIVED) == list(range(13)) and future.done()
+    assert future.then(lambda _: 7).wait() == 7
 
 
 def stuck():
