@@ -12,7 +12,7 @@ from hpctensor.examples import console
 from hpctensor.paramserver import GeoSgdPlan
 
 USERS, ITEMS, TASTES, WIDTH, NOISE = 600, 400, 6, 12, 0.25
-BATCH, RATE = 3000, 0.008
+BATCH, RATE = 3000, 0.014
 
 Host = np.ndarray[Any, Any]
 
@@ -61,7 +61,7 @@ def batches(ratings: Ratings, epochs: int) -> Iterator[tuple[float, Ratings]]:
     for epoch in range(epochs):
         order = random.permutation(len(ratings.scores))
         for step in range(steps):
-            rate = RATE * (1 - (epoch + step / steps) / epochs)
+            rate = RATE * (1 - (epoch + step / steps) / epochs) ** 2
             yield rate, ratings.take(order[step * BATCH : (step + 1) * BATCH])
 
 
@@ -136,9 +136,7 @@ def main() -> None:
         "--ratings", type=console.at_least(BATCH), default=210_000, help="ratings to train on"
     )
     parser.add_argument(
-        "--push-every",
-        type=console.at_least(1),
-        help="steps between exchanges (None: 4 for each rank, as each has a smaller batch)",
+        "--push-every", type=console.at_least(1), default=16, help="steps between exchanges"
     )
     args = parser.parse_args()
     mesh = ht.init_mesh(device=args.device)
@@ -146,7 +144,7 @@ def main() -> None:
     data = everything.take(slice(args.ratings)), everything.take(slice(args.ratings, None))
 
     start = time.perf_counter()
-    geo_error, geo_bytes = geo_sgd(mesh, *data, args.epochs, args.push_every or 4 * mesh.size)
+    geo_error, geo_bytes = geo_sgd(mesh, *data, args.epochs, args.push_every)
     middle = time.perf_counter()
     sync_error, *sync_bytes = synchronous(mesh, *data, args.epochs)
     seconds = middle - start, time.perf_counter() - middle

@@ -107,7 +107,7 @@ def beside_a_trainer(slowdown):
         batches = [ratings.take(slice(at, None, 200)) for at in range(200)]
 
         def train():
-            recommender.descend(model, trainer, 0.01, batches[trainer.steps % 200])
+            recommender.descend(model, trainer, 0.03, batches[trainer.steps % 200])
 
         def step():
             if COMM.rank == 0:
