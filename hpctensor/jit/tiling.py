@@ -50,12 +50,12 @@ class TiledChain:
         self._chain, self._mesh, self._depths = chain, chain.mesh, chain.depths
         self._tiler = chain.mesh.backend.tiler()
         fresh = {result.slot: result for result in chain.results}
-        # The tiler keeps the other results, which lie wholly in the frame, as temporaries.
-        passing = {slot for slot in chain.margins if None not in chain.fields[slot].dims}
+        # The tiler's temporaries have only the frame's dims, and some stage writes them.
+        whole = {s for s, f in chain.fields.items() if None in f.dims or s not in chain.margins}
         self._made = [
             (slot, result, allocator(result.spec, result.base._geometry.order))
             for slot, result in fresh.items()
-            if result.buffer in escaping or slot not in passing
+            if result.buffer in escaping or slot in whole
         ]
         self._given = [slot for slot in chain.fields if slot >= 0 and slot not in fresh]
         self._written = [slot for slot in self._given if slot in chain.margins]
