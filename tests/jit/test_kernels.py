@@ -7,6 +7,7 @@ import hpctensor as ht
 from hpctensor.ops import elementwise
 from hpctensor.ops.ufunc import Ufunc
 from hpctensor_kernels.cpu import launch, threads
+from tests.support.device import DEVICE
 from tests.support.oracle import assert_matches
 
 pytestmark = [pytest.mark.mpi, pytest.mark.one_rank]
@@ -24,6 +25,8 @@ def awkward(dtype):
         ends = [0, 1] if dtype.kind == "b" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
         return np.array([*ends, 0, 1, 3, 100], dtype)
     values = np.array([0.0, 0.1, -2.5, 3.5, 1e30, 1e-40, np.inf, -np.inf, np.nan], dtype)
+    if DEVICE != "cpu":  # CuPy's kernels take subnormal float32 values for zero.
+        values[5] = 0.5
     return values * (1 - 2j) if dtype.kind == "c" else values
 
 
@@ -67,11 +70,15 @@ def test_transcendentals_are_within_four_ulps(line, name, dtype):
     with ht.profile() as p:
         found = ht.jit(lambda x: +getattr(ht, name)(x))(ht.asarray(x)).numpy()
     assert name not in p.operators
+    if DEVICE != "cpu" and dtype == "f4":
+        normal = ~(((x != 0) & (abs(x) < info.tiny)) | ((x != 0) & (abs(expected) < 2 * info.tiny)))
+        found, expected = found[normal], expected[normal]
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(found[~finite], expected[~finite])
     np.testing.assert_array_max_ulp(found[finite], expected[finite], 4)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="these are the CPU's threads")
 def test_large_kernels_share_their_work_among_threads(line, monkeypatch):
     monkeypatch.setattr(threads, "count", 3)
     monkeypatch.setattr(launch, "THREAD_POINTS", 10)
@@ -85,3 +92,14 @@ def test_large_kernels_share_their_work_among_threads(line, monkeypatch):
     array = np.random.default_rng(1).random((50, 7))
     assert_matches(ht.jit(work)(ht.asarray(array)), work(array))
     assert calls == [3]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="this is for the CPU's caches")
+def test_wide_planes_are_swept_in_strips(line, monkeypatch):
+    monkeypatch.setattr(launch, "STRIP_BYTES", 0)
+
+    def work(v):
+        return v[1:, 1:, 1:] - v[:-1, 1:, 1:] * v[1:, :-1, 1:] + v[1:, 1:, :-1]
+
+    array = np.random.default_rng(2).random((4, 21, 70))
+    assert_matches(ht.jit(work)(ht.asarray(array)), work(array), exact=True)

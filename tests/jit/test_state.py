@@ -10,6 +10,7 @@ import pytest
 import hpctensor as ht
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
+from tests.support.device import DEVICE
 from tests.support.oracle import assert_matches
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("line")]
@@ -92,6 +93,7 @@ def test_grown_lists_and_modules_that_a_callee_reads_are_looked_up_again():
 
 
 @pytest.mark.one_rank
+@pytest.mark.skipif(DEVICE != "cpu", reason="CuPy has no read-only arrays")
 def test_memory_that_must_not_change_is_refused():
     block = np.zeros(3)
     block.flags.writeable = False

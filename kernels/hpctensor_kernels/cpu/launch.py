@@ -16,6 +16,8 @@ from hpctensor_kernels.loops import Nest, Sweep, sweep
 #: Waking a thread pays from about this many points.
 THREAD_POINTS = 1 << 17
 _PARTS_A_THREAD = 8
+#: How much of a plane a stencil sweeps before the next, so that it finds its neighbours in the cache.
+STRIP_BYTES = 96 << 10
 
 
 def bind(
@@ -38,6 +40,7 @@ def bind(
     signature = (types.Array(types.int64, 2, "C"), *arrays, *map(from_dtype, kernel.params))
     run = compiler.build(printer.source(kernel, motions, loops), signature)
 
+    sweeps = [strip for whole in sweeps for strip in _strips(whole)]
     parts = sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS
     if min(threads.count, parts) <= 1:
         return partial(run, table_of(sweeps, loops))
@@ -86,6 +89,15 @@ def _motion(sweeps: list[Sweep], access: int, itemsize: int) -> str:
     return (
         printer.UNIT if steps <= {itemsize} else printer.FIXED if steps == {0} else printer.STRIDED
     )
+
+
+def _strips(whole: Sweep) -> list[Sweep]:
+    """Cut the planes of a sweep that reads one array in several places."""
+    if len(whole.shape) < 3 or len(set(whole.arrays)) > len(whole.arrays) - 2:
+        return [whole]
+    n, row = whole.shape[1], math.prod(whole.shape[2:]) * max(abs(s[-1]) for s in whole.strides)
+    rows = max(STRIP_BYTES // max(row, 1), 8)
+    return [whole.part(1, first, min(first + rows, n)) for first in range(0, n, rows)]
 
 
 def _share(whole: Sweep, worker: int, workers: int) -> Sweep:
