@@ -3,15 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 MPIRUN ?= $(BIN)/mpirun
+# The extra that test-gpu and bench-gpu install: cuda12 or cuda13, as the driver has it.
+CUDA ?= cuda13
 # A deadline for every launch, which both MPICH's and Open MPI's launchers enforce.
 export MPIEXEC_TIMEOUT ?= 900
 # The tests launch many short jobs, which would each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
-ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 NUMBA_NUM_THREADS=1
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-serial test-openmpi test-slurm test-wheel test-gpt2 lint format bench clean
+.PHONY: run test test-serial test-openmpi test-slurm test-wheel test-gpt2 lint format clean
+.PHONY: test-cuda test-gpu bench bench-planning bench-growth bench-gpu
 
 run: $(VENV)/.run
 	$(MPIRUN) -n 2 $(BIN)/python -m hpctensor.examples.heat
@@ -21,7 +23,7 @@ $(VENV)/.run: setup.py
 	$(PIP) --editable ".[mpich]"
 	touch $@
 
-$(addprefix $(VENV)/.,test test-models test-cuda bench lint): $(VENV)/.%: $(VENV)/.run
+$(addprefix $(VENV)/.,test test-models test-cuda cuda12 cuda13 bench lint): $(VENV)/.%: $(VENV)/.run
 	$(PIP) --editable ".[mpich,$*]"
 	touch $@
 
@@ -49,9 +51,23 @@ test-openmpi: export OMPI_MCA_pml := ob1
 test-openmpi: export OMPI_MCA_btl := self,vader
 test-openmpi: $(VENV)/.test
 	$(BIN)/python -c "from mpi4py import MPI; assert MPI.get_vendor()[0] == 'Open MPI'"
-	MPIRUN=mpirun.openmpi $(PYTEST) tests/comm
-	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/test_hard_cases.py
+	MPIRUN=mpirun.openmpi $(PYTEST) tests/comm tests/rpc/test_sessions.py
+	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/test_hard_cases.py \
+		tests/pipeline tests/rpc tests/paramserver
 	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_programs.py
+
+ON_DEVICE := tests/cuda tests/ops tests/fft tests/linalg tests/random tests/jit tests/comm tests/core \
+	tests/io tests/checkpoint tests/inspection tests/testing
+
+# Needs g++ and no GPU: CuPy runs on a stand-in for the CUDA runtime, and our kernels on the CPU.
+test-cuda: export PYTHONPATH := tests/support/standin
+test-cuda: $(VENV)/.test $(VENV)/.test-cuda
+	$(PYTEST) tests/cuda
+	HPCTENSOR_TEST_DEVICE=cuda $(MPIRUN) -n 2 $(PYTEST) --only-mpi $(ON_DEVICE)
+
+test-gpu: $(VENV)/.test $(VENV)/.$(CUDA)
+	$(MPIRUN) -n 2 $(BIN)/hpctensor doctor --device cuda
+	HPCTENSOR_TEST_DEVICE=cuda $(MPIRUN) -n 2 $(PYTEST) --only-mpi $(ON_DEVICE)
 
 # Starts a two-node Slurm in a network namespace. Needs root, and the packages that .ci/run lists.
 test-slurm: $(VENV)/.test
@@ -80,12 +96,23 @@ format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-# A pinned OpenBLAS core type would slow NumPy, so it is unset here, and only here.
-bench: $(VENV)/.test
+# Each side of a row gets a job and an environment of its own, without a pinned OpenBLAS core type.
+# ARGS="--table FILE.md --chart FILE.svg" saves the results.
+bench: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m compileall -q hpctensor kernels
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(ONE_THREAD) \
-		$(MPIRUN) -n 2 -bind-to core $(BIN)/python -m tests.benchmarks $(ROWS)
-	$(if $(ROWS),,$(BIN)/python -m tests.benchmarks.start_up)
+	$(BIN)/python -m tests.benchmarks $(ROWS) $(ARGS)
+
+# First plans among 64 to 4,096 simulated ranks, and the time of the import.
+bench-planning: $(VENV)/.test
+	$(BIN)/python -m compileall -q hpctensor kernels
+	$(BIN)/python -m tests.benchmarks.planning
+
+# Ten times the usual size (ROWS=size, about 10 GiB), and 100,000 steps (ROWS=steps).
+bench-growth: $(VENV)/.test
+	MPIEXEC_TIMEOUT=1800 $(MPIRUN) -n 2 -bind-to core $(BIN)/python -m tests.benchmarks.growth $(ROWS)
+
+bench-gpu: $(VENV)/.$(CUDA)
+	$(BIN)/python -m tests.benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf $(VENV) .kernel-cache build *.egg-info .mypy_cache .ruff_cache .import_linter_cache

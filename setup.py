@@ -43,7 +43,7 @@ setup(
         ],
         # Enough to compile kernels and read CuPy's signatures. None of it needs a GPU.
         "test-cuda": [
-            "cupy-cuda13x>=14",
+            "cupy-cuda13x==14.2.*",  # The tests' stand-in hooks its internals.
             "cuda-bindings>=13,<14",
             "cuda-toolkit[nvrtc,cudart]==13.0.*",
         ],

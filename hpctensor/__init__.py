@@ -43,7 +43,10 @@ if _typing.TYPE_CHECKING:
     from hpctensor import nn as nn
     from hpctensor import optim as optim
     from hpctensor import parallel as parallel
+    from hpctensor import paramserver as paramserver
+    from hpctensor import pipeline as pipeline
     from hpctensor import random as random
+    from hpctensor import rpc as rpc
     from hpctensor import testing as testing
     from hpctensor.inspection import explain as explain
     from hpctensor.inspection import visualize as visualize
