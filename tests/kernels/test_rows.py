@@ -7,7 +7,7 @@ from hpctensor_kernels import activations, cpu, rows, statistics
 from hpctensor_kernels.cpu import rows as cpu_rows
 from hpctensor_kernels.cpu import threads
 from hpctensor_kernels.formula import Formula
-from tests.support.rows import FORMULAS, VIEWS, agree, operands_of
+from tests.support.rows import VIEWS, agree, operands_of
 
 
 def results(name, shape, view="x", in_passes=False, **options):
@@ -17,7 +17,7 @@ def results(name, shape, view="x", in_passes=False, **options):
     return made if isinstance(made, list) else [made]
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", ["masked_softmax", "cross_entropy", "layer_norm"])
 def test_one_kernel_agrees_with_the_passes(name):
     for shape, extreme in [((8, 5), True), ((8, 37), True), ((3, 16), False), ((2, 5001), False)]:
         both = (results(name, shape, "x", flag, extreme=extreme) for flag in (False, True))

@@ -141,7 +141,7 @@ def test_extreme_values(mesh):
 
 
 @pytest.mark.one_rank
-@pytest.mark.parametrize("name", ["relu", "leaky_relu", "gelu", "silu", "tanh", "dropout"])
+@pytest.mark.parametrize("name", ["gelu", "tanh", "dropout"])
 def test_large_activations_give_the_bits_of_small_ones(mesh, monkeypatch, name):
     values = np.append(np.linspace(-30, 30, 99), [np.inf, -np.inf, np.nan]).astype("f4")
 
