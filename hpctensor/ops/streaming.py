@@ -1,10 +1,12 @@
 """Ufuncs on large blocks, whose time is that of their passes over memory.
 
-The result comes from the pool, or overwrites a temporary. An operand that is only shifted, as the
-slices of a stencil are, is read where it lies, so that only its edges are copied.
+The result comes from the pool. An operand that is only shifted, as the slices of a stencil are, is
+read where it lies, so that only its edges are copied.
+
+Unlike NumPy, no operator overwrites a temporary operand. Neither a reference count nor the caller's
+bytecode proves that a wrapper written in C won't use it again.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +15,11 @@ from hpctensor.comm.transfer import Transfer
 from hpctensor.core.op import Op, Plan, gathers
 from hpctensor.layout.routes import Route, route
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops import temporaries
 from hpctensor.sharding.schema import OpSchema
 from hpctensor_kernels import Array
 
 #: Parts of an operand: the index of each in the result's block, and its values.
 Parts = list[tuple[Any, Array]]
-#: A stencil's result gets up to this many spare rows at each end, and one for so many of its own.
-#: The next term may be cut a row away, and can then still overwrite it.
-_MARGIN, _ROWS_A_MARGIN = 2, 64
 
 
 class Streamed:
@@ -31,16 +29,13 @@ class Streamed:
         self.function, self.shape, self.dtype = function, result.local_shape, result.dtype
         self.backend = result.mesh.backend
 
-    def __call__(self, *blocks: Array, out: Array = None) -> Array:
+    def __call__(self, *blocks: Array) -> Array:
         """Apply the ufunc to aligned blocks."""
         if any(
             getattr(x, "ndim", 0) > 1 and 0 < abs(x.strides[0]) < abs(x.strides[-1]) for x in blocks
         ):
             return self.function(*blocks)  # NumPy keeps the order of transposed operands.
-        return self.function(*blocks, out=self._new() if out is None else out)
-
-    def _new(self, margin: int = 0) -> Array:
-        return self.backend.empty((self.shape[0] + 2 * margin, *self.shape[1:]), self.dtype)
+        return self.function(*blocks, out=self.backend.empty(self.shape, self.dtype))
 
     def after(self, moves: dict[int, tuple[DTensorSpec, DTensorSpec]]) -> Callable[..., Array]:
         """Return the kernel with its operands' moves, which send what they would in any plan."""
@@ -54,45 +49,19 @@ class Streamed:
         )
         steps = {i: _in_parts(*pair) if i == shifted else mover(*pair) for i, pair in moves.items()}
 
-        # By operand, how many rows after its block the result's begins, if that is all that differs.
-        shifts = {
-            i: want.box[0][0] - have.box[0][0]
-            if i == shifted and have.box[1:] == want.box[1:]
-            else None
-            for i, (have, want) in moves.items()
-        }
-
         def run(*operands: Any) -> Array:
-            temporaries.require_intact(operands)
             blocks = [steps[i](x) if i in steps else x for i, x in enumerate(operands)]
-            frame, out, margin = temporaries.expression(sys._getframe(1)), None, 0
-            for i, x in enumerate(operands):
-                if frame and out is None and (shift := shifts.get(i, 0)) is not None:
-                    whole = i == shifted or getattr(x, "shape", None) == self.shape
-                    out = (
-                        temporaries.spare(frame, x, self.shape, self.dtype, shift)
-                        if whole
-                        else None
-                    )
-            if shifted is None:
-                out = self(*blocks, out=out)
-            else:
-                if out is None:
-                    margin = min(_MARGIN, self.shape[0] // _ROWS_A_MARGIN) if frame else 0
-                    out = self._new(margin)
-                self._by_part(blocks, shifted, out[margin : len(out) - margin])
-            return (
-                temporaries.noted(frame, out, margin) if frame and out.flags.c_contiguous else out
-            )
+            return self(*blocks) if shifted is None else self._by_part(blocks, shifted)
 
         return run
 
-    def _by_part(self, blocks: list[Any], shifted: int, out: Array) -> None:
-        parts = blocks.pop(shifted)
+    def _by_part(self, blocks: list[Any], shifted: int) -> Array:
+        parts, out = blocks.pop(shifted), self.backend.empty(self.shape, self.dtype)
         spread = self.backend.xp.broadcast_to
         for index, part in parts:
             others = [spread(x, self.shape)[index] if getattr(x, "ndim", 0) else x for x in blocks]
             self.function(*others[:shifted], part, *others[shifted:], out=out[index])
+        return out
 
 
 def _in_parts(have: DTensorSpec, want: DTensorSpec) -> Callable[[Array], Parts]:
