@@ -10,6 +10,7 @@ from hpctensor.comm.failure import abort
 from hpctensor.comm.letters import Letters
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import enabled
+from hpctensor.comm.sections import fenced
 from hpctensor.core.backward import Passes, Seed
 from hpctensor.core.recompute import recompute
 from hpctensor.core.state import STATE
@@ -19,11 +20,12 @@ from hpctensor.pipeline.parcels import Parcel, Post, Slip
 from hpctensor.pipeline.placement import Loans
 from hpctensor.pipeline.results import Result
 from hpctensor.pipeline.schedules import Action
-from hpctensor.pipeline.stage import Link, Stage
+from hpctensor.pipeline.stage import Aliases, Link, Stage
 from hpctensor.random.source import Source
 
 #: How long a rank whose stage has failed waits to hear the same from the stage's other ranks.
 _GRACE_SECONDS = 10.0
+_OWN_TENSORS = "a stage may use only its inputs, and tensors that are its layers' attributes"
 _PHASES = {"F": "forward", "B": "backward", "W": "weight gradients"}
 
 Mail = dict[Link, Parcel]
@@ -104,7 +106,7 @@ class Executor:
         if self.stopped:
             return None
         try:
-            with self.mesh:
+            with self.mesh, fenced(self.mesh, _OWN_TENSORS):
                 return work(*args)
         except Exception as error:
             error.add_note(f"This was on rank {self.mesh.me} of a pipeline, in {where}.")
@@ -120,7 +122,8 @@ class Executor:
         visit = _Visit()
         given = {link.key: self._opened(visit, link, mail.pop(link)) for link in stage.inputs}
         # The generators travel with the micro-batch, so each layer draws what it would unsplit.
-        value, states = given.pop(None) if stage.index else (self.inputs[at], self._start)
+        value, states, marks = given.pop(None, (self.inputs[at], self._start, []))
+        aliases = Aliases(stage, value, marks)
         if not stage.index:
             self.inputs[at] = None
         for generator, state in zip(self.generators, states, strict=True):
@@ -130,6 +133,7 @@ class Executor:
             value, skips = recompute(stage.forward, value, popped)
         else:
             value, skips = stage.forward(value, popped)
+        marks = aliases.onward(value, skips)
         if stage is self.stages[-1]:
             visit.seeds = self.result.add(at, value)
             pairs = zip(self.states, self._states(), self._start, strict=True)
@@ -140,7 +144,7 @@ class Executor:
         self.loans.check()
         made = {}
         for link in stage.outputs:
-            sent = (value, self._states()) if link.key is None else skips[link.key]
+            sent = (value, self._states(), marks) if link.key is None else skips[link.key]
             made[link], visit.outputs[link] = Parcel.of(sent, self.mesh)
         self._visits[stage.index, at] = visit
         return made

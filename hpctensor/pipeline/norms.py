@@ -6,7 +6,7 @@ from typing import Any
 from hpctensor.core.assign import assign
 from hpctensor.core.autograd import no_grad
 from hpctensor.core.tensor import DTensor
-from hpctensor.nn import Module
+from hpctensor.nn import BatchNorm1d, Module
 from hpctensor.nn.norms import _BatchNorm
 from hpctensor.ops.creation import zeros_like
 
@@ -51,6 +51,12 @@ class Deferral:
                 batches = batches + 1
             for running, value in zip(self._running, (mean, variance, batches), strict=True):
                 assign(running, value)
+
+
+def fewest_rows(model: Module) -> int:
+    """Return how small a micro-batch may be. One row of shape ``(1, C)`` has no variance."""
+    norms = (m for m in model.modules() if isinstance(m, BatchNorm1d))
+    return 1 + any(norm.training or not norm.track_running_stats for norm in norms)
 
 
 def defer(layers: Iterable[Module]) -> list[Deferral]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from hpctensor.comm.collectives import Team, _portable
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.sections import sections
+from hpctensor.comm.sections import fenced, sections
 from hpctensor.core.autograd import no_grad
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
@@ -16,10 +16,10 @@ from hpctensor.pipeline.balance import balance_by_size
 from hpctensor.pipeline.executor import Executor
 from hpctensor.pipeline.parcels import Parcel, Post, Slip
 from hpctensor.pipeline.placement import Homes, Loans, batch_size, blank, spec_on
-from hpctensor.pipeline.results import Loss, Output, Reduction, Result, reduction_of
+from hpctensor.pipeline.results import Loss, Output, Reduction, Result
 from hpctensor.pipeline.schedules import Action, Schedule, inference, pieces
 from hpctensor.pipeline.simulation import positive, simulate
-from hpctensor.pipeline.stage import generators, stages_of
+from hpctensor.pipeline.stage import generators, is_plain, stages_of
 from hpctensor.random.legacy import GLOBAL
 
 _CHECKPOINTS = ("never", "except_last", "always")
@@ -52,7 +52,7 @@ class Pipe(Module):
     axis : int or str, optional
         By default the first.
     chunks : int, optional
-        The number of micro-batches. A batch with fewer rows has one for each row.
+        The number of micro-batches. A batch with too few rows has fewer.
     schedule : {"1f1b", "gpipe", "interleaved", "zero_bubble"} or callable, optional
         A function ``schedule(ranks, stages, chunks)`` returns a list of Action for each rank.
     balance : sequence of int, optional
@@ -98,6 +98,9 @@ class Pipe(Module):
                 f"Pipe: balance must list each stage's number of layers, not {balance!r}"
             )
         self._balance = [positive("each entry of balance", layers) for layers in balance]
+        name = getattr(schedule, "__name__", schedule if isinstance(schedule, str) else "custom")
+        settings = f"axis={self._axis}, chunks={chunks}, schedule={name!r}, balance={self._balance}"
+        _require_same(mesh, "the same arguments", f"{settings}, checkpoint={checkpoint!r}")
         simulate(schedule, ranks, self._chunks, stages=len(self._balance))
         places = [self._meshes[i % ranks] for i, n in enumerate(self._balance) for _ in range(n)]
         homes = Homes()
@@ -116,6 +119,10 @@ class Pipe(Module):
         for (name, layer), place in zip(named, places, strict=True):
             homes.move(layer, place)
             self.add_module(name, layer)
+        # If a generator with no seed was made on a stage, the other ranks differ in its key.
+        own = generators(self)[1:]
+        for source, state in zip(own, Team(mesh).share([s.state for s in own])[0], strict=True):
+            source.state = state
         self._training = getattr(sequential, "_training", True)
 
     @property
@@ -152,7 +159,7 @@ class Pipe(Module):
         y: Any,
         loss_fn: Callable[[Any, Any], Any],
         *,
-        reduction: Reduction | None = None,
+        reduction: Reduction = None,
     ) -> DTensor:
         """Run forward and backward, add to each ``.grad``, and return the batch's loss. Collective.
 
@@ -176,13 +183,19 @@ class Pipe(Module):
         DTensor
             A scalar, replicated on the whole mesh.
         """
-        loss: DTensor = self._step(x, y, loss_fn, reduction_of(loss_fn, reduction))
+        if not callable(loss_fn):
+            raise TypeError(f"loss_fn must be a function of the output and y, not {loss_fn!r}")
+        loss: DTensor = self._step(x, y, loss_fn, reduction)
         return loss
 
     def _step(self, x: Any, y: Any, loss_fn: Any, reduction: Reduction) -> Any:
         if STATE.tracer is not None:
             raise STATE.tracer.refuse("running a Pipe (jit its layers instead)")
         self._mesh.require_member("running a Pipe")
+        with fenced(self._mesh, "a Pipe's batch and loss must lie on its mesh"):
+            return self._run(x, y, loss_fn, reduction)
+
+    def _run(self, x: Any, y: Any, loss_fn: Any, reduction: Reduction) -> Any:
         rows, parameters = self._micro_batches((x, y)), self._parameters()
         actions, own = self._actions_for(len(rows)), self._meshes[self._position]
         layers = {mesh: list[Module]() for mesh in self._meshes}
@@ -196,6 +209,7 @@ class Pipe(Module):
         targets = [loans.micro_batch(y, part, last) for part in rows]
         for mesh, held in layers.items():
             loans.borrow(held, mesh)
+        loss_fn = loans.bound(loss_fn, last)
         result: Result = Output() if loss_fn is None else Loss(loss_fn, reduction, targets, rows)
         sources = generators(layer for held in layers.values() for layer in held)
         spared = {"never": len(rows), "except_last": 1, "always": 0}[self._checkpoint]
@@ -220,13 +234,12 @@ class Pipe(Module):
                     deferral.end(bool(reports) and all(r.error is None for r in reports))
         for source, state in zip(sources, reports[-1].states, strict=True):
             source.state = state
-        for error in (executor.error, *(report.error for report in reports)):
-            if error is not None:
-                raise error
-
         # Another stage's gradient is an empty block here, so optimizers keep one state on all ranks.
         for at in sorted(set().union(*(report.trained for report in reports)) - trained):
             parameters[at].grad = blank(parameters[at].spec)
+        for error in (executor.error, *(report.error for report in reports)):
+            if error is not None:
+                raise error
         loans.repay(set().union(*(report.owed for report in reports)))
         sent = reports[-1].result
         assert sent is not None
@@ -251,14 +264,11 @@ class Pipe(Module):
 
     def _micro_batches(self, batch: Any) -> list[range]:
         """Return each micro-batch's rows, once the ranks have agreed on the batch's."""
-        team = Team(self._mesh)
-        with team.agreement():
+        with Team(self._mesh).agreement():
             size = batch_size(batch)
-        if len(sizes := set(team.share(size))) > 1:
-            raise ValueError(
-                f"every rank must give a Pipe the whole batch, but theirs have {sorted(sizes)} rows"
-            )
-        return pieces(size, min(self._chunks, size) or 1)
+        call = f"{size} rows {'with' if STATE.recording else 'without'} gradients"
+        _require_same(self._mesh, "the whole batch, in the same call", call)
+        return pieces(size, min(self._chunks, size // norms.fewest_rows(self)) or 1)
 
     def _actions_for(self, chunks: int) -> Sequence[Action]:
         key, ranks, stages = (chunks, STATE.recording), len(self._meshes), len(self._stages)
@@ -276,6 +286,13 @@ class Pipe(Module):
         return whole[()] if slip.scalar else whole
 
 
+def _require_same(mesh: ProcessMesh, what: str, text: str) -> None:
+    if len(texts := set(Team(mesh).share(text))) > 1:
+        raise ValueError(
+            f"every rank must give a Pipe {what}, but they give {' and '.join(sorted(texts))}"
+        )
+
+
 def _named(layers: Iterable[Module]) -> list[tuple[str, Module]] | None:
     """Return the layers with their names, unless they are yet to be made."""
     if isinstance(layers, Iterator):
@@ -284,8 +301,7 @@ def _named(layers: Iterable[Module]) -> list[tuple[str, Module]] | None:
         layers = Sequential(*layers)
     if not isinstance(layers, Sequential):
         raise TypeError(f"Pipe takes a Sequential or a generator of layers, not {type(layers)}")
-    extras = [*layers._own(DTensor), *layers._hooks, *layers._pre_hooks]
-    if extras or type(layers).forward is not Sequential.forward:
+    if layers._own(DTensor) or not is_plain(layers):
         raise TypeError(
             "Pipe runs a Sequential's layers one by one, so it can't have a forward, hooks or "
             "tensors of its own: put them in a layer"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,16 @@ class Loans:
             return self._copy(part, spec)
 
         return map_leaves(cut, batch)
+
+    def bound(self, function: Any, mesh: ProcessMesh) -> Any:
+        """Return a function, and for a ``functools.partial`` one with its tensors on a stage."""
+        if not isinstance(function, partial):
+            return function
+        args, keywords = map_leaves(
+            lambda x: self._copy(x, spec_on(mesh, x.spec)) if isinstance(x, DTensor) else x,
+            (function.args, function.keywords),
+        )
+        return partial(function.func, *args, **keywords)
 
     def borrow(self, layers: Iterable[Module], mesh: ProcessMesh) -> None:
         """Copy to a mesh the tensors that some layers on it have, and that lie elsewhere."""

@@ -13,14 +13,15 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE
 from hpctensor.core.tape import edge_of
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.trees import repack, unpack
+from hpctensor.core.trees import leaves, repack, unpack
 from hpctensor.nn import CrossEntropyLoss
 from hpctensor.nn.functional import cross_entropy
 from hpctensor.ops.elementwise import where
 from hpctensor.ops.joining import concatenate, stack
 from hpctensor.ops.takes import take
 
-Reduction = str | Callable[[Any], Any]
+Reduction = str | Callable[[Any], Any] | None
+_IGNORED = -100
 
 
 class Result(Protocol):
@@ -67,25 +68,39 @@ class Loss:
     def __init__(
         self, function: Any, reduction: Reduction, targets: Sequence[Any], rows: Sequence[range]
     ) -> None:
-        self._function, self._reduction = function, reduction
+        self._function, self._reduction = function, _reduction_of(function, reduction)
         self._targets, self._rows = targets, rows
         self._total: Any = 0.0
 
     @functools.cached_property
-    def _shares(self) -> list[float]:
-        if self._reduction == "sum" or len(self._rows) == 1:
-            return [1.0] * len(self._rows)
-        counts = []
+    def _counts(self) -> Sequence[float]:
+        """What each micro-batch's loss divides by."""
+        lengths = [len(rows) for rows in self._rows]
+        if self._reduction == "sum" or len(lengths) == 1:
+            return [1] * len(lengths)
         if callable(self._reduction):
             with no_grad():
                 counts = [float(self._reduction(target)) for target in self._targets]
-        counts = counts if any(counts) else [len(rows) for rows in self._rows]
-        return [count / sum(counts) for count in counts]
+            return counts if any(counts) else lengths
+        if self._reduction is None:
+            ignored = map(_ignored, self._targets)
+            if len({count / length for count, length in zip(ignored, lengths, strict=True)}) > 1:
+                raise ValueError(
+                    f"y has the label {_IGNORED}, so tell train_step what loss_fn divides by: "
+                    f"reduction=lambda y: (y != {_IGNORED}).sum() if it ignores that, or else 'mean'"
+                )
+        return lengths
 
     def add(self, micro_batch: int, output: Any) -> list[Seed]:
         """See :meth:`Result.add`."""
-        share = self._shares[micro_batch]  # First, since a loss may write to its target.
-        loss = self._function(output, self._targets[micro_batch])
+        count = self._counts[micro_batch]  # First, since a loss may write to its target.
+        function = self._function
+        if not count:  # Its mean would be NaN.
+            if not (isinstance(self._reduction, _Classes) and self._reduction.smooths):
+                return []
+            function, count = self._reduction.total, 1
+        share = 1.0 if self._reduction == "sum" else count / sum(self._counts)
+        loss = function(output, self._targets[micro_batch])
         if not isinstance(loss, DTensor) or loss.size != 1 or loss.dtype.kind != "f":
             found = f"{loss.dtype} {loss.shape}" if isinstance(loss, DTensor) else repr(loss)
             raise TypeError(f"loss_fn must return a tensor of one real number, not {found}")
@@ -94,8 +109,6 @@ class Loss:
             raise RuntimeError(
                 "the loss does not require a gradient: to evaluate it only, use ht.no_grad()"
             )
-        if not share:  # A mean over no terms is NaN.
-            return []
         with no_grad():
             self._total = self._total + loss.sum() * share
             return [] if edge is None else [(edge, spread(share, loss.spec))]
@@ -105,27 +118,45 @@ class Loss:
         return self._total
 
 
-def reduction_of(function: Any, given: Reduction | None) -> Reduction:
+def _reduction_of(function: Any, given: Reduction) -> Reduction:
     """Check a ``reduction``, or read it from a loss of ``nn`` or a ``functools.partial`` of one."""
-    if not callable(function):
-        raise TypeError(f"loss_fn must be a function of the output and y, not {function!r}")
     partial = isinstance(function, functools.partial)
     options = function.keywords if partial else getattr(function, "__dict__", {})
     if given is None:
-        given = "sum" if options.get("reduction") == "sum" else "mean"
         inner = function.func if partial else function
-        if given == "mean" and (inner is cross_entropy or isinstance(inner, CrossEntropyLoss)):
-            return functools.partial(_class_mass, options)
+        if options.get("reduction") == "sum":
+            return "sum"
+        if inner is cross_entropy or isinstance(inner, CrossEntropyLoss):
+            return _Classes(options)
+        return None
     if not callable(given) and given not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean', 'sum' or a function of y, not {given!r}")
     return given
 
 
-def _class_mass(options: dict[str, Any], target: DTensor) -> Any:
-    """Return what cross-entropy's mean divides by."""
-    if target.dtype.kind not in "iu":
-        return len(target)
-    counted, weight = target != options.get("ignore_index", -100), options.get("weight")
-    if weight is None:
-        return counted.sum()
-    return where(counted, take(as_tensor(weight), where(counted, target, 0)), 0).sum()
+def _ignored(target: Any) -> int:
+    labels = [x for x in leaves(target) if isinstance(x, DTensor) and x.dtype.kind == "i"]
+    return sum(int((x == _IGNORED).sum()) for x in labels)
+
+
+class _Classes:
+    """Cross-entropy with some options. A call returns what its mean divides by."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self.smooths = options.get("weight") is not None and options.get("label_smoothing")
+
+    def __call__(self, target: DTensor) -> Any:
+        if target.dtype.kind not in "iu":
+            return len(target)
+        counted = target != self._options.get("ignore_index", _IGNORED)
+        if (weight := self._options.get("weight")) is None:
+            return counted.sum()
+        return where(counted, take(as_tensor(weight), where(counted, target, 0)), 0).sum()
+
+    def total(self, output: Any, target: DTensor) -> DTensor:
+        """Return the sum of the terms. With label smoothing, a class of weight 0 has some too."""
+        names = self._options.keys() & {"weight", "ignore_index", "label_smoothing"}
+        return cross_entropy(
+            output, target, reduction="sum", **{k: self._options[k] for k in names}
+        )

@@ -1,12 +1,15 @@
 """A stage: consecutive layers on one mesh, and the links that lead into it and out of it."""
 
+import functools
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.state import with_skips
-from hpctensor.nn import Module
+from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import leaves
+from hpctensor.nn import Module, Sequential
 from hpctensor.pipeline.skips import Key, Stashed, connections
 from hpctensor.random.legacy import GLOBAL
 from hpctensor.random.source import Source
@@ -57,6 +60,38 @@ class Stage:
         return f"stage {self.index} ({self._names})"
 
 
+class Aliases:
+    """The tensors of a stage's input that are, in the unsplit model, also skips yet to be popped.
+
+    Here those skips are copies, which a write in place would not reach. ``marks`` are what the
+    stage before returned from ``onward``.
+    """
+
+    def __init__(self, stage: Stage, value: Any, marks: Sequence[tuple[int, str, int]]) -> None:
+        self._stage, found = stage, leaves(value) if marks else []
+        self._watched = [(found[at], name, target) for at, name, target in marks]
+
+    def onward(self, value: Any, skips: dict[Key, Any]) -> list[tuple[int, str, int]]:
+        """Raise if any has been written to. Return the places of those in the stage's result."""
+        for tensor, name, _ in self._watched:
+            if (buffer := tensor._shared()).contents.version or buffer.stale:
+                raise RuntimeError(
+                    f"a layer writes in place to the tensor that an earlier stage stashed as {name!r}, "
+                    "so the result would depend on the balance: stash a copy, or don't write in place"
+                )
+        pending = [entry for entry in self._watched if entry[2] > self._stage.index]
+        for link in self._stage.outputs:
+            if link.key is not None:
+                pending += [(x, link.key.name, link.target) for x in leaves(skips[link.key])]
+        return [
+            (at, name, target)
+            for skip, name, target in pending
+            for at, x in enumerate(leaves(value))
+            if isinstance(x, DTensor) and isinstance(skip, DTensor)
+            if x._shared().family is skip._shared().family
+        ]
+
+
 def stages_of(named: Named, balance: Sequence[int], meshes: Sequence[ProcessMesh]) -> list[Stage]:
     """Cut layers into stages that take the meshes in turn, or raise the faults of their skips."""
     homes = [index for index, count in enumerate(balance) for _ in range(count)]
@@ -70,10 +105,18 @@ def stages_of(named: Named, balance: Sequence[int], meshes: Sequence[ProcessMesh
 
 
 def feed(layer: Module, value: Any) -> Any:
-    """Call a layer. A tuple is unpacked, unless the layer has just one parameter to take it."""
+    """Call a layer, or each in a Sequential. A tuple is unpacked, unless its items don't fit."""
+    if is_plain(layer):
+        return functools.reduce(lambda x, inner: feed(inner, x), layer, value)
     if type(value) is tuple and (len(value) == 1 or not _takes_one(layer)):
         return layer(*value)
     return layer(value)
+
+
+def is_plain(layer: Module) -> TypeGuard[Sequential]:
+    """Tell whether a module does nothing but call its layers in turn."""
+    hooked = layer._hooks or layer._pre_hooks
+    return getattr(layer.forward, "__func__", None) is Sequential.forward and not hooked
 
 
 def _takes_one(layer: Module) -> bool:

@@ -1,5 +1,6 @@
 """Bad arguments raise on every rank before anything runs, and a stage's error reaches every rank."""
 
+import numpy as np
 import pytest
 
 import hpctensor as ht
@@ -9,6 +10,7 @@ from tests.pipeline.models import (
     SCHEDULES,
     Apply,
     Down,
+    Up,
     batch,
     layers,
     linear,
@@ -62,11 +64,19 @@ def test_bad_models_and_batches(line):
     ]:
         with pytest.raises(error, match=text):
             Pipe(model, line)
+    with pytest.raises(ValueError, match=r"the same arguments, but they give .*chunks=1.*chunks=2"):
+        Pipe(nn.Sequential(*layers()), line, chunks=1 + line.rank)
     pipe, (x, y) = pair(line, chunks=2)[0], batch(4)
+    with (
+        pytest.raises(ValueError, match="without"),
+        (ht.no_grad if line.rank else ht.enable_grad)(),
+    ):
+        pipe.train_step(x, y, mse)
     for args, error, text in [
         ((x, y[:3], mse), ValueError, r"lengths \[3, 4\]"),
         ((x[line.rank :], None, mse), ValueError, "the whole batch"),
         ((None if line.rank else x, None, mse), TypeError, "on every rank"),
+        ((x, np.arange(4) * -100, lambda out, y: out.sum()), ValueError, "y has the label -100"),
         ((x, y, None), TypeError, "loss_fn must be a function"),
         ((x, y, lambda out, y: out), TypeError, "one real number"),
         ((x, y, lambda out, y: y.sum()), RuntimeError, "does not require a gradient"),
@@ -86,9 +96,26 @@ def test_bad_models_and_batches(line):
 
 
 @pytest.mark.mpi(min_size=2)
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_write_in_place_that_would_miss_a_skip(line, copied):
+    def make():
+        between = [Apply(lambda x: x.copy() if copied else x[:]) for _ in range(line.size - 1)]
+        return [Down().eval(), *between, nn.ReLU(inplace=True), Up()]
+
+    pipe, whole = pair(line, make, balance=[1] * (line.size - 1) + [3])
+    if copied:
+        step_both(pipe, whole, *batch(3))
+    else:
+        with pytest.raises(RuntimeError, match=r"in place to the tensor .* stashed as 'skip'"):
+            pipe.train_step(*batch(3), mse)
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("turn", [0, 1])
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_an_error_in_a_stage_is_raised_everywhere_and_the_pipe_lives_on(mesh, schedule, phase):
+def test_an_error_in_a_stage_is_raised_everywhere_and_the_pipe_lives_on(mesh, turn, phase):
+    schedule = SCHEDULES[2 * turn + mesh.shape[0] % 2]
+
     def check(x, during):
         if during == phase and len(x) == 2:  # Of 3, 3 and 2 rows.
             raise KeyError("too few")
@@ -105,6 +132,8 @@ def test_an_error_in_a_stage_is_raised_everywhere_and_the_pipe_lives_on(mesh, sc
     pipe, whole = pair(mesh, make, schedule=schedule, chunks=3, balance=balance)
     with pytest.raises(KeyError, match=rf"stage 1 \(layers? '1'.* {phase} of micro-batch 2"):
         pipe.train_step(*batch(8), mse)
+    have = mesh.comm.allgather([p.grad is None for p in pipe.parameters()])
+    assert have == have[:1] * mesh.size  # So optimizers stay in step.
     pipe.zero_grad()
     step_both(pipe, whole, *batch(9))
 

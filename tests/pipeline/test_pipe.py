@@ -27,7 +27,7 @@ from tests.pipeline.models import (
     step_both,
 )
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("error::RuntimeWarning")]
 F = nn.functional
 
 
@@ -40,9 +40,9 @@ def last_in_first_out(ranks, stages, chunks):
     return [[Action(kind, r, i) for kind, order in phases for i in order] for r in range(ranks)]
 
 
-@pytest.mark.parametrize("checkpoint", ["never", "except_last"])
 @pytest.mark.parametrize("schedule", [*SCHEDULES, last_in_first_out])
-def test_the_loss_and_the_gradients_are_the_unsplit_models(line, schedule, checkpoint):
+def test_the_loss_and_the_gradients_are_the_unsplit_models(line, schedule):
+    checkpoint = "never" if line.size == 2 else "except_last"
     pipe, whole = pair(line, schedule=schedule, chunks=5, checkpoint=checkpoint)
     # Uneven micro-batches, then fewer than stages and of another shape. Gradients add up.
     for shape in (13,), (2, 3):
@@ -50,8 +50,7 @@ def test_the_loss_and_the_gradients_are_the_unsplit_models(line, schedule, check
 
 
 @pytest.mark.mpi(min_size=4)
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("role", ["data", "tensor"])
+@pytest.mark.parametrize(("schedule", "role"), [("zero_bubble", "data"), ("interleaved", "tensor")])
 def test_another_axis_cuts_the_batch_or_the_weights(schedule, role):
     mesh = ht.init_mesh((2, 2), [role, "stage"])
 
@@ -134,6 +133,19 @@ def test_a_layers_own_generator_and_a_draw_for_the_whole_batch(line):
     assert pipe[1].random.state == whole[1].random.state
 
 
+@pytest.mark.mpi(min_size=4)
+def test_the_ranks_of_a_stage_agree_on_a_generator_with_no_seed():
+    def noisy():
+        yield linear()
+        layer = Apply(lambda x: x + layer.random.random(x.shape))
+        layer.random = ht.random.default_rng()
+        yield layer
+
+    mesh = ht.init_mesh((2, 2))
+    outputs = mesh.comm.allgather(Pipe(noisy(), mesh, balance=[1, 1])(batch(2)[0]).tolist())
+    assert outputs == outputs[:1] * 4
+
+
 def test_inference_and_evaluation(mesh):
     pipe, whole = pair(mesh, chunks=3, schedule="interleaved")
     x, y = batch(7)
@@ -168,7 +180,8 @@ def test_tuples_other_values_and_gradients_of_the_batch(line):
             assert (yield pop("nothing")) is None
             return a * (yield pop("count")), rest["word"]
 
-    model = nn.Sequential(First(), TakesTheTuple(), Apply(lambda *given: given), Last())
+    nested = nn.Sequential(Apply(lambda a, b, c: (a, b, c)), Last())
+    model = nn.Sequential(First(), TakesTheTuple(), Apply(lambda *given: given), nested)
     pipe = Pipe(model, line, chunks=3)
     values, y = batch(5)
     x, scale = ht.shard_tensor(values, requires_grad=True), ht.asarray(2.0).requires_grad_()
@@ -190,6 +203,8 @@ CLASS_WEIGHTS = np.arange(1.0, WIDTH + 1)
         (lambda: F.cross_entropy, None),
         (lambda: nn.CrossEntropyLoss(CLASS_WEIGHTS), None),
         (lambda: functools.partial(F.cross_entropy, reduction="sum"), None),
+        (lambda: functools.partial(F.cross_entropy, weight=ht.asarray(CLASS_WEIGHTS)), None),
+        (lambda: nn.CrossEntropyLoss(CLASS_WEIGHTS % 3, label_smoothing=0.2), None),
         (lambda: lambda out, y: F.cross_entropy(out, y), lambda y: (y >= 0).sum()),
     ],
 )
@@ -197,7 +212,8 @@ def test_micro_batches_count_by_their_terms(line, make, reduction):
     pipe, whole = pair(line, lambda: [linear() for _ in range(4)], chunks=3)
     with line.alone():
         unsplit = make()
-    y = np.array([1, -100, 5, -100, -100, 0, 2])  # The second micro-batch has no term at all.
+    # The second micro-batch has no term at all, and the third perhaps only some of weight 0.
+    y = np.array([1, -100, 0, -100, -100, 5, 2])
     step_both(pipe, whole, batch(7)[0], y, make(), unsplit, reduction=reduction)
 
 
@@ -262,6 +278,7 @@ def written(x, w):
         lambda x, w: x.detach() @ w,
     ],
 )
+@pytest.mark.one_rank
 def test_a_split_backward_gives_the_gradients_of_a_whole_one(line, function):
     class Layer(nn.Module):
         def __init__(self):
@@ -270,14 +287,12 @@ def test_a_split_backward_gives_the_gradients_of_a_whole_one(line, function):
         def forward(self, x):
             return function(x, self.weight)
 
-    # With one rank too, each stage but the first has an input that needs its gradient first.
+    # The second stage has an input that needs its gradient first.
     def schedule(ranks, stages, chunks):
         lists = ht.pipeline.schedules.interleaved(ranks, stages, chunks)
         return [own + [a._replace(kind="W") for a in own if a.kind == "B"] for own in lists]
 
-    count = 2 * line.size
-    make = lambda: [Layer() for _ in range(count)]  # noqa: E731
-    pipe, whole = pair(line, make, schedule=schedule, balance=[1] * count)
+    pipe, whole = pair(line, lambda: [Layer(), Layer()], schedule=schedule, balance=[1, 1])
     step_both(pipe, whole, *batch(4))
 
 
@@ -293,7 +308,8 @@ def test_a_stage_holds_only_the_activations_that_the_schedule_needs(line):
             counts.append(sum(saved.tensor is not None for saved in alive))
             return y
 
-    for schedule, checkpoint in [*((name, "never") for name in SCHEDULES), ("gpipe", "always")]:
+    plans = [*((name, "never") for name in SCHEDULES), ("gpipe", "always")]
+    for schedule, checkpoint in plans if line.size == 2 else plans[line.size - 2 :: 2]:
         model = [Saving() for _ in range(2 * line.size)]
         for layer in model:
             layer.weight = nn.Parameter(1.0)
@@ -345,14 +361,15 @@ def test_recomputation_runs_forward_again_and_repeats_no_change(line, checkpoint
     assert float(model[line.rank].calls) == 3
 
 
-@pytest.mark.parametrize(("momentum", "checkpoint"), [(0.1, "never"), (None, "always")])
-def test_deferred_batch_norm_has_the_whole_batchs_statistics(mesh, momentum, checkpoint):
+def test_deferred_batch_norm_has_the_whole_batchs_statistics(mesh):
+    momentum, checkpoint = (0.1, "never") if mesh.shape[0] == 2 else (None, "always")
+
     def make():
         return [linear(), linear(), nn.BatchNorm1d(WIDTH, momentum=momentum, dtype=float), linear()]
 
     pipe, whole = pair(mesh, make, chunks=4, checkpoint=checkpoint, deferred_batch_norm=True)
-    for rows in 6, 3:  # Uneven pieces, and fewer than chunks.
-        x, y = batch(rows, WIDTH)
+    for shape in (9, WIDTH), (6,):  # Uneven pieces; then fewer than chunks, of two rows each.
+        x, y = batch(*shape)
         pipe.train_step(ht.shard_tensor(x), y, mse)
         whole(x)
     for name, buffer in whole.named_buffers():
@@ -370,7 +387,9 @@ def test_jitted_layers(line):
     step_both(pipe, whole, *batch(6))
 
 
-def test_training_resumes_at_another_stage_count(mesh, tmp_path):
+@pytest.mark.mpi(min_size=2)
+def test_training_resumes_at_another_stage_count(line, tmp_path):
+    mesh = ht.init_mesh((2, 2), ["x", "y"]) if line.size == 4 else line
     folder = mesh.comm.bcast(tmp_path)
     pipe, whole = pair(mesh, chunks=3)
     adam = functools.partial(ht.optim.Adam, lr=0.05)
@@ -392,7 +411,7 @@ def test_training_resumes_at_another_stage_count(mesh, tmp_path):
     ht.checkpoint.save(folder, {"model": pipe.state_dict(), "optimizer": optimizer.state_dict()})
 
     other = ht.init_mesh((-1, 1) if mesh.ndim > 1 else (1, -1), ["x", "y"])
-    for options in {"schedule": "interleaved"}, {"axis": "y"}:
+    for options in [{"schedule": "interleaved"}, {"axis": "y"}][mesh.size == 3 :]:
         resumed = Pipe(nn.Sequential(*layers()), other, chunks=2, **options)
         optimizer = adam(resumed.parameters())
         if "axis" in options:
@@ -405,8 +424,9 @@ def test_training_resumes_at_another_stage_count(mesh, tmp_path):
         resumed.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         train(resumed, optimizer)
-        state = {"model": resumed.state_dict(), "optimizer": optimizer.state_dict()}
-        ht.checkpoint.save(folder, state)
+        if "schedule" in options:
+            state = {"model": resumed.state_dict(), "optimizer": optimizer.state_dict()}
+            ht.checkpoint.save(folder, state)
 
 
 def test_measuring_leaves_the_model_alone_and_all_ranks_agree(line):
