@@ -11,6 +11,7 @@ from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.buffer import UNSHARED, Buffer
 from hpctensor.core.gradient_methods import GradientMethods
 from hpctensor.core.methods import ArrayMethods
+from hpctensor.core.printing import printed
 from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.table import SPECIALS, counterpart
 from hpctensor.layout.dist_attr import Placements
@@ -329,11 +330,11 @@ class DTensor(ArrayMethods, GradientMethods):
             return "<a pending sum>"
         if self._buffer.stale:
             return "<behind a tied copy>"
-        return self.mesh.backend.to_host(self._local)
+        return self._local if self.ndim else self.mesh.backend.to_host(self._local)
 
     def __repr__(self) -> str:
         block = self._shown
-        text = block if isinstance(block, str) else np.array2string(block, separator=", ")
+        text = block if isinstance(block, str) else printed(block, ", ")
         where = ", ".join(f"{start}:{stop}" for start, stop in self._spec.box)
         return (
             f"DTensor(shape={self.shape}, dtype={self.dtype}, placements={list(self.placements)}, "
@@ -343,7 +344,9 @@ class DTensor(ArrayMethods, GradientMethods):
 
     def __str__(self) -> str:
         block = self._shown
-        return str(block) if self._spec.is_replicated and not isinstance(block, str) else repr(self)
+        if isinstance(block, str) or not self._spec.is_replicated:
+            return repr(self)
+        return printed(block, " ") if self.ndim else str(block)
 
     def __format__(self, specification: str) -> str:
         if not specification:

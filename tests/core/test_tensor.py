@@ -96,6 +96,15 @@ def test_repr_never_communicates(line):
         assert "pending sum" in repr(pending)
 
 
+@pytest.mark.parametrize("shape", [(), (0, 3), (1000,), (1001,), (6, 200), (7, 200), (40, 2, 40)])
+def test_a_whole_tensor_prints_as_numpys_array(line, shape):
+    array = np.random.default_rng(0).normal(size=shape) ** 3
+    x = ht.shard_tensor(array, line, [ht.Replicate()])
+    for options in ({}, {"edgeitems": 1, "threshold": 0}):
+        with np.printoptions(**options):
+            assert str(x) == str(array)
+
+
 def test_a_partial_is_summed_once(line):
     pending = -(ht.asarray(ARRAY).sum(0) + ht.asarray(ARRAY).sum(0))
     with ht.profile() as p:
