@@ -54,6 +54,15 @@ def start(seat: int) -> None:
         except (RuntimeError, ZeroDivisionError, MemoryError) as error:
             cause = "CUDA counts none" if isinstance(error, ZeroDivisionError) else error
             raise RuntimeError(f'device="cuda" found no usable GPU: {cause}') from error
+        try:
+            # CuPy allocates with the driver alone. Ranks whose blocks are empty would never notice.
+            _cupy().ones(1).get()
+        except Exception as error:
+            raise RuntimeError(
+                'device="cuda" found a GPU, but CuPy can\'t run a kernel on it. It needs the CUDA '
+                "toolkit of its own major version: load the site's module, or `pip install "
+                f'"cupy-cuda13x[ctk]"` or `"cupy-cuda12x[ctk]"` ({error})'
+            ) from error
         gpu = chosen
     activate()
 
@@ -135,6 +144,7 @@ def bind(
     """Return a function that runs a kernel over loop nests, on arrays with these strides."""
     from hpctensor_kernels.cuda import launch
 
+    activate()  # Binding loads code, and may upload a table.
     return on_device(launch.bind(kernel, nests, strides))
 
 
@@ -150,6 +160,7 @@ def bind_many(kernel: Kernel) -> Callable[..., None]:
     """Return ``f(sets, params)``, one launch over many sets of dense blocks."""
     from hpctensor_kernels.cuda.many import bind
 
+    activate()
     return on_device(bind(kernel))
 
 
