@@ -13,7 +13,8 @@ PYTEST := $(BIN)/python -m pytest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: run test test-serial test-openmpi test-slurm test-wheel test-gpt2 lint format clean
-.PHONY: test-cuda test-gpu bench bench-planning bench-growth bench-gpu
+.PHONY: test-cuda test-cuda-generated test-cuda-serial test-cuda-1 test-gpu
+.PHONY: bench bench-planning bench-growth bench-gpu
 
 run: $(VENV)/.run
 	$(MPIRUN) -n 2 $(BIN)/python -m hpctensor.examples.heat
@@ -56,18 +57,34 @@ test-openmpi: $(VENV)/.test
 		tests/pipeline tests/rpc tests/paramserver
 	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_programs.py
 
-ON_DEVICE := tests/cuda tests/ops tests/fft tests/linalg tests/random tests/jit tests/comm tests/core \
-	tests/io tests/checkpoint tests/inspection tests/testing
+# The tests that run with every mesh on GPUs.
+ON_DEVICE := $(addprefix tests/,cuda ops fft linalg random jit comm core io checkpoint inspection testing \
+	nn optim pipeline/test_pipe.py pipeline/test_skips.py rpc/test_autograd.py)
+ON_GPUS := HPCTENSOR_TEST_DEVICE=cuda $(MPIRUN)
+STANDIN := PYTHONPATH=tests/support/standin
 
 # Needs g++ and no GPU: CuPy runs on a stand-in for the CUDA runtime, and our kernels on the CPU.
-test-cuda: export PYTHONPATH := tests/support/standin
 test-cuda: $(VENV)/.test $(VENV)/.test-cuda
-	$(PYTEST) tests/cuda
-	HPCTENSOR_TEST_DEVICE=cuda $(MPIRUN) -n 2 $(PYTEST) --only-mpi $(ON_DEVICE)
+	$(MAKE) --no-print-directory -j2 -O test-cuda-generated test-cuda-serial test-cuda-1
+	$(STANDIN) $(ON_GPUS) -n 2 $(PYTEST) --only-mpi $(ON_DEVICE)
 
+test-cuda-generated:
+	$(STANDIN) $(PYTEST) tests/cuda/test_generated.py
+
+test-cuda-serial:
+	$(STANDIN) $(PYTEST) tests/cuda --ignore tests/cuda/test_generated.py
+
+test-cuda-1:
+	$(STANDIN) $(ON_GPUS) -n 1 $(PYTEST) --only-mpi -m one_rank $(ON_DEVICE)
+
+# The same on a real GPU, which two ranks may share. CuPy's first compilations take long.
+test-gpu: export MPIEXEC_TIMEOUT := 7200
+test-gpu: export HPCTENSOR_TEST_SECONDS ?= 1800
 test-gpu: $(VENV)/.test $(VENV)/.$(CUDA)
 	$(MPIRUN) -n 2 $(BIN)/hpctensor doctor --device cuda
-	HPCTENSOR_TEST_DEVICE=cuda $(MPIRUN) -n 2 $(PYTEST) --only-mpi $(ON_DEVICE)
+	$(PYTEST) tests/cuda
+	$(ON_GPUS) -n 1 $(PYTEST) --only-mpi -m one_rank $(ON_DEVICE)
+	$(ON_GPUS) -n 2 $(PYTEST) --only-mpi $(ON_DEVICE)
 
 # Starts a two-node Slurm in a network namespace. Needs root, and the packages that .ci/run lists.
 test-slurm: $(VENV)/.test

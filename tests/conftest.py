@@ -14,12 +14,12 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.comm.runtime import launched_size
-from tests.support import device  # noqa: F401
+from tests.support import device
 
 SIZE = launched_size()[1]
 #: How long a rank whose test failed waits for the others, and how long any test may take.
 PATIENCE = float(os.environ.get("HPCTENSOR_TEST_PATIENCE", 20))
-TEST_SECONDS = 400
+TEST_SECONDS = float(os.environ.get("HPCTENSOR_TEST_SECONDS", 400))
 
 _meeting = None
 _stderr = None
@@ -40,6 +40,7 @@ def line():
 def pytest_configure(config):
     global _stderr
     _stderr = os.fdopen(os.dup(2), "w", closefd=False)  # Not captured.
+    config.addinivalue_line("markers", "standin: needs the stand-in GPU, the emulator or NVRTC")
 
 
 @pytest.hookimpl(trylast=True)
@@ -58,6 +59,8 @@ def pytest_collection_modifyitems(config, items):
     """Leave out what this run can't do, so that nothing is reported as skipped."""
 
     def runs(item):
+        if item.get_closest_marker("standin") and not device.STANDIN:
+            return False
         marks = list(item.iter_markers("mpi"))
         if not marks:
             return not config.getoption("--only-mpi")

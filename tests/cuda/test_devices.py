@@ -69,11 +69,11 @@ def test_a_global_value_may_be_on_either_device(gpus, device, kind):
     assert_matches(made, [ARRAY] * 5)
 
 
+@pytest.mark.standin
 def test_only_a_ranks_own_part_is_uploaded(gpus):
-    if counts := getattr(cuda.xp, "standin", None):
-        before = counts.to_device
-        x = ht.shard_tensor(ARRAY)
-        assert counts.to_device - before == x.local.nbytes
+    before = cuda.xp.standin.to_device
+    x = ht.shard_tensor(ARRAY)
+    assert cuda.xp.standin.to_device - before == x.local.nbytes
 
 
 def test_blocks_are_shared_without_a_copy(gpus):

@@ -8,6 +8,8 @@ import pytest
 from tests.support import emulator
 from tests.support.emulator import LaunchError
 
+pytestmark = pytest.mark.standin
+
 SUM = """
 template <class T> __global__ void total(const T* x, long long n, T* sums, int* blocks) {
     extern __shared__ T warps[];

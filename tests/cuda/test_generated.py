@@ -10,12 +10,13 @@ import pytest
 
 from hpctensor.ops import elementwise
 from hpctensor.ops.ufunc import Ufunc
-from hpctensor_kernels import activations, cpu, cuda, statistics
-from hpctensor_kernels.cuda import compiler, launch, printer, spread
+from hpctensor_kernels import activations, cpu, cuda
+from hpctensor_kernels.cuda import compiler, launch, printer, rows, spread
 from hpctensor_kernels.expr import BOOL, Expr, Kernel, Store, const
-from hpctensor_kernels.formula import Formula
 from hpctensor_kernels.loops import Nest, Place
+from tests.cuda.test_rows import check as check_rows
 from tests.support import emulator, nvrtc
+from tests.support.rows import FORMULAS
 
 DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()]  # noqa: SIM905
 F4, F8, I8 = map(np.dtype, ["f4", "f8", "i8"])
@@ -35,7 +36,7 @@ def sources(monkeypatch):
 
     def checked(source, name):
         seen.append(source)
-        nvrtc.compile_all(source, name)
+        nvrtc.check(source, name)
         return build(source, name)
 
     monkeypatch.setattr(compiler, "build", checked)
@@ -165,18 +166,22 @@ def test_every_reduction(sources, dtype):
 
 
 @pytest.mark.parametrize("dtype", [F4, F8], ids=str)
-def test_every_activation_and_formula(sources, dtype):
-    builds = [f for n, f in vars(activations).items() if n[0] != "_" and inspect.isfunction(f)]
-    builds = [f for f in builds if f.__module__ == activations.__name__]
-    builds += [f.build for f in vars(statistics).values() if isinstance(f, Formula)]
-    inputs = list(np.random.default_rng(0).uniform(-4, 4, (8, 500)).astype(dtype))
-    values = []
-    for build in builds:
-        built = build(*(load(k, dtype) for k in range(build.__code__.co_argcount)))
-        values += built if isinstance(built, tuple) else [built]
-    tolerance = 50 * np.finfo(dtype).eps
-    for found, expected in zip(*evaluate(values, inputs), strict=True):
+def test_every_activation(sources, dtype):
+    values = [
+        function(load(0, dtype))
+        for name, function in inspect.getmembers(activations, inspect.isfunction)
+        if name[0] != "_" and function.__module__ == activations.__name__
+    ]
+    x, tolerance = np.linspace(-9, 9, 500, dtype=dtype), 50 * np.finfo(dtype).eps
+    for found, expected in zip(*evaluate(values, [x]), strict=True):
         np.testing.assert_allclose(found, expected, tolerance, tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_the_passes_over_a_row_too_long_for_one_block(sources, name, dtype):
+    check_rows(name, (1, rows.LONG_ROW + 3), dtype)
+    assert sources and all(f" {printer.NAME}(" in source for source in sources)
 
 
 def mixed(shape, folds):
@@ -240,6 +245,7 @@ def test_the_launches_of_a_real_gpu(sources, shape, folds):
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address"])
 @pytest.mark.parametrize("full", [2048])
+@pytest.mark.standin
 def test_under_sanitizers(small_gpu, sanitizer):
     with emulator.sanitized(sanitizer):
         check_mixed((2, 1100), [[1], [0, 1]])
@@ -247,6 +253,7 @@ def test_under_sanitizers(small_gpu, sanitizer):
         check_mixed((2, 150), [[1], [1]])
 
 
+@pytest.mark.standin
 def test_the_sanitizer_misses_no_barrier(monkeypatch):
     build = compiler.build
     monkeypatch.setattr(compiler, "build", lambda s, n: build(s.replace("__syncthreads();", ""), n))
@@ -264,6 +271,7 @@ def test_a_table_too_large_for_the_arguments(sources):
     np.testing.assert_array_equal(cuda.to_host(out), np.convolve(x, np.ones(n), "valid")[:80])
 
 
+@pytest.mark.standin
 def test_offsets_beyond_32_bits(monkeypatch):
     """The stand-in would fill so large an array. Untouched host pages take no memory."""
     import mmap
@@ -277,6 +285,7 @@ def test_offsets_beyond_32_bits(monkeypatch):
     np.testing.assert_equal([x, totals[0]], [values + 1, values.sum(0)])
 
 
+@pytest.mark.standin
 def test_digits_divide_any_thread_number():
     kernel = "__global__ void f(Digit d, unsigned long long* x) { x[1] = d.take(x[0]); }"
     divide = emulator.load(compiler.read("spread.cuh") + kernel, "f")
@@ -306,6 +315,7 @@ def test_large_nests_fill_the_gpu_and_use_whole_sectors(shape):
         assert len(np.unique(touched // 32)) * 32 <= 1.25 * 4 * touched.size, threads
 
 
+@pytest.mark.standin
 def test_machine_code_neither_contracts_nor_divides_indices(sources):
     x = np.ones(4, F4)
     evaluate([load(0, F4) * load(0, F4) + load(0, F4)], [x])

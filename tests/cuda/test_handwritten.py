@@ -27,14 +27,35 @@ def test_every_source_belongs_to_a_unit():
 
 
 @pytest.mark.parametrize("unit", sorted(UNITS, key=lambda u: u.file), ids=lambda u: u.file)
+@pytest.mark.standin
 def test_nvrtc_compiles_every_kernel(unit):
     ptx = nvrtc.compile_all(compiler.read(unit.file), *sorted(unit.names)).ptx
     assert ptx.count(".entry ") == len(unit.names)
 
 
+@pytest.mark.standin
 def test_nvrtc_refuses_what_only_a_host_compiler_takes():
     with pytest.raises(AssertionError, match="error"):
         nvrtc.compile_all("__global__ void f(int* x) { throw *x; }", "f")
+
+
+@pytest.mark.standin
+def test_cupy_itself_compiles_with_our_options(monkeypatch):
+    """The stand-in replaces CuPy's compiler. Here that gets what it would with a GPU."""
+    own, names = cuda.xp.cuda.compiler, []
+    pretend = own._compile_module_with_cache
+
+    def compile_too(source, options, *args, name_expressions, **rest):
+        with_ftz = (*options, "-ftz=true")
+        code, mangled = own._compile_using_nvrtc_no_warning(
+            source, with_ftz, "80", name_expressions=name_expressions
+        )
+        names.extend(name for name in mangled if mangled[name].encode() in code)
+        return pretend(source, options, *args, name_expressions=name_expressions, **rest)
+
+    monkeypatch.setattr(own, "_compile_module_with_cache", compile_too)
+    compiler.build(compiler.read("philox.cu") + "// Not built before.\n", "draw<Uniform<1>>")
+    assert names == ["draw<Uniform<1>>"]
 
 
 def check_copy(shape, dtype, to, out_of):

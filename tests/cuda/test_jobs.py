@@ -9,17 +9,28 @@ from hpctensor.comm import gpus
 from tests.examples.test_gpt2 import write
 from tests.support.jobs import ROOT, launch, run_script, succeeds
 
+pytestmark = pytest.mark.standin
+
 PATH = os.pathsep.join([str(ROOT / "tests/support/standin"), os.environ.get("PYTHONPATH", "")])
 STANDIN = {"PYTHONPATH": PATH, "CUDA_VISIBLE_DEVICES": None, "HPCTENSOR_CUDA_AWARE": None}
 
 
-def test_ranks_take_gpus_by_their_place_on_the_node():
+def test_ranks_need_a_toolkit_and_take_gpus_by_their_place_on_the_node():
     source = """
-    import os
+    import ctypes, os
+    import pytest
     from mpi4py import MPI
     from hpctensor_kernels import cuda
 
     world = MPI.COMM_WORLD
+    compiler = cuda.xp.cuda.compiler
+    works = compiler._compile_module_with_cache
+    if world.rank == 1:  # It has a driver, and no toolkit.
+        compiler._compile_module_with_cache = lambda *args, **options: ctypes.CDLL("no-nvrtc")
+    with pytest.raises(RuntimeError, match="^on rank 1 .* needs the CUDA toolkit .*no-nvrtc"):
+        ht.init_mesh(device="cuda")
+    compiler._compile_module_with_cache = works
+
     for visible, comm, taken in [
         (["0,1,2"] * 3, world.Split(0, -world.rank), [0, 1, 2]),
         (["0,1"] * 3, world, [0, 1, 0]),
@@ -101,7 +112,13 @@ EXAMPLES = {
     "taylor_green": "--size 8 --steps 2",
     "gpt2": "--model . --prompt Hi --tokens 3",
     "embed": "--size 10 --steps 7",
-    "train_gpt": "--steps 2 --heads 2 --batch 4",  # Too few to pass its check, which ends the job.
+    "scaling": "--heat 16 --fft 8 --matmul 8 --seconds 0.001",
+}
+#: These get too few steps to pass their own checks, which they must still reach.
+UNFINISHED = {
+    "train_gpt": "--steps 2 --heads 2 --batch 4",
+    "unet_pipeline": "--steps 1 --batch 2 --chunks 2",
+    "recommender": "--epochs 1 --ratings 6000",
 }
 
 
@@ -110,15 +127,22 @@ def test_the_examples_run_on_gpus(tmp_path):
     source = f"""
     import importlib
 
-    for name, args in {EXAMPLES}.items():
+    for name, args in {EXAMPLES | UNFINISHED}.items():
         sys.argv[1:] = ["--device", "cuda", *args.split()]
-        mesh = ht.init_mesh(device="cpu")
+        ht.init_mesh(device="cpu")
         try:
-            importlib.import_module("hpctensor.examples." + name).main()
-        finally:
-            ht.print0(name, "ran on", ht.empty(1).mesh.device)
+            status = importlib.import_module("hpctensor.examples." + name).main()
+        except SystemExit as exit:
+            status = exit.code
+        ht.print0(name, "ran on", ht.empty(1).mesh.device, "with status", status or 0)
     """
     job = run_script(2, source, env=STANDIN, cwd=write(tmp_path), timeout=300)
-    assert all(f"{name} ran on cuda" in job.stdout for name in EXAMPLES), job.stdout + job.stderr
-    assert job.stdout.count("(limit ") > len(EXAMPLES) and "wrong: " in job.stdout
-    assert (job.returncode, job.stderr.count("FAILED")) == (1, 1)
+    output = succeeds(job)
+    for name in EXAMPLES | UNFINISHED:
+        assert f"{name} ran on cuda with status {int(name in UNFINISHED)}" in output
+    assert job.stderr.count("FAILED") == len(UNFINISHED)
+
+
+def test_no_example_is_left_out():
+    scripts = (ROOT / "hpctensor/examples").glob("*.py")
+    assert {p.stem for p in scripts if "def main(" in p.read_text()} == {*EXAMPLES, *UNFINISHED}

@@ -1,6 +1,7 @@
 """Where CuPy differs from NumPy, the operators don't; and their data stays on the GPU."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 import hpctensor as ht
 from hpctensor.ops import elementwise
 from hpctensor.ops.ufunc import Ufunc
+from hpctensor_kernels import cuda
+from hpctensor_kernels.cuda import compiler
 from tests.ops.test_table import check
 from tests.support.cases import bools, case, floats, ints
 from tests.support.oracle import assert_matches
@@ -132,23 +135,51 @@ RESIDENT = """
     ht.convolve(v, v[:5]); ht.pad(a, 2, "reflect"); ht.roll(a, 1, 0); a.T.reshape(-1); ht.gradient(a)
     a @ a; ht.einsum("ij,ij->i", a, a); ht.fft.irfft2(ht.fft.rfft2(a)); ht.fft.fft(v); ht.fft.fft(v[1:])
     ht.linalg.solve(a, a); ht.linalg.cholesky(a @ a.T); ht.linalg.qr(a[:, :40]); ht.linalg.eigh(a)
-    ht.local_map(lambda u: u[2:, 2:], a, halo=1, boundary="edge")
+    repr(a); ht.local_map(lambda u: u[2:, 2:], a, halo=1, boundary="edge")
+    ht.jit(lambda x: (2 * x).sum(0))(a); F.gelu(a); F.softmax(a, 0); F.layer_norm(a, len(a)); F.dropout(a)
+    F.cross_entropy(a, i[: len(a)] % 9); F.embedding(i % 9, a); ht.random.default_rng(0).normal(a, 1)
+    ht.random.default_rng(0).permutation(v); ht.grad(lambda x: (x @ x)[1:].max(0).sum())(a)
 """
+TEXTS = [text.strip() for text in RESIDENT.strip().replace("\n", ";").split(";")]
 
 
-@pytest.mark.skipif(not hasattr(cupy, "standin"), reason="only the stand-in counts its copies")
-def test_only_messages_and_metadata_visit_the_host(line):
-    n, state = 192, cupy.standin
+def names_of(n):
     arrays = {"a": floats(n, n), "v": floats(n * n), "i": ints(n * n, low=0, high=n * n)}
-    names = {"ht": ht, **{name: ht.asarray(array) for name, array in arrays.items()}}
+    return {"ht": ht, "F": ht.nn.functional, **{k: ht.asarray(x) for k, x in arrays.items()}}
+
+
+@pytest.mark.standin
+def test_only_messages_and_metadata_visit_the_host(line):
+    names, state = names_of(192), cupy.standin
 
     def excess(text):
         before = state.to_host + state.to_device
         with ht.profile() as p:
-            eval(text.strip(), names)
+            eval(text, names)
         return state.to_host + state.to_device - before - p.bytes_sent - p.bytes_received
 
-    texts = RESIDENT.strip().replace("\n", ";").split(";")
     limit = names["a"].local.nbytes // 8
-    assert {text: found for text in texts if (found := excess(text)) > limit} == {}
+    assert {text: found for text in TEXTS if (found := excess(text)) > limit} == {}
     assert excess("ht.vectorize(abs)(a)") > limit  # A function of Python's scalars needs the host.
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_thread_that_plans_uses_only_the_ranks_gpu(line, monkeypatch):
+    """A new thread starts on GPU 0, and CuPy allocates and loads code on the current GPU."""
+    names, devices, allocate, build = names_of(43), set(), cupy.cuda.get_allocator(), compiler.build
+
+    def noting(function):
+        return lambda *args: devices.add(cupy.cuda.runtime.getDevice()) or function(*args)
+
+    def strays(text):
+        with cupy.cuda.using_allocator(noting(allocate)):
+            devices.clear()
+            eval(text, names)
+        return devices - {cuda.gpu}
+
+    def in_a_new_thread(text):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(strays, text).result()
+
+    monkeypatch.setattr(compiler, "build", noting(build))
+    assert list(filter(in_a_new_thread, TEXTS)) == [] and devices == {cuda.gpu}

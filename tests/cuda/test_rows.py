@@ -51,12 +51,14 @@ def test_strided_and_misaligned_operands(launched, name):
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.standin
 def test_no_races_in_shared_memory(launched, name):
     with emulator.sanitized("thread"):
         check(name, (2, 1100), "f4")
     assert launched == [f"{name}<float, 4>"]
 
 
+@pytest.mark.standin
 def test_a_missing_barrier_would_be_noticed(monkeypatch):
     source = compiler.read("norms.cu")
     broken = source.replace("__syncthreads();  // The next fold", "//")
@@ -67,6 +69,7 @@ def test_a_missing_barrier_would_be_noticed(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["masked_softmax", "cross_entropy", "norm_back"])
+@pytest.mark.standin
 def test_idle_threads_stay_inside_the_arrays(name):
     with emulator.sanitized("address"):
         check(name, (3, 21), "f4")

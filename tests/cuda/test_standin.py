@@ -9,7 +9,7 @@ import cupyx
 import numpy as np
 import pytest
 
-pretend = pytest.mark.skipif(not hasattr(cupy, "standin"), reason="this is a real GPU")
+pretend = pytest.mark.standin
 
 
 def names():

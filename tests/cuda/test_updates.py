@@ -9,6 +9,7 @@ from hpctensor_kernels import cpu, cuda, in_place
 from hpctensor_kernels.cuda import compiler, many
 from tests.optim.test_algorithms import OPTIONS
 from tests.support import nvrtc
+from tests.support.device import STANDIN
 
 ADAM = True, 0.1, None, 0.01, 0.1, 0.999, 0.001, 3.0, 1e-8
 
@@ -57,4 +58,4 @@ def test_a_step_is_one_launch_that_compiles_for_gpus(monkeypatch, name, options)
     in_place._prepare.cache_clear()
     np.testing.assert_equal(run("cuda"), run("cpu"))
     assert launches.count(many.NAME) == 3 and len(sources) == 1
-    assert nvrtc.compile_all(sources[0], many.NAME).stack == 0
+    assert not STANDIN or nvrtc.compile_all(sources[0], many.NAME).stack == 0

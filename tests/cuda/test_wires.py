@@ -9,7 +9,7 @@ from hpctensor.comm.collectives import Team
 from hpctensor.comm.context import Group
 from hpctensor.comm.runtime import mpi
 from hpctensor_kernels import cuda, on_gpu
-from tests.support.device import busy
+from tests.support.device import STANDIN, busy
 from tests.support.layouts import place, random_spec
 from tests.support.oracle import assert_matches
 
@@ -58,7 +58,7 @@ def watched():
 
 def use(wire, monkeypatch):
     """Choose the wire. Only a stand-in's memory can go to an MPI library that is not CUDA-aware."""
-    possible = hasattr(cuda.xp, "standin") or wires.cuda_aware()[0]
+    possible = STANDIN or wires.cuda_aware()[0]
     aware = possible and (wire == "direct" or (wire == "mixed" and mpi().COMM_WORLD.rank % 2 == 1))
     monkeypatch.setattr(wires, "cuda_aware", lambda: (aware, "a test"))
     return "device" if aware else "pinned"
@@ -120,13 +120,13 @@ def test_mpi_gets_the_right_memory_from_an_idle_device(watched, monkeypatch, wir
 
 @pytest.mark.parametrize("wire", ["staged", "direct"])
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.standin  # A real GPU may well be idle by chance.
 def test_a_missing_synchronisation_is_caught(watched, monkeypatch, wire, name):
     (mesh, log), _ = watched, use(wire, monkeypatch)
-    if hasattr(cuda.xp, "standin"):  # A real GPU may well be idle by chance.
-        monkeypatch.setattr(cuda, "synchronize", lambda: None)
-        log.clear()
-        CALLS[name](mesh)
-        assert any(mesh.comm.allgather(any(early for _, early in log)))
+    monkeypatch.setattr(cuda, "synchronize", lambda: None)
+    log.clear()
+    CALLS[name](mesh)
+    assert any(mesh.comm.allgather(any(early for _, early in log)))
 
 
 def test_small_sums_go_through_the_host(watched, monkeypatch):

@@ -173,7 +173,11 @@ def test_wrong_uses(line):
         (TypeError, "betas must be", lambda: optim.Adamax([p], betas=0.9)),
         (ValueError, "rho must be", lambda: optim.Adadelta([p], rho=2)),
         (ValueError, "etas must be", lambda: optim.Rprop([p], etas=(1.2, 0.5))),
-        (TypeError, "no kernel", lambda: optim.Adam([ht.ones(3, np.longdouble)])),
+        (
+            TypeError,
+            "no kernel",
+            lambda: optim.Adam([ht.ones(3, np.longdouble, mesh=line.on("cpu"))]),
+        ),
         (ValueError, "empty", lambda: optim.Adam([])),
         (TypeError, "ordered iterable", lambda: optim.Adam(p)),
         (TypeError, "optimizes tensors", lambda: optim.Adam([np.ones(3)])),

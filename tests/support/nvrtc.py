@@ -4,9 +4,8 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from cuda.bindings import nvrtc
-
 from hpctensor_kernels.cuda import compiler
+from tests.support.device import STANDIN
 
 #: An A100 and an H100.
 ARCHITECTURES = ("sm_80", "sm_90")
@@ -30,6 +29,8 @@ def _text(program, size_of, read):
 @cache
 def compile_for(architecture, source, *names):
     """Compile and assemble some kernels of a source."""
+    from cuda.bindings import nvrtc
+
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     for name in names:
         nvrtc.nvrtcAddNameExpression(program, name.encode())
@@ -44,6 +45,12 @@ def compile_for(architecture, source, *names):
     nvrtc.nvrtcDestroyProgram(program)
     needs = (re.findall(rf"(\d+) {what}", log) for what in ("registers", "bytes stack frame"))
     return Compiled(ptx, *(max(map(int, found)) for found in needs))
+
+
+def check(source, name):
+    """See that a kernel would compile for a GPU. On a real one, launching it shows that."""
+    if STANDIN:
+        compile_all(source, name)
 
 
 def compile_all(source, *names):
