@@ -13,6 +13,7 @@ from hpctensor.comm.counters import LISTENERS, Event, report
 from hpctensor.comm.meetings import Fact
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import DEBUG, mpi
+from hpctensor.comm.sections import FENCES, require_inside
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
 from hpctensor.comm.wires import wire_of
 from hpctensor.layout.grid import Grid
@@ -93,7 +94,7 @@ class Team:
         block = block if on_gpu(block) else np.asarray(block, order="C")
         if self.size == 1:
             return block[None]
-        if DEBUG:
+        if DEBUG or FENCES:
             self._meet(kind, block.nbytes)
         wire, byte = wire_of(block), mpi().BYTE
         given, stack = wire.outgoing(block), wire.landing((self.size, *block.shape), block.dtype)
@@ -109,7 +110,7 @@ class Team:
         """Give member ``i`` entry ``i`` of a small host array, and return the entry of each for this one."""
         if self.size == 1:
             return entries
-        if DEBUG:
+        if DEBUG or FENCES:
             self._meet("metadata", entries.nbytes)
         given = entries if self._seats is None else entries[np.argsort(self._seats)]
         taken, byte = np.empty(entries.shape, entries.dtype), mpi().BYTE
@@ -122,7 +123,7 @@ class Team:
         """Return every member's small Python value."""
         if self.size == 1:
             return [value]
-        if DEBUG:
+        if DEBUG or FENCES:
             self._meet("metadata")
         values: list[T] = self._comm.allgather(value)
         if LISTENERS:
@@ -172,7 +173,7 @@ class Team:
     def broadcast(self, block: Array, root: int) -> Array:
         """Overwrite every member's C-contiguous ``block`` with that of member ``root``."""
         if self.size > 1 and block.size:
-            if DEBUG:
+            if DEBUG or FENCES:
                 self._meet("broadcast", block.nbytes)
             assert block.flags.c_contiguous
             wire, mine, buffer = wire_of(block), self.rank == root, block
@@ -191,15 +192,19 @@ class Team:
         return block
 
     def _meet(self, kind: str, nbytes: int = 0) -> None:
-        """Compare a collective that may be outside any operator."""
-        size = Fact("its size", f"{nbytes} bytes")
-        self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
+        """Check a collective that may be outside any operator."""
+        require_inside(self.mesh, self.ids)
+        if DEBUG:
+            size = Fact("its size", f"{nbytes} bytes")
+            self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
 
     def _small_sum(self, dtype: "np.dtype[Any]", scratch: bool) -> Callable[[Array], Array]:
         allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
         in_place = mpi().IN_PLACE
 
         def total(block: Array) -> Array:
+            if FENCES:
+                require_inside(self.mesh, self.ids)
             result = block if scratch else np.array(block, order="C")
             allreduce(in_place, (result, datatype))
             if LISTENERS:
@@ -212,6 +217,8 @@ class Team:
         allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
 
         def total(block: Array) -> Array:
+            if FENCES:
+                require_inside(self.mesh, self.ids)
             wire = wire_of(block)
             given, result = wire.outgoing(block), wire.landing(shape, dtype)
             wire.ready()

@@ -16,6 +16,7 @@ import numpy as np
 from hpctensor.comm.counters import LISTENERS, Event, report
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.runtime import mpi
+from hpctensor.comm.sections import FENCES, require_inside
 from hpctensor.comm.wires import HOST, wire_of
 from hpctensor.layout.routes import Route
 from hpctensor_kernels import Array
@@ -42,7 +43,7 @@ class Transfer:
         self, mesh: ProcessMesh, route: Route, kind: str | None, combine: np.ufunc | None = None
     ) -> None:
         module, comm, me = mpi(), mesh.context.comm, mesh.me
-        self._kind, self._combine = kind, combine
+        self._mesh, self._kind, self._combine = mesh, kind, combine
         self._send, self._receive = comm.Isend, comm.Irecv
         self._byte, self._wait_all = module.BYTE, module.Request.Waitall
         self._sends = [(peer, index or (...,)) for peer, index in route.sends if peer != me]
@@ -72,6 +73,8 @@ class Transfer:
 
     def start(self, source: Array, target: Array, tag: int = 0) -> Pending:
         """Post the messages, and copy this rank's own part. Leave both arrays alone until ``wait``."""
+        if FENCES and not self.local:
+            require_inside(self._mesh, [s[0] for s in self._sends] + [r[0] for r in self._receives])
         out = HOST if type(source) is _ndarray else wire_of(source)
         into = HOST if type(target) is _ndarray else wire_of(target)
         direct = self._combine is None

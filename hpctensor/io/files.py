@@ -11,6 +11,7 @@ from typing import Any
 
 from hpctensor.comm.collectives import Team
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.sections import enclosing
 from hpctensor.core.dispatch import refresh, settle
 from hpctensor.core.distribute import layout_for
 from hpctensor.core.operands import as_tensors
@@ -75,11 +76,12 @@ def save(
         raise ValueError("save takes a tensor, or a dict of one or more tensors and no name=")
     named = tensor if isinstance(tensor, Mapping) else {"" if name is None else name: tensor}
     tensors = dict(zip(named, as_tensors(*named.values()), strict=True))
-    mesh = next(iter(tensors.values())).mesh
+    meshes = {t.mesh for t in tensors.values()}
+    mesh, *others = set(map(enclosing, meshes)) if len(meshes) > 1 else meshes
     if not all(isinstance(key, str) for key in tensors):
         raise TypeError(f"the names of arrays are text, not {list(tensors)}")
-    if any(t.mesh is not mesh for t in tensors.values()):
-        raise ValueError("tensors that are saved in one file must be on one mesh")
+    if others:
+        raise ValueError("tensors that are saved in one file must be on one mesh, or one Pipe's")
     for t in tensors.values():
         make_current(t)
     team, given = Team(mesh), as_path(path)

@@ -96,6 +96,15 @@ def test_bad_models_and_batches(line):
 
 
 @pytest.mark.mpi(min_size=2)
+def test_work_that_needs_ranks_outside_a_stage_does_not_wait_for_them(line):
+    x, y = map(ht.shard_tensor, batch(8))
+    for reach in y.sum, y.max, y.numpy, lambda: y[::-1] + y, lambda: y.reshard([ht.Replicate()]):
+        model = [Apply(lambda x, reach=reach: x * float(reach().sum())) for _ in range(line.size)]
+        with pytest.raises(RuntimeError, match="a stage may use only its inputs"):
+            Pipe(model, line)(x)
+
+
+@pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("copied", [False, True])
 def test_a_write_in_place_that_would_miss_a_skip(line, copied):
     def make():

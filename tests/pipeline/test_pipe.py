@@ -429,6 +429,28 @@ def test_training_resumes_at_another_stage_count(line, tmp_path):
             ht.checkpoint.save(folder, state)
 
 
+def test_a_state_dict_is_saved_as_one_file(mesh, tmp_path):
+    (pipe, whole), path = pair(mesh), mesh.comm.bcast(tmp_path) / "weights.safetensors"
+    ht.save(path, pipe.state_dict())
+    for name in "0.linear.weight", "6.linear.bias", "8.weight":
+        assert_same(ht.load(path, name=name), whole.state_dict()[name], name)
+
+
+@pytest.mark.mpi(min_size=3)
+def test_a_mesh_that_leaves_a_rank_out(line):
+    inner = ht.ProcessMesh(list(range(1, line.size)))
+    ht.random.seed(1)
+    with line.alone():
+        whole = nn.Sequential(*layers())
+    ht.random.seed(1)
+    pipe = Pipe(nn.Sequential(*layers()), inner, chunks=2)
+    if inner.rank is None:
+        with pytest.raises(RuntimeError, match="outside"):
+            pipe(batch(3)[0])
+    else:
+        step_both(pipe, whole, *batch(3))
+
+
 def test_measuring_leaves_the_model_alone_and_all_ranks_agree(line):
     ht.random.seed(0)
     model = nn.Sequential(nn.BatchNorm1d(WIDTH, dtype=float), *layers())
