@@ -2,10 +2,30 @@
 
 import gc
 import tracemalloc
+from contextlib import contextmanager
 
 import hpctensor as ht
 from hpctensor_kernels.cpu.pool import POOL
 from tests.support.device import BACKEND, DEVICE
+
+
+@contextmanager
+def gpu_usage():
+    """List the bytes of CuPy's pool that are in use, now and after each allocation. None on the CPU."""
+    if DEVICE == "cpu":
+        yield None
+        return
+    pool, cuda = BACKEND.xp.get_default_memory_pool(), BACKEND.xp.cuda
+    used = [pool.used_bytes()]
+
+    class Watch(cuda.MemoryHook):
+        name = "usage"
+
+        def malloc_postprocess(self, **facts):
+            used.append(pool.used_bytes())
+
+    with Watch():
+        yield used
 
 
 def usage(comm, make, work):
@@ -15,14 +35,10 @@ def usage(comm, make, work):
         work(*operands)  # Plans, compiles and imports.
         gc.collect()
         POOL.clear()
-        if DEVICE == "cuda":  # The pool's growth is the peak, as it gives nothing back.
-            gpu = BACKEND.xp.get_default_memory_pool()
-            gpu.free_all_blocks()
-            before = gpu.total_bytes()
         tracemalloc.start()
-        with ht.profile() as p:
+        with ht.profile() as p, gpu_usage() as used:
             work(*operands)
-        peak = tracemalloc.get_traced_memory()[1] if DEVICE == "cpu" else gpu.total_bytes() - before
+        peak = max(used) - used[0] if used else tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return max(comm.allgather(peak)), max(comm.allgather(p.bytes_received))
 
