@@ -135,8 +135,6 @@ class Op:
                 f"{self.name}: the operands are on different meshes, {specs[0].mesh} and "
                 f"{meshes[0]}: move one with .reshard(placements, mesh=...)"
             )
-        if specs:
-            specs[0].mesh.backend.activate()  # A planner may make arrays.
         try:
             plan = self.planner(*kinds, **schema.kwargs_schema)
         except (ValueError, TypeError) as error:

@@ -30,6 +30,7 @@ class Update:
 
         Half precision is computed as single, and a complex number counts as two real ones.
         """
+        backend.activate()
         dtype = sets[0][0].dtype
         if dtype.kind == "c":
             for part in ("real", "imag"):

@@ -1,13 +1,13 @@
 """Where CuPy differs from NumPy, the operators don't; and their data stays on the GPU."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.core.op import Op
 from hpctensor.ops import elementwise
 from hpctensor.ops.ufunc import Ufunc
 from hpctensor_kernels import cuda
@@ -164,22 +164,24 @@ def test_only_messages_and_metadata_visit_the_host(line):
 
 
 @pytest.mark.mpi(min_size=2)
-def test_a_thread_that_plans_uses_only_the_ranks_gpu(line, monkeypatch):
-    """A new thread starts on GPU 0, and CuPy allocates and loads code on the current GPU."""
-    names, devices, allocate, build = names_of(43), set(), cupy.cuda.get_allocator(), compiler.build
+def test_planning_uses_only_the_ranks_gpu(line, monkeypatch):
+    """Any operator may be a thread's first, on GPU 0. CuPy allocates and loads code on the current GPU."""
+    names, devices, runtime, plan = names_of(44), set(), cupy.cuda.runtime, Op.plan
+    weight = ht.nn.Parameter(names["a"].astype("f2"))
+    weight.grad, optimizer = ht.ones_like(weight), ht.optim.SGD([weight], 0.1, maximize=True)
+    names |= {"optimizer": optimizer, "stack": names["a"][None]}
 
     def noting(function):
-        return lambda *args: devices.add(cupy.cuda.runtime.getDevice()) or function(*args)
+        return lambda *args: devices.add(runtime.getDevice()) or function(*args)
 
     def strays(text):
-        with cupy.cuda.using_allocator(noting(allocate)):
-            devices.clear()
+        devices.clear()
+        runtime.setDevice(0)
+        with cupy.cuda.using_allocator(noting(cupy.cuda.get_allocator())):
             eval(text, names)
         return devices - {cuda.gpu}
 
-    def in_a_new_thread(text):
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(strays, text).result()
-
-    monkeypatch.setattr(compiler, "build", noting(build))
-    assert list(filter(in_a_new_thread, TEXTS)) == [] and devices == {cuda.gpu}
+    monkeypatch.setattr(compiler, "build", noting(compiler.build))
+    monkeypatch.setattr(Op, "plan", lambda *args: runtime.setDevice(0) or plan(*args))
+    texts = [*TEXTS, "F.scaled_dot_product_attention(*[stack] * 3, is_causal=True)", "optimizer.step()"]
+    assert list(filter(strays, texts)) == [] and devices == {cuda.gpu}
