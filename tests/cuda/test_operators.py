@@ -183,5 +183,9 @@ def test_planning_uses_only_the_ranks_gpu(line, monkeypatch):
 
     monkeypatch.setattr(compiler, "build", noting(compiler.build))
     monkeypatch.setattr(Op, "plan", lambda *args: runtime.setDevice(0) or plan(*args))
-    texts = [*TEXTS, "F.scaled_dot_product_attention(*[stack] * 3, is_causal=True)", "optimizer.step()"]
+    texts = [
+        *TEXTS,
+        "F.scaled_dot_product_attention(*[stack] * 3, is_causal=True)",
+        "optimizer.step()",
+    ]
     assert list(filter(strays, texts)) == [] and devices == {cuda.gpu}
