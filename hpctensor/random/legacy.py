@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hpctensor.comm.mesh import ProcessMesh, known_default
+from hpctensor.core.state import on_each_call
 from hpctensor.core.tensor import DTensor
 from hpctensor.random.generator import Generator
-from hpctensor.random.source import Source
+from hpctensor.random.source import LOCAL_AXES, Source
+from hpctensor.random.stream import DRAW_BITS
 
 
 class RandomState(Generator):
@@ -51,6 +54,28 @@ class RandomState(Generator):
         return self.integers(low, high, size, dtype, mesh=mesh, placements=placements)
 
 
+class _Global(RandomState):
+    """Has a second state for rpc's local mesh, so that the first stays the same on all ranks."""
+
+    def __init__(self) -> None:
+        Source.__init__(self)
+        self._own = Source()
+
+    def _serving(self, mesh: ProcessMesh | None = None) -> Source:
+        mesh = mesh or known_default()
+        return self._own if mesh and mesh.size == 1 and mesh.dim_names == LOCAL_AXES else self
+
+    def seed(self, seed: Any = None) -> None:
+        """Start again from a seed. Without one, the default mesh agrees on a fresh key."""
+
+        def follow() -> None:
+            start = None if seed is None else self._next
+            self._own._next = start and start._replace(draw=2 ** (DRAW_BITS - 1))
+
+        (source := self._serving())._seed(seed)
+        if source is self:
+            on_each_call(follow)
+
+
 #: Behind the module's functions. Unless it is seeded first, its first use agrees on a key.
-GLOBAL = object.__new__(RandomState)
-Source.__init__(GLOBAL)
+GLOBAL = _Global()

@@ -10,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from hpctensor.comm.collectives import Team
-from hpctensor.comm.mesh import ProcessMesh, default_mesh
+from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
+from hpctensor.comm.runtime import mpi
 from hpctensor.core.dispatch import apply
 from hpctensor.core.distribute import layout_for, reshard
 from hpctensor.core.operands import as_tensor, first_symbolic, mesh_of
@@ -22,6 +23,8 @@ from hpctensor.random.stream import DRAW, DRAW_BITS, Bits, Sampler, Ticket
 from hpctensor.sharding.rule import broadcast_shape
 
 _ALGORITHM = "Philox4x32-10"
+#: The names of the axes of ``rpc.local_mesh()``.
+LOCAL_AXES = ("rpc",)
 #: One for all generators, so that they can be copied and pickled.
 _lock = threading.RLock()
 
@@ -31,8 +34,13 @@ class Source:
 
     def __init__(self) -> None:
         self._next: Ticket | None = None
-        #: For a key that came from no seed, the world's ranks that agreed on it.
+        #: The world's ranks that hold this state, unless all do. Others had no part in choosing the
+        #: key, or have missed a draw.
         self._agreed: frozenset[int] | None = None
+
+    def _serving(self, mesh: ProcessMesh | None = None) -> "Source":
+        """Return what holds the state for a mesh, by default the default one."""
+        return self
 
     def _seed(self, seed: Any) -> None:
         if seed is None:
@@ -54,13 +62,16 @@ class Source:
     def _advance(self, mesh: ProcessMesh | None) -> Ticket:
         if self._next is None:
             self._agree(mesh or default_mesh())
-        inside = mesh is not None and mesh.rank is not None
-        if mesh and inside and self._agreed is not None and not _members(mesh) <= self._agreed:
+        shared = mesh is not None and mesh.rank is not None and mesh.size > 1
+        if mesh and shared and self._agreed is not None and not _members(mesh) <= self._agreed:
             raise ValueError(
-                f"this generator has no seed, and not all ranks of {mesh} agreed on its key: give it "
-                "a seed, or make it while that mesh is the default"
+                f"not all ranks of {mesh} hold this generator's state, since it has no seed and "
+                "fewer ranks chose its key, or since it has drawn on a smaller communicator or on "
+                "one rank alone: seed it on all of them, or give each mesh a generator of its own"
             )
         with _lock:
+            if (mesh := mesh or known_default()) and (callers := _callers(mesh)) is not None:
+                self._agreed = callers if self._agreed is None else self._agreed & callers
             ticket = self._next
             assert ticket is not None
             self._next = Ticket(ticket.key, (ticket.draw + 1) % (1 << DRAW_BITS))
@@ -71,10 +82,10 @@ class Source:
         """The key and the number of the next draw, as plain values. It can be set, on any ranks."""
         if STATE.tracer is not None:
             raise STATE.tracer.refuse("reading a generator's state")
-        if self._next is None:
-            self._agree(default_mesh())
-        assert self._next is not None
-        return {"bit_generator": _ALGORITHM, **self._next._asdict()}
+        if (source := self._serving())._next is None:
+            source._agree(default_mesh())
+        assert source._next is not None
+        return {"bit_generator": _ALGORITHM, **source._next._asdict()}
 
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
@@ -87,7 +98,7 @@ class Source:
             raise ValueError(
                 f"the key must fit 64 bits and the draw {DRAW_BITS}, unsigned: {state}"
             )
-        self._restart(Ticket(key, draw))
+        self._serving()._restart(Ticket(key, draw))
 
     def spawn(self, n_children: int) -> list[Self]:
         """Return independent generators, whose keys are the words of one draw. Nothing communicates."""
@@ -126,7 +137,7 @@ class Source:
         spec = layout_for(mesh, placements, shape, dtype, tensors[0].mesh if tensors else None)
         if tensors and tensors[0].mesh is not spec.mesh:
             raise ValueError(f"the parameters are on {tensors[0].mesh}, not on {spec.mesh}")
-        ticket = on_each_call(lambda: self._advance(spec.mesh), Ticket)
+        ticket = on_each_call(lambda: self._serving(spec.mesh)._advance(spec.mesh), Ticket)
         whole = spec.replace(partial=())
         made: DTensor = apply(DRAW, ticket, *parameters, sampler=sampler, spec=whole)
         if spec.partial:
@@ -137,6 +148,14 @@ class Source:
 @cache
 def _members(mesh: ProcessMesh) -> frozenset[int]:
     return frozenset(mesh.context.world_ranks[rank] for rank in mesh.ids)
+
+
+@cache
+def _callers(mesh: ProcessMesh) -> frozenset[int] | None:
+    """Return the world's ranks that make each call on a mesh, unless all do."""
+    alone = mesh.size == 1 and mesh.dim_names in (LOCAL_AXES, ("alone",))
+    ranks = _members(mesh) if alone else frozenset(mesh.context.world_ranks)
+    return ranks if len(ranks) < mpi().COMM_WORLD.size else None
 
 
 def home(mesh: Any, placements: Any, *values: Any) -> ProcessMesh:

@@ -4,6 +4,7 @@ Users store seeds, so this definition never changes:
 
 - The 64-bit key is ``numpy.random.SeedSequence(seed).generate_state(1, uint64)[0]``.
 - A generator numbers its draws from 0. A draw has lanes, each a sequence that is as long as needed.
+  The global one numbers those on ``rpc.local_mesh()`` apart: from ``2**47``, unless seeded there.
 - Output ``b`` of a lane is Philox4x32-10 of the 128-bit counter ``b + (draw << 64) + (lane << 112)``.
   Key, counter and output are split into 32-bit parts with the least significant first.
 - The outputs, end to end, are read as 64-bit words ``w``. The element with the flat, row-major index

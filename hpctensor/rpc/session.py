@@ -9,6 +9,7 @@ from hpctensor.comm.failure import abort
 from hpctensor.comm.mailbox import before_finalize, require_threads
 from hpctensor.comm.mesh import ProcessMesh, known_default
 from hpctensor.comm.runtime import enabled
+from hpctensor.random.source import LOCAL_AXES
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.scope import SCOPE
 
@@ -47,7 +48,8 @@ def init(comm: Any = None, *, device: str | None = None) -> None:
     device = device or (default.device if default else "cpu")
     everyone = ProcessMesh(range(context_of(comm).comm.size), comm=comm, device=device)
     _watch_exit()
-    _agent = Agent(comm, everyone.alone())
+    local = ProcessMesh._build(everyone.context, (1,), (everyone.me,), LOCAL_AXES, device, None)
+    _agent = Agent(comm, local)
     _agent.crew.start()
 
 

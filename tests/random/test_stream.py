@@ -124,6 +124,19 @@ def test_a_key_from_fewer_ranks_is_refused(line):
         rng.random(3)
 
 
+@mpi(min_size=2)
+def test_a_generator_that_some_ranks_advanced_is_refused(line):
+    from mpi4py import MPI
+
+    for part in (line.alone(), ht.ProcessMesh([0], comm=MPI.COMM_SELF)):
+        for use in ("random", "spawn"):
+            rng = default_rng(0)
+            with part:
+                getattr(rng, use)(2)
+            with pytest.raises(ValueError, match="hold this generator's state"):
+                rng.random(3)
+
+
 @mpi
 def test_jit_gives_what_eager_code_gives(mesh):
     def step(rng, x, scale):

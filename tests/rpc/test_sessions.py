@@ -77,6 +77,33 @@ def test_ranks_are_those_of_the_communicator(line):
     half.Free()
 
 
+@pytest.mark.mpi
+def test_what_a_rank_draws_alone_leaves_the_others_stream_as_it_is(line):
+    def run(busy):
+        ht.random.seed(3)
+        own = [float(ht.random.rand(mesh=rpc.local_mesh())) for _ in range(busy)]
+        first = float(ht.random.rand())
+        if busy:
+            with rpc.local_mesh():
+                ht.random.seed(5)
+                state, drawn = ht.random.get_state(), float(ht.random.rand())
+                ht.random.set_state(state)
+                assert float(ht.random.rand()) == drawn == float(ht.random.default_rng(5).random())
+        return [first, float(ht.random.rand())], own
+
+    rpc.init()
+    (quiet, _), (shared, own) = run(0), run(2 - line.rank % 3)
+    assert shared == quiet and len({*shared, *own}) == 2 + len(own)
+    assert run(2)[1][: len(own)] == own
+    with rpc.local_mesh():
+        (mine := ht.random.default_rng(0)).random()
+    assert rpc.rpc_sync(after(), mine.random) == mine.random(mesh=rpc.local_mesh())
+    if line.size > 1:
+        with pytest.raises(ValueError, match="hold this generator's state"):
+            mine.random()
+    rpc.shutdown()
+
+
 PRELUDE = """
         import time
         from mpi4py import MPI
@@ -94,7 +121,6 @@ PRELUDE = """
     ("ending", "shown"),
     [
         ("pass", None),
-        ("me or rpc.shutdown()", None),
         ("MPI.Finalize()", None),
         ("me or time.sleep(600)", "rank 1 is ending the job, because it exited without"),
         ("rpc.rpc_sync(1, time.sleep, (600,)) if me == 0 else 1 / 0", "ZeroDivisionError"),
@@ -105,6 +131,29 @@ def test_a_job_ends_without_a_shutdown(ending, shown):
     assert (job.returncode != 0 and shown in job.stderr) if shown else not job.returncode, (
         job.stderr
     )
+
+
+def test_debugging_checks_lock_step_code_beside_calls_that_differ():
+    script = """
+        from hpctensor import nn
+        from hpctensor.paramserver import GeoSgdPlan
+        for _ in range(1 + me):
+            with rpc.local_mesh(), rpc.context() as ctx:
+                layer = rpc.remote(1 - me, nn.Linear, (2, 1))
+                rpc.backward(ctx, [layer.rpc_sync()(ht.ones((1, 2), "f4")).sum()])
+        with rpc.local_mesh():
+            model = nn.Linear(2, 1)
+            with GeoSgdPlan(model, ht.optim.SGD(model.parameters()), [0, 1], [0]).trainer():
+                model.bias.data = model.bias.data + me
+        float(ht.random.rand(4, placements=[ht.Replicate()]).sum())
+        try:
+            ht.ones(4 + me).sum()
+        except RuntimeError as error:
+            print(type(error).__name__)
+        me or rpc.shutdown()
+    """
+    job = run_script(2, PRELUDE.format(patience=30) + script, env={"HPCTENSOR_DEBUG": "1"})
+    assert not job.returncode and job.stdout.count("DivergenceError") == 2, job.stderr
 
 
 def test_too_low_a_thread_level_is_explained():
