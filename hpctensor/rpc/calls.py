@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
+from types import GeneratorType
 from typing import Any
 
 from hpctensor.comm.counters import LISTENERS
 from hpctensor.core.profile import attributed
 from hpctensor.core.state import STATE
+from hpctensor.nn.module import Module
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.future import Future
 from hpctensor.rpc.ledger import Claim
@@ -212,7 +214,9 @@ def _made(claim: Claim) -> None:
 
 
 def _invoke(claim: Claim, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(claim.value(), method)(*args, **kwargs)
+    result = getattr(owner := claim.value(), method)(*args, **kwargs)
+    # What parameters() and the like yield could neither be sent nor be used twice.
+    return list(result) if isinstance(owner, Module) and type(result) is GeneratorType else result
 
 
 class _Proxy:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from hpctensor.core.tensor import DTensor
@@ -26,7 +26,7 @@ class DistributedOptimizer:
     cls : type
         A class of ``ht.optim``, or any other that takes a list of parameters and has ``step()``.
     parameter_refs : iterable of RRef
-        Each refers to a leaf tensor, a list of them, or a module.
+        Each refers to a leaf tensor, a list or iterator of them, or a module.
     **options
         For ``cls``.
 
@@ -70,6 +70,8 @@ def _build(cls: Callable[..., Any], refs: list[RRef], options: dict[str, Any]) -
     parameters: list[Any] = []
     for value in map(RRef.local_value, refs):
         value = list(value.parameters()) if isinstance(value, Module) else value
+        if isinstance(value, Iterator) and not (value := list(value)):
+            raise ValueError("DistributedOptimizer got an iterator that is empty, or used up")
         parameters += value if isinstance(value, list | tuple) else [value]
     for p in parameters:
         if not isinstance(p, DTensor):

@@ -6,7 +6,7 @@ Claims stay outside the pickle so that they are counted even if it is never read
 import pickle
 import threading
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,12 @@ from hpctensor.rpc.scope import SCOPE
 from hpctensor_kernels import cpu
 
 _LEAF, _CUT_OFF = "leaf", "cut off"
-#: What stands for its namesake on the other rank. Ufuncs don't pickle, and ``ht.random.normal``
-#: would take along a copy of its generator, which would draw the same numbers on every call.
-_NAMED = {name: f for name, f in FUNCTIONS.items() if isinstance(f, Ufunc)} | {"random": GLOBAL}
+#: What stands for its namesake on the other rank. Ufuncs and tensors' methods don't pickle, and
+#: ``ht.random.normal`` would take along a copy of its generator, which would draw the same numbers
+#: on every call.
+_NAMED: dict[str, Any] = {"random": GLOBAL}
+_NAMED |= {name: f for name, f in FUNCTIONS.items() if isinstance(f, Ufunc)}
+_NAMED |= {f".{name}": f for name, f in vars(DTensor).items() if type(f) is FunctionType}
 _NAMES = {id(value): name for name, value in _NAMED.items()}
 
 

@@ -254,7 +254,11 @@ def test_a_parameter_without_a_gradient_is_skipped_entirely():
 
 def test_a_remote_module_trains(running):  # noqa: F811
     layer, local = rpc.remote(after(), nn.Linear, (3, 1)), nn.Linear(1, 1, bias=False)
-    optimizer = rpc.DistributedOptimizer(optim.SGD, [layer, rpc.RRef(local)], lr=0.05)
+    remote, once = layer.remote().parameters(), rpc.RRef(local.parameters())
+    optimizer = rpc.DistributedOptimizer(optim.SGD, [remote, once], lr=0.05)
+    with pytest.raises(ValueError, match="used up"):
+        rpc.DistributedOptimizer(optim.SGD, [layer, once])
+    before = [p.numpy() for p in layer.rpc_sync().parameters()]
     x, losses = weight(0, False).astype("f4"), []
     for _ in range(10):
         with rpc.context() as ctx:
@@ -263,6 +267,7 @@ def test_a_remote_module_trains(running):  # noqa: F811
             optimizer.step(ctx)
         losses.append(float(loss))
     assert all(map(operator.gt, losses, losses[1:]))
+    assert all((p.numpy() != old).all() for p, old in zip(remote.to_here(), before, strict=True))
 
 
 class Failing(optim.SGD):

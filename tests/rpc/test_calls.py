@@ -76,6 +76,7 @@ def test_tensors_travel_on_the_local_mesh(running):  # noqa: F811
 
 def test_our_own_functions_are_those_of_the_callee():
     assert_matches(rpc.rpc_sync(after(), ht.add, (ht.ones(2), 1)), [2.0, 2.0])
+    assert float(rpc.rpc_sync(after(), ht.DTensor.sum, (ht.ones(2),))) == 2
     first, second = (rpc.rpc_sync(after(), ht.random.normal, (0, 1, 4)) for _ in range(2))
     assert not ht.array_equal(first, second)
 
