@@ -51,18 +51,14 @@ class Master:
 
     def __init__(self, block: Block, trainers: Iterable[int], values: Host) -> None:
         self.block, self.values = block, values
-        self._unseen = {trainer: _marks(block) for trainer in trainers}
+        self._unseen = {trainer: ~_marks(block) for trainer in trainers}
 
     def add(self, piece: Piece, sender: int | None) -> None:
         """Add a delta. A ``sender`` made the same sum in its snapshot, so it needs no pull of it."""
         self.values[piece.index] += piece.values
-        self.mark(piece.index if self.block.variable.sparse else 0, sender)
-
-    def mark(self, index: Any = slice(None), but: int | None = None) -> None:
-        """Note that rows have changed."""
         for trainer, marks in self._unseen.items():
-            if trainer != but:
-                marks[index] = True
+            if trainer != sender:
+                marks[piece.index if self.block.variable.sparse else 0] = True
 
     def pull(self, trainer: int) -> Piece | None:
         """Return a copy of what has changed since a trainer's last pull, if anything has."""
@@ -134,10 +130,10 @@ class Replica:
         self._write(piece.rows, piece.values + unsent)
         self.snapshot[piece.index] = piece.values
 
-    def reset(self, values: Host) -> None:
+    def reset(self, piece: Piece) -> None:
         """Start from the server's values."""
-        self._write(None, values)
-        self.snapshot[...] = values
+        self._write(None, piece.values)
+        self.snapshot[...] = piece.values
 
     def _write(self, rows: Host | None, values: Host) -> None:
         # Indexing the tensor would make a plan for each number of rows.

@@ -11,8 +11,8 @@ from hpctensor.core.text import columns, in_bytes
 from hpctensor.nn.linear import Embedding
 from hpctensor.nn.module import Module
 from hpctensor.paramserver.blocks import DISPATCHERS, Variable, lay_out
-from hpctensor.paramserver.deltas import Host
-from hpctensor.paramserver.server import Server, Terms
+from hpctensor.paramserver.deltas import Host, Piece
+from hpctensor.paramserver.server import Pieces, Server, Terms
 from hpctensor.paramserver.trainer import Trainer
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.calls import RRef, rpc_async, wait_all
@@ -31,7 +31,8 @@ class GeoSgdPlan:
     Parameters
     ----------
     model : Module
-        Its parameters are shared, and its buffers are not. A trainer's is on ``rpc.local_mesh()``.
+        A trainer's is on ``rpc.local_mesh()``. Its parameters are exchanged. At the start and at
+        each flush, its persistent buffers become the first trainer's.
     optimizer : Optimizer
         Any, over parameters of the model. A rank that only serves may pass None.
     trainers, servers : sequence of int
@@ -74,7 +75,7 @@ class GeoSgdPlan:
         self.trainers, self.servers = _ranks("trainers", trainers), _ranks("servers", servers)
         self.push_every = _count("push_every", push_every, 1)
         bound = None if max_staleness is None else _count("max_staleness", max_staleness, 0)
-        self._optimizer = optimizer
+        self._model, self._optimizer = model, optimizer
         self._parameters = {name: p for name, p in model.named_parameters() if p.dtype.kind in "fc"}
         if not self._parameters:
             raise ValueError("GeoSgdPlan: the model has no floating-point parameters")
@@ -92,7 +93,12 @@ class GeoSgdPlan:
         ]
         least = _count("min_block_size", min_block_size, 1)
         self.blocks = tuple(lay_out(self._variables, self.servers, least, dispatch))
-        self._terms = Terms(self.trainers, self.servers, self.blocks, bound)
+        first = {id(p): name for name, p in self._parameters.items()}
+        state = model.state_dict(keep_vars=True)
+        #: For each key of the model's state, the name under which the servers hold it.
+        self._keys = {key: first.get(id(x), key) for key, x in state.items()}
+        buffers = tuple(key for key, x in state.items() if id(x) not in first)
+        self._terms = Terms(self.trainers, self.servers, self.blocks, buffers, bound)
         self._agent: Agent | None = None
         self._key: Hashable = None
         self._server: Server | None = None
@@ -130,18 +136,22 @@ class GeoSgdPlan:
     def server(self) -> Server:
         """Start serving this rank's blocks, unless it does already, and return at once."""
         self._enter("plan.server()", self.servers)
+        server = self._serve()
+        server._open._resolve(None)
+        return server
+
+    def _serve(self) -> Server:
         if self._server is None:
             self._server = Server(self._terms)
             _rendezvous(self._key)._resolve(self._server)
         return self._server
 
-    def _connect(self, action: str, ranks: Iterable[int], timeout: float | None) -> dict[int, RRef]:
-        me = self._enter(action, ranks).rank
+    def _connect(self, action: str, timeout: float | None, trains: bool = False) -> dict[int, RRef]:
+        me = self._enter(action, self.trainers + self.servers).rank
         if me in self.servers:
-            self.server()
-        found = [
-            rpc_async(s, _find, (self._key, self._terms, me), None, timeout) for s in self.servers
-        ]
+            self.server() if trains else self._serve()
+        request = self._key, self._terms, me, trains
+        found = [rpc_async(server, _find, request, None, timeout) for server in self.servers]
         try:
             return dict(zip(self.servers, wait_all(found), strict=True))
         except TimeoutError as error:
@@ -170,54 +180,54 @@ class GeoSgdPlan:
                     f"the parameter {name!r} is on {p.mesh}, but a trainer works alone: build the "
                     "model inside `with rpc.local_mesh():`, or call model.to(rpc.local_mesh())"
                 )
-        servers = self._connect("plan.trainer()", self.trainers, timeout)
+        servers = self._connect("plan.trainer()", timeout, trains=True)
         self._trained = True
-        return Trainer(
-            self._terms, self._parameters, self._optimizer, servers, self.push_every, timeout
-        )
+        return Trainer(self._terms, self._model, self._optimizer, servers, self.push_every, timeout)
 
     def state_dict(self) -> dict[str, Host]:
-        """Fetch the servers' values by parameter, as NumPy arrays. Any one rank of the plan may.
+        """Fetch the servers' values as NumPy arrays, by the model's keys. Any one rank of the plan may.
 
         They don't depend on the slicing. After a flush they hold all training so far.
         """
-        servers = self._connect("plan.state_dict()", self.trainers + self.servers, _START_SECONDS)
+        servers = self._connect("plan.state_dict()", _START_SECONDS)
         held: dict[str, Host] = {}
         for blocks in wait_all(
             [server.rpc_async(None).state_dict() for server in servers.values()]
         ):
             held |= blocks
-        if len(held) < len(self.blocks):
+        if len(held) < len(self.blocks) + len(self._terms.buffers):
             raise RuntimeError("the servers have no values until the first trainer has started")
         state = {v.name: np.empty(v.shape, v.dtype) for v in self._variables}
         for block in self.blocks:
             np.atleast_1d(state[block.variable.name])[block.start : block.stop] = held.pop(
                 block.name
             )
-        return state
+        state |= held
+        return {key: state[name] for key, name in self._keys.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Set the servers' values, from any one rank of the plan. Trainers get them with a pull.
+        """Set the servers' values, from any rank of the plan, before it takes its roles.
 
         Everything is checked first. The values may come from a plan with other ranks.
         """
-        if odd := set(state_dict) ^ set(self._parameters):
+        if odd := set(state_dict) ^ set(self._keys):
             raise ValueError(f"the state and the model differ in the keys {sorted(odd, key=str)}")
         state = {}
-        for name, shape, dtype, _ in self._variables:
-            value = state_dict[name]
+        for name, own in self._model.state_dict().items():
+            value, shape, dtype = state_dict[name], own.shape, own.dtype
             value = value.numpy() if isinstance(value, DTensor) else np.asarray(value)
             if value.shape != shape or not np.can_cast(value.dtype, dtype, "same_kind"):
                 raise ValueError(
                     f"{name!r} is {value.dtype} {value.shape} in the state, but {dtype} {shape} in "
                     "the model"
                 )
-            state[name] = np.atleast_1d(value.astype(dtype, copy=False))
-        ranks = self.trainers + self.servers
-        servers = self._connect("plan.load_state_dict()", ranks, _START_SECONDS)
-        values: dict[int, dict[int, Host]] = {server: {} for server in servers}
+            state[name] = value.astype(dtype, copy=False)
+        servers = self._connect("plan.load_state_dict()", _START_SECONDS)
+        values: dict[int, Pieces] = {server: {} for server in servers}
+        values[self.servers[0]] = {name: Piece(None, state[name]) for name in self._terms.buffers}
         for at, block in enumerate(self.blocks):
-            values[block.server][at] = state[block.variable.name][block.start : block.stop]
+            whole = np.atleast_1d(state[block.variable.name])
+            values[block.server][at] = Piece(None, whole[block.start : block.stop])
         wait_all([servers[s].rpc_async(None)._load(values[s], True) for s in servers])
 
 
@@ -227,9 +237,11 @@ def _rendezvous(key: Hashable) -> Future:
     return future
 
 
-def _find(key: Hashable, terms: Terms, rank: int) -> RRef:
+def _find(key: Hashable, terms: Terms, rank: int, trains: bool) -> RRef:
     server = _rendezvous(key).wait()
     server._check(terms, rank)
+    if trains:
+        server._open.wait()
     return RRef(server)
 
 

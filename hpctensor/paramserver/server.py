@@ -1,7 +1,7 @@
 """The server's role: it adds deltas as they come, and answers each with what has changed."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hpctensor.paramserver.blocks import Block
@@ -9,8 +9,8 @@ from hpctensor.paramserver.deltas import Host, Master, Piece
 from hpctensor.rpc.future import Future
 from hpctensor.rpc.session import current
 
-#: By the position of their block in the plan.
-Pieces = dict[int, Piece]
+#: By the position of their block in the plan, or for a buffer by its name.
+Pieces = dict[int | str, Piece]
 
 
 class Terms(NamedTuple):
@@ -19,6 +19,7 @@ class Terms(NamedTuple):
     trainers: tuple[int, ...]
     servers: tuple[int, ...]
     blocks: tuple[Block, ...]
+    buffers: tuple[str, ...]
     max_staleness: int | None
 
 
@@ -36,7 +37,11 @@ class Server:
     def __init__(self, terms: Terms) -> None:
         self._terms, self._agent = terms, current()
         self._masters: dict[int, Master] = {}
+        #: On the first server, the first trainer's.
+        self._buffers: Pieces = {}
         self._lock = threading.Lock()
+        #: Done when trainers may start, which is after any load that this rank makes first.
+        self._open = self._agent.future()
         self.pushes = dict.fromkeys(terms.trainers, 0)
         #: The pushes since the last flush, of the trainers that are neither flushing nor closed.
         self._clocks = dict.fromkeys(terms.trainers, 0)
@@ -46,9 +51,10 @@ class Server:
         self._held: dict[int, tuple[Future, Callable[[], bool]]] = {}
 
     def state_dict(self) -> dict[str, Host]:
-        """Return a copy of this server's blocks by name. Nothing communicates."""
+        """Return a copy of this server's blocks and buffers by name. Nothing communicates."""
         with self._lock:
-            return {master.block.name: master.values.copy() for master in self._masters.values()}
+            held = {master.block.name: master.values.copy() for master in self._masters.values()}
+            return held | {str(name): piece.values.copy() for name, piece in self._buffers.items()}
 
     # The rest is called by trainers and plans, through rpc.
 
@@ -60,22 +66,26 @@ class Server:
                     f"{field}: give all ranks the same model and arguments, and print(plan) to compare"
                 )
 
-    def _load(self, values: Mapping[int, Host], replace: bool) -> None:
+    def _load(self, pieces: Pieces, replace: bool) -> None:
         with self._lock:
-            for at, array in values.items():
-                if at not in self._masters:
-                    self._masters[at] = Master(self._terms.blocks[at], self._terms.trainers, array)
-                elif replace:
-                    self._masters[at].values = array
-                else:
-                    continue
-                self._masters[at].mark()
+            if not self._absent:
+                raise RuntimeError(
+                    "the trainers have started, and would add what they learn from other values to "
+                    "these: call plan.load_state_dict() before plan.server() and plan.trainer()"
+                )
+            if replace or not (self._masters or self._buffers):
+                blocks, trainers = self._terms.blocks, self._terms.trainers
+                for at, piece in pieces.items():
+                    if isinstance(at, str):
+                        self._buffers[at] = piece
+                    else:
+                        self._masters[at] = Master(blocks[at], trainers, piece.values)
 
     def _join(self, trainer: int) -> Pieces:
         with self._lock:
             self._absent.discard(trainer)
             reply = self._hold(trainer, lambda: not self._absent)
-        return _awaited(reply)
+        return _awaited(reply) | self._buffers
 
     def _missing(self) -> set[int]:
         return set(self._absent)
@@ -113,7 +123,10 @@ class Server:
 
     def _add(self, deltas: Pieces, sender: int | None) -> None:
         for at, piece in deltas.items():
-            self._masters[at].add(piece, sender)
+            if isinstance(at, str):
+                self._buffers[at] = piece
+            else:
+                self._masters[at].add(piece, sender)
 
     def _hold(self, trainer: int, ready: Callable[[], bool]) -> Future:
         self._held[trainer] = (reply := self._agent.future()), ready
@@ -123,11 +136,12 @@ class Server:
     def _answer(self) -> None:
         """Give the replies that are due. Those of a flush all show one moment, so they agree."""
         due = {t: self._held.pop(t)[0] for t, (_, ready) in list(self._held.items()) if ready()}
-        if not self._clocks:
+        if flushed := not self._clocks:
             self._clocks, due, self._flushing = dict.fromkeys(self._flushing, 0), self._flushing, {}
         for trainer, reply in due.items():
             pulls = ((at, master.pull(trainer)) for at, master in self._masters.items())
-            reply._resolve({at: piece for at, piece in pulls if piece is not None})
+            pieces: Pieces = {at: piece for at, piece in pulls if piece is not None}
+            reply._resolve(pieces | self._buffers if flushed else pieces)
 
 
 def _awaited(reply: Future) -> Pieces:

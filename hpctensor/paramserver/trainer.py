@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from hpctensor.core.state import STATE
-from hpctensor.core.tensor import DTensor
+from hpctensor.nn.module import Module
 from hpctensor.paramserver.deltas import Piece, Replica
 from hpctensor.paramserver.server import Pieces, Terms
 from hpctensor.rpc.calls import RRef, wait_all
@@ -29,7 +29,7 @@ class Trainer:
     def __init__(
         self,
         terms: Terms,
-        parameters: Mapping[str, DTensor],
+        model: Module,
         optimizer: Any,
         servers: Mapping[int, RRef],
         push_every: int,
@@ -38,6 +38,7 @@ class Trainer:
         self.optimizer, self.steps = optimizer, 0
         self._terms, self._servers, self._push_every = terms, servers, push_every
         self._agent, self._thread = current(), None if SCOPE.agent else threading.current_thread()
+        self._model, parameters = model, dict(model.named_parameters())
         self._replicas = [Replica(block, parameters[block.variable.name]) for block in terms.blocks]
         self._replies: list[Future] = []
         self._closed = False
@@ -47,7 +48,7 @@ class Trainer:
     def _join(self, timeout: float | None) -> None:
         me, servers = self._agent.rank, self._servers
         if me == self._terms.trainers[0]:
-            values = self._by_server(Replica.read)
+            values = self._by_server(lambda replica: Piece(None, replica.read()), True)
             wait_all([servers[s].rpc_async(None)._load(values[s], False) for s in servers])
         try:
             replies = wait_all([server.rpc_async(timeout)._join(me) for server in servers.values()])
@@ -59,8 +60,7 @@ class Trainer:
                 f"{timeout:g} s: every trainer must, or pass a larger timeout="
             ) from None
         for pieces in replies:
-            for at, piece in pieces.items():
-                self._replicas[at].reset(piece.values)
+            self._take(pieces, Replica.reset)
 
     @property
     def param_groups(self) -> Any:
@@ -92,7 +92,7 @@ class Trainer:
         self._apply(wait=due)
         if due:
             count = len(self._terms.trainers)
-            self._send("_exchange", lambda replica: replica.push(count))
+            self._send("_exchange", self._by_server(lambda replica: replica.push(count), False))
         return loss
 
     def flush(self) -> None:
@@ -102,7 +102,7 @@ class Trainer:
         """
         self._require_open("flush")
         self._apply(wait=True)
-        self._send("_flush", Replica.drain, True)
+        self._send("_flush", self._by_server(Replica.drain, True), True)
         self._apply(wait=True)
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class Trainer:
             try:
                 self._apply(wait=True)
             finally:
-                self._send("_flush", Replica.drain, False)
+                self._send("_flush", self._by_server(Replica.drain, True), False)
             wait_all(self._replies)
 
     def _farewell(self) -> None:
@@ -141,15 +141,21 @@ class Trainer:
         if self._closed:
             raise RuntimeError(f"{action}: this trainer is closed, by close() or rpc.shutdown()")
 
-    def _by_server(self, take: Callable[[Replica], Any]) -> dict[int, dict[int, Any]]:
-        taken: dict[int, dict[int, Any]] = {server: {} for server in self._servers}
+    def _by_server(
+        self, take: Callable[[Replica], Piece | None], buffers: bool
+    ) -> dict[int, Pieces]:
+        taken: dict[int, Pieces] = {server: {} for server in self._servers}
         for at, replica in enumerate(self._replicas):
             if (piece := take(replica)) is not None:
                 taken[replica.block.server][at] = piece
+        if buffers and self._agent.rank == self._terms.trainers[0]:
+            state = self._model.state_dict()
+            for name in self._terms.buffers:
+                taken[self._terms.servers[0]][name] = Piece(None, state[name].numpy())
         return taken
 
-    def _send(self, method: str, take: Callable[[Replica], Piece | None], *options: Any) -> None:
-        for server, pieces in self._by_server(take).items():
+    def _send(self, method: str, by_server: dict[int, Pieces], *options: Any) -> None:
+        for server, pieces in by_server.items():
             call = getattr(self._servers[server].rpc_async(None), method)
             self._replies.append(call(self._agent.rank, pieces, *options))
 
@@ -157,5 +163,14 @@ class Trainer:
         for reply in [reply for reply in self._replies if wait or reply.done()]:
             pieces: Pieces = reply.wait()
             self._replies.remove(reply)
-            for at, piece in pieces.items():
-                self._replicas[at].pull(piece)
+            self._take(pieces, Replica.pull)
+
+    def _take(self, pieces: Pieces, apply: Callable[[Replica, Piece], None]) -> None:
+        buffers = {}
+        for at, piece in pieces.items():
+            if isinstance(at, str):
+                buffers[at] = piece.values
+            else:
+                apply(self._replicas[at], piece)
+        if buffers:
+            self._model.load_state_dict(buffers, strict=False)

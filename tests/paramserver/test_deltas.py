@@ -14,7 +14,13 @@ pytestmark = [pytest.mark.mpi, pytest.mark.one_rank, pytest.mark.usefixtures("li
 def roles(start, trainers, sparse):
     block = Block("w.block0", Variable("w", start.shape, start.dtype, sparse), 0, len(start), 0)
     live = [nn.Parameter(start) for _ in range(trainers)]
-    return live, [Replica(block, x) for x in live], Master(block, range(trainers), start.copy())
+    replicas, master = (
+        [Replica(block, x) for x in live],
+        Master(block, range(trainers), start.copy()),
+    )
+    for trainer, replica in enumerate(replicas):
+        replica.reset(master.pull(trainer))
+    return live, replicas, master
 
 
 def test_two_trainers_that_moved_by_four_and_two():

@@ -151,26 +151,46 @@ def test_shutdown_sends_what_a_trainer_has_not_and_releases_the_others(line):
         trainer.step()
 
 
-def test_a_checkpoint_resumes_on_other_servers(running, tmp_path):  # noqa: F811
-    ranks, model = range(running.size), Model()
+class Buffered(Model):
+    def __init__(self):
+        super().__init__()
+        self.tied = self.scale
+        self.register_buffer("fixed", ht.random.rand(3) + rpc.info().rank)
+        self.register_buffer("private", ht.asarray(rpc.info().rank), persistent=False)
+
+
+def whole(model):
+    return {name: x.numpy() for name, x in model.state_dict().items()}
+
+
+def test_a_checkpoint_with_buffers_resumes_on_other_servers(running, tmp_path):  # noqa: F811
+    me, ranks, model = running.rank, range(running.size), Buffered()
+    fixed = running.comm.bcast(model.fixed.numpy())
     plan = GeoSgdPlan(model, optim.SGD(model.parameters()), ranks, ranks, min_block_size=8)
     with plan.trainer() as trainer:
-        train(model, trainer, [running.rank])
-    if running.rank == ranks[-1]:
+        np.testing.assert_equal(model.fixed.numpy(), fixed)
+        model.fixed += 1 + me
+        train(model, trainer, [me])
+    assert np.array_equal(model.fixed.numpy(), fixed + 1) and int(model.private) == me
+    np.testing.assert_equal(plan.state_dict(), whole(model))
+    with pytest.raises(RuntimeError, match="the trainers have started"):
+        plan.load_state_dict(whole(model))
+    fresh, trainers, last = Buffered(), ranks[:-1] or ranks, ranks[-1]
+    servers = sorted({0, last})
+    resumed = GeoSgdPlan(fresh, optim.SGD(fresh.parameters()), trainers, servers, min_block_size=50)
+    if me == last:  # A dedicated server, which the trainers must not overtake.
         ht.checkpoint.save(tmp_path / "saved", plan.state_dict())
-    fresh = Model()
-    plan = GeoSgdPlan(fresh, optim.SGD(fresh.parameters()), ranks, ranks[:2], min_block_size=50)
-    if running.rank == ranks[-1]:
         state = ht.checkpoint.load(tmp_path / "saved")
-        for wrong, text in [
-            ({"extra": 1}, "differ in the keys"),
-            ({"scale": [1, 2]}, "'scale' is"),
-        ]:
+        for wrong, text in [({"extra": 1}, "differ in the keys"), ({"tied": [1, 2]}, "'tied' is")]:
             with pytest.raises(ValueError, match=text):
-                plan.load_state_dict(state | wrong)
-        plan.load_state_dict(state)
-    with plan.trainer():
-        np.testing.assert_equal(values(fresh), values(model))
+                resumed.load_state_dict(state | wrong)
+        resumed.load_state_dict(whole(fresh))
+        time.sleep(0.05)
+        resumed.load_state_dict(state)
+        resumed.server()
+    if me in trainers:
+        with resumed.trainer():
+            np.testing.assert_equal(whole(fresh), whole(model))
 
 
 @pytest.mark.mpi(min_size=2)
