@@ -36,9 +36,6 @@ class _Fused(Optimizer):
     """An optimizer whose update of a parameter is one call of a function in ``updates``."""
 
     def _check(self, group: Group) -> None:
-        for p in group["params"]:
-            if p.dtype.char in "gG":
-                raise TypeError(f"{type(self).__name__} has no kernel for a parameter of {p.dtype}")
         for option, (demand, count, test) in _DEMANDS.items():
             if option in self.defaults:
                 value = group[option]

@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels import Array, Backend
-from hpctensor_kernels.expr import Expr, Kernel, Store
+from hpctensor_kernels.expr import Expr, Kernel, Store, operands_first
 from hpctensor_kernels.loops import Nest, Place
 
 #: Every nest is padded to this many loops, so that a formula compiles once for most shapes.
 LOOPS = 3
 _IDENTITIES = {"add": 0, "maximum": -math.inf}
+#: The array functions for the primitives that go by another name.
+_FUNCTIONS = {
+    "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "lt": "less",
+    "le": "less_equal", "eq": "equal", "ne": "not_equal", "or": "bitwise_or", "and": "bitwise_and",
+}  # fmt: skip
 
 _Shape = tuple[int, ...]
 #: The shape, strides and dtype of a block, or None for a scalar.
@@ -94,6 +99,31 @@ def _prepare(
         return results
 
     return run
+
+
+def evaluated(xp: Any, nodes: Sequence[Expr], values: dict[Expr, Any]) -> list[Any]:
+    """Compute nodes by array functions, from ``values`` for their leaves, which gains the rest."""
+    with np.errstate(all="ignore"):
+        for node in operands_first([x for x in nodes if x not in values], values):
+            args = [values[arg] for arg in node.args]
+            if node.op in ("const", "cast"):
+                values[node] = args[0].astype(node.dtype) if args else node.value
+            else:
+                values[node] = getattr(xp, _FUNCTIONS.get(node.op, node.op))(*args)
+    return [values[node] for node in nodes]
+
+
+def interpret(kernel: Kernel, accesses: Sequence[Array], params: Sequence[Any]) -> None:
+    """Do a kernel without reductions by NumPy, given a host array for each access."""
+    roots, values, seen = [item.value for item in kernel.stores], dict[Expr, Any](), set[Expr]()
+    for node in operands_first(roots, seen):
+        seen.add(node)
+        if node.op == "load":
+            values[node] = accesses[node.value].copy()
+        elif node.op == "param":
+            values[node] = node.dtype.type(params[node.value])
+    for item, new in zip(kernel.stores, evaluated(np, roots, values), strict=True):
+        accesses[item.access][...] = new
 
 
 def is_block(value: Any) -> bool:

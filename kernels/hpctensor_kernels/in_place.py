@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctensor_kernels import Array, Backend
 from hpctensor_kernels.expr import Expr, Kernel, Store
-from hpctensor_kernels.formula import joined, steps_along, viewer, whole_nest
+from hpctensor_kernels.formula import interpret, joined, steps_along, viewer, whole_nest
 
 _Shape = tuple[int, ...]
 
@@ -75,6 +75,13 @@ def _prepare(
     update: Update, backend: Backend, dtype: "np.dtype[Any]", present: tuple[bool, ...], *kinds: Any
 ) -> Callable[[list[list[Array]], list[Any]], None]:
     kernel = update.kernel(dtype, present, kinds)
+    if dtype.char == "g":  # No compiler has long doubles, and only the host does.
+
+        def by_numpy(sets: list[list[Array]], params: list[Any]) -> None:
+            for blocks in sets:
+                interpret(kernel, blocks, params)
+
+        return by_numpy
     together, key = backend.bind_many(kernel), cast(Hashable, backend)
 
     def run(sets: list[list[Array]], params: list[Any]) -> None:

@@ -9,15 +9,20 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from hpctensor_kernels import Array, Backend
-from hpctensor_kernels.expr import Expr, operands_first
+from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.folds import COLUMN, LENGTH, Kind, Program, Rows, substituted
-from hpctensor_kernels.formula import LOOPS, Formula, dense, is_block, joined, steps_along, viewer
+from hpctensor_kernels.formula import (
+    LOOPS,
+    Formula,
+    dense,
+    evaluated,
+    is_block,
+    joined,
+    steps_along,
+    viewer,
+)
 
 _Shape = tuple[int, ...]
-#: The array functions for the primitives that go by another name.
-_FUNCTIONS = {
-    "sub": "subtract", "mul": "multiply", "div": "divide", "lt": "less", "eq": "equal",
-}  # fmt: skip
 
 
 class Share(NamedTuple):
@@ -141,24 +146,14 @@ def _run_passes(
         columns = xp.arange(start, start + shape[dim], dtype=np.int64)
         values[COLUMN] = columns.reshape(shape[dim], *[1] * (len(shape) - dim - 1))
 
-    def evaluated(nodes: Sequence[Expr]) -> list[Any]:
-        with np.errstate(all="ignore"):
-            for node in operands_first([x for x in nodes if x not in values], values):
-                args = [values[arg] for arg in node.args]
-                if node.op in ("const", "cast"):
-                    values[node] = args[0].astype(node.dtype) if args else node.value
-                else:
-                    values[node] = getattr(xp, _FUNCTIONS.get(node.op, node.op))(*args)
-        return [values[node] for node in nodes]
-
     stores = [x for x in program.results if x in program.varying]
     for nodes in filter(None, [*program.passes, stores]):
         formula, inputs = _pass(program, *nodes)
-        made = formula(backend, *evaluated(inputs), dims=dims)
+        made = formula(backend, *evaluated(xp, inputs, values), dims=dims)
         if share is not None and nodes is not stores:
             made = share.pool(xp.stack(made) if len(nodes) > 1 else made, nodes[0].value)
         values.update(zip(nodes, made if len(nodes) > 1 else [made], strict=True))
-    return evaluated(program.results)
+    return evaluated(xp, program.results, values)
 
 
 @lru_cache(maxsize=1024)

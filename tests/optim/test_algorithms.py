@@ -120,6 +120,21 @@ def test_an_update_is_one_kernel_for_any_rate(line, monkeypatch):
     assert len(kernels) == len(OPTIONS)
 
 
+@pytest.mark.one_rank
+def test_long_doubles_take_the_same_steps_with_more_digits(line):
+    mesh = line.on("cpu")
+    for name, options in OPTIONS:
+        sides = [leaves(mesh, dtype=dtype) for dtype in "gd"]
+        for params, dtype in zip(sides, "gd", strict=True):
+            train(getattr(optim, name)(grouped(params), **options), params, range(3), dtype=dtype)
+        for a, b in zip(*sides, strict=True):
+            np.testing.assert_allclose(a.numpy(), b.numpy(), rtol=1e-12)
+    p, tiny = ht.ones(2, "G", mesh=mesh).requires_grad_(), np.finfo("g").eps * (1 + 1j)
+    p.grad = np.full(2, tiny, "G")
+    optim.SGD([p], 1).step()
+    assert (1 - p.numpy() == tiny).all()
+
+
 def test_shared_memory_half_precision_and_parameters_that_move(mesh):
     def stepped(params, gradients):
         for p, g in zip(params, gradients, strict=True):
@@ -173,11 +188,6 @@ def test_wrong_uses(line):
         (TypeError, "betas must be", lambda: optim.Adamax([p], betas=0.9)),
         (ValueError, "rho must be", lambda: optim.Adadelta([p], rho=2)),
         (ValueError, "etas must be", lambda: optim.Rprop([p], etas=(1.2, 0.5))),
-        (
-            TypeError,
-            "no kernel",
-            lambda: optim.Adam([ht.ones(3, np.longdouble, mesh=line.on("cpu"))]),
-        ),
         (ValueError, "empty", lambda: optim.Adam([])),
         (TypeError, "ordered iterable", lambda: optim.Adam(p)),
         (TypeError, "optimizes tensors", lambda: optim.Adam([np.ones(3)])),
