@@ -1,5 +1,6 @@
 """Scans. Each rank scans its block, and only the blocks' totals travel."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from hpctensor_kernels import Array
 from hpctensor_kernels.portable import ASSOCIATIVE, portable
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod", "nancumsum"]
+
+#: Up to this size, every rank takes the totals of all blocks, which needs one collective and not two.
+GATHERED_BYTES = 1 << 16
 
 
 @operator("accumulate")
@@ -49,16 +53,28 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
             team.broadcast(carry, part)
         return result
 
+    size = math.prod(edge)
+    gathered = size * team.size * dtype.itemsize <= GATHERED_BYTES
+    # Otherwise each member scans one slice of everybody's totals, and hands the sums back.
+    slices = [size // team.size + (i < size % team.size) for i in range(team.size)]
+    mine = [slices[team.rank]] * team.size
+
     def parallel(block: Array) -> Array:
         result = local(block)
-        totals = team.all_gather(result[last] if result.size else xp.zeros(edge, dtype))
+        total = (result[last] if result.size else xp.zeros(edge, dtype)).reshape(-1)
+        totals = team.all_gather(total) if gathered else team.all_to_all(total, slices, mine)[0]
+        totals = totals.reshape(team.size, size if gathered else mine[0])
         if combine is np.multiply and dtype.kind in "fc":
             # A block's own product may leave the range of floats, although the running one doesn't.
             later = np.abs(totals[order[1:]])
-            if not (np.isfinite(later) & (later >= np.finfo(dtype).tiny)).all():
+            lost = np.array(not (np.isfinite(later) & (later >= np.finfo(dtype).tiny)).all())
+            if lost if gathered else team.all_reduce(lost, np.logical_or):
                 return relayed(block)
+        sums = xp.zeros(totals.shape, dtype)
+        sums[order[1:]] = step.accumulate(totals[order[:-1]], 0, dtype)
+        carry = sums[team.rank] if gathered else team.all_to_all(sums.ravel(), mine, slices)[0]
         if earlier:
-            step(step.accumulate(totals[earlier], 0, dtype)[-1], result, out=result)
+            step(carry.reshape(edge), result, out=result)
         return result
 
     # Half precision rounds so coarsely that another grouping gives other answers.
@@ -119,12 +135,12 @@ def _without_nans(a: Any, value: int) -> DTensor:
 
 
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> DTensor:
-    """Return running sums. Along a sharded dim, the blocks' totals are all-gathered."""
+    """Return running sums. Along a sharded dim, only the blocks' totals travel."""
     return _cumulative("cumsum", np.add, a, axis, dtype, out)
 
 
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> DTensor:
-    """Return running products. Along a sharded dim, the blocks' totals are all-gathered."""
+    """Return running products. Along a sharded dim, only the blocks' totals travel."""
     return _cumulative("cumprod", np.multiply, a, axis, dtype, out)
 
 

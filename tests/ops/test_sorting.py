@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.ops import sorting
+from hpctensor.ops import scans, sorting
 from hpctensor.sharding import cost
+from hpctensor.sharding.cache import CACHE
 from hpctensor_kernels.cpu import brackets
+from tests.ops.cases.scans import CASES
+from tests.ops.test_table import check
 from tests.support.memory import assert_scales
 from tests.support.oracle import assert_matches
 
@@ -111,6 +114,7 @@ WORK = {
     "searchsorted of one key": lambda x, table: ht.searchsorted(table, x * 0),
     "median": lambda x, _: ht.median(x),
     "cumsum": lambda x, _: ht.cumsum(x),
+    "cumsum of wide rows": lambda x, _: ht.cumsum(x.reshape(24, -1), 0),
 }
 
 
@@ -121,3 +125,16 @@ def test_memory_shrinks_with_more_ranks(name):
         lambda: (ht.asarray(noise()), ht.asarray(np.sort(noise(1)))), WORK[name]
     )
     assert name != "cumsum" or received == 3 * 8
+    assert name != "cumsum of wide rows" or received < 2 * (N // 24) * 8
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_large_totals_are_scanned_in_slices(mesh, monkeypatch):
+    monkeypatch.setattr(scans, "GATHERED_BYTES", 0)
+    CACHE.plans.clear()
+    try:
+        for seed in (0, 3, 8):
+            check(mesh, CASES[seed], seed)
+    finally:
+        CACHE.plans.clear()
