@@ -31,6 +31,8 @@ LARGE_BYTES = 2 << 20
 THICKNESS = 16
 #: The most that the two halos of a dim add up to, and the most stages in a chain.
 DEEPEST, LONGEST = 32, 128
+#: The most new arrays with a dim outside the frame, which are all held whole until the chain ends.
+MOST_WHOLE = 2
 #: Stands for the bound of a box where the arrays end, so that no margin is lost there.
 FAR = 1 << 50
 
@@ -280,6 +282,8 @@ class Chain:
     def _check(self) -> None:
         """Require thick blocks along the dims that have a halo, and along the first."""
         _require(len(self.stages) <= LONGEST)
+        fresh = (self.fields[r.slot] for r in self.results if r.slot in self.fields)
+        _require(sum(None in field.dims for field in fresh) <= MOST_WHOLE)
         for dim, (low, high) in enumerate(self.depths):
             if dim in self.periodic:
                 extents = {

@@ -14,6 +14,7 @@ from hpctensor.jit import chains, tiling
 from hpctensor.layout.split import Split
 from hpctensor_kernels.cpu import threads, wavefront
 from hpctensor_kernels.cpu.pool import POOL
+from tests.support import interpreter
 from tests.support.layouts import place, random_spec
 from tests.support.oracle import assert_matches
 
@@ -40,8 +41,15 @@ def tiled(monkeypatch, line):
     return ran
 
 
+@pytest.fixture
+def interpreted(monkeypatch, tiled):
+    """Compile nothing, where the point is what is planned."""
+    interpreter.install(monkeypatch)
+    monkeypatch.setattr(wavefront, "TURN_POINTS", 150)
+
+
 def random_program(rng, shape):
-    """Return a function of three fields and two coefficients. All its sweeps share few kernels."""
+    """Return a function of three fields and two coefficients."""
     ndim, wraps = len(shape), rng.random() < 0.3
 
     def statement():
@@ -89,7 +97,12 @@ def random_program(rng, shape):
         def shifted(f, c, line, k):
             f[target][at] = f[a][one]
 
-        kinds = [assign, assign, renew, staged, boundary, swap, shifted, *[rolled] * 2 * wraps]
+        def twice(f, c, line, k):
+            new = value(f, c, line, k)
+            f[target][at], f[b][one] = new, new - f[target][two]
+
+        kinds = [assign, assign, renew, staged, boundary, swap, shifted, twice]
+        kinds += [rolled] * 2 * wraps
         return kinds[rng.integers(len(kinds))]
 
     body, rounds = [statement() for _ in range(rng.integers(1, 5))], rng.integers(1, 5)
@@ -115,10 +128,18 @@ def uneven(rng, spec):
     return spec.replace(splits=splits)
 
 
-def test_random_chains_equal_the_eager_path(mesh, tiled, monkeypatch):
+def scattered(x, way):
+    """Return an equal tensor whose blocks are column-major, reversed, have gaps, or are float32."""
+    if way in (1, 2):
+        block = np.flip(np.flip(x.local).copy()) if way == 1 else x.local.repeat(2, -1)[..., ::2]
+        return ht.from_local(block, spec=x.spec)
+    return x.copy(order="F") if way == 0 else x.astype("f4") if way == 3 else x
+
+
+def test_random_chains_equal_the_eager_path(mesh, tiled, interpreted, monkeypatch):
     seeds = range(FIRST, FIRST + 10 * SCALE)
     for seed in seeds:
-        rng = np.random.default_rng(seed)  # The same programs on every mesh, to compile them once.
+        rng = np.random.default_rng([seed, *mesh.shape])
         ndim = int(rng.integers(1, 4))
         shape = tuple(rng.integers(*[(90, 200), (40, 70), (24, 30)][ndim - 1], ndim).tolist())
         program, spec = random_program(rng, shape), random_spec(rng, mesh, shape, float)
@@ -129,9 +150,10 @@ def test_random_chains_equal_the_eager_path(mesh, tiled, monkeypatch):
             specs = [spec] * 4
         values, line = rng.random((4, *shape)), rng.random(shape[-1])
         monkeypatch.setattr(threads, "count", int(rng.choice([1, 1, 2, 6])))
-        sides = []
+        sides, ways, twin = [], rng.integers(10, size=4), int(rng.random() < 0.15)
         for function in (program, ht.jit(program)):
-            *fields, c = map(place, values, specs)
+            *fields, c = map(scattered, map(place, values, specs), ways)
+            fields[twin] = fields[0]
             memory = [x.local for x in fields]
             with ht.profile() as p:
                 results = function(tuple(fields), c, ht.asarray(line.tolist(), mesh=mesh), 0.3)
@@ -197,10 +219,20 @@ def settling(u, v, k):
     return abs(u - v).max()
 
 
-@pytest.mark.parametrize(
-    "function", [shrinking, components, unseen_components, column_major, narrow_types, settling]
-)
-def test_other_forms_are_tiled_too(mesh, tiled, function):
+def wrapping(u, v, k):
+    for _ in range(2):
+        u[...] = ht.roll(u, 1, 0) * k + ht.roll(u, -1, 1)
+    return u
+
+
+COMPILED = [shrinking, column_major, narrow_types, settling, wrapping]
+
+
+@pytest.mark.parametrize("function", [*COMPILED, components, unseen_components])
+def test_other_forms_are_tiled_too(mesh, tiled, function, monkeypatch):
+    monkeypatch.setattr(threads, "count", 2)
+    if function not in COMPILED:
+        interpreter.install(monkeypatch)
     values, sides = np.random.default_rng(0).random((2, 60, 44)), []
     for form in (function, ht.jit(function)):
         u, v = map(ht.asarray, values)
@@ -218,7 +250,7 @@ def test_a_rank_outside_the_mesh_takes_no_part(line, tiled):
     np.testing.assert_array_equal(sides[1].local, sides[0].local)
 
 
-def test_gradients_go_through_a_chain(line, tiled):
+def test_gradients_go_through_a_chain(line, tiled, interpreted):
     values, gradients = np.random.default_rng(0).random((48, 9)), []
     for form in (heat(2), ht.jit(heat(2))):
         start = ht.asarray(values).requires_grad_()
@@ -253,3 +285,18 @@ def test_a_step_in_place_needs_no_whole_scratch_array(line):
     finally:
         tracemalloc.stop()
     assert peak < u.local.nbytes // 8
+
+
+@pytest.mark.one_rank
+def test_steps_that_make_arrays_with_components_hold_few_at_once(tiled, interpreted):
+    @ht.jit
+    def steps(q):
+        for _ in range(12):
+            old, q = q, ht.empty_like(q)
+            for i in range(2):
+                q[i] = ht.roll(old[i], 1, 0) + old[1 - i]
+        return q
+
+    assert (steps(ht.ones((2, 40, 4))) == 2**12).all()
+    made = [sum(result.spec.ndim == 3 for result in chain.results) for chain in tiled]
+    assert 0 < max(made) <= 3
