@@ -151,7 +151,9 @@ class GeoSgdPlan:
         if me in self.servers:
             self.server() if trains else self._serve()
         request = self._key, self._terms, me, trains
-        found = [rpc_async(server, _find, request, None, timeout) for server in self.servers]
+        found = [
+            rpc_async(s, _find, request, None, None if s == me else timeout) for s in self.servers
+        ]
         try:
             return dict(zip(self.servers, wait_all(found), strict=True))
         except TimeoutError as error:

@@ -11,7 +11,7 @@ from tests.support.jobs import run_script
 from tests.support.remote import after, eventually
 
 ARRIVED = []
-GATE = threading.Event()
+STARTED, GATE = threading.Event(), threading.Event()
 
 
 def wander(hops):
@@ -34,6 +34,7 @@ def test_shutdown_waits_for_calls_that_nobody_waits_for(line):
 
 
 def stuck():
+    STARTED.set()
     GATE.wait()
     try:
         rpc.rpc_sync(0, abs, (1,))
@@ -45,11 +46,13 @@ def stuck():
 @pytest.mark.mpi
 def test_nothing_of_one_session_reaches_the_next(line):
     ARRIVED.clear()
+    STARTED.clear()
     GATE.clear()
     rpc.init()
     mesh, old, mine = rpc.local_mesh(), rpc.remote(after(), list), rpc.RRef(1)
     with pytest.raises(TimeoutError):
         rpc.rpc_sync(after(), stuck, timeout=0.02)
+    assert STARTED.wait(20)  # Shutdown would drop a call that timed out before it began.
     rpc.shutdown()
     for call in (rpc.shutdown, rpc.local_mesh, lambda: rpc.rpc_sync(0, abs, (1,))):
         with pytest.raises(RuntimeError, match="rpc is not running"):
