@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-serial test-openmpi test-slurm test-wheel test-gpt2 lint format clean
+.PHONY: run test test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 lint format clean
 .PHONY: test-cuda test-cuda-generated test-cuda-serial test-cuda-1 test-gpu
 .PHONY: bench bench-planning bench-growth bench-gpu
 
@@ -36,8 +36,14 @@ test: $(VENV)/.test
 	$(MAKE) --no-print-directory test-2 test-3 test-4
 	$(MAKE) --no-print-directory test-7 ARGS=tests/test_hard_cases.py
 
+EXAMPLES := tests/examples tests/test_docs.py
+
 test-serial: $(VENV)/.test
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(EXAMPLES)) $(ARGS)
+
+# Launches the examples, and the code in the README and the docs.
+test-examples: $(VENV)/.test
+	$(PYTEST) $(EXAMPLES) $(ARGS)
 
 test-1 test-2 test-3 test-4 test-7: test-%: $(VENV)/.test
 	$(MPIRUN) -n $* $(PYTEST) --only-mpi $(ARGS)
