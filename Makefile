@@ -59,12 +59,12 @@ test-openmpi: export OMPI_MCA_btl := self,vader
 test-openmpi: $(VENV)/.test
 	$(BIN)/python -c "from mpi4py import MPI; assert MPI.get_vendor()[0] == 'Open MPI'"
 	MPIRUN=mpirun.openmpi $(PYTEST) tests/comm tests/rpc/test_sessions.py
-	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/test_hard_cases.py \
+	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/autograd tests/test_hard_cases.py \
 		tests/pipeline tests/rpc tests/paramserver
 	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_programs.py
 
 # The tests that run with every mesh on GPUs.
-ON_DEVICE := $(addprefix tests/,cuda ops fft linalg random jit comm core io checkpoint inspection testing \
+ON_DEVICE := $(addprefix tests/,cuda ops fft linalg random jit comm core autograd io checkpoint inspection testing \
 	nn optim pipeline/test_pipe.py pipeline/test_skips.py rpc/test_autograd.py)
 ON_GPUS := HPCTENSOR_TEST_DEVICE=cuda $(MPIRUN)
 STANDIN := PYTHONPATH=tests/support/standin

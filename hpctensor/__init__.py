@@ -11,25 +11,25 @@ import typing as _typing
 import numpy as _numpy
 
 from hpctensor import ops as _ops  # noqa: F401
-from hpctensor.comm import failure as _failure
-from hpctensor.comm.meetings import DivergenceError
+from hpctensor.autograd.recompute import recompute
+from hpctensor.autograd.transforms import enable_grad, grad, no_grad, value_and_grad
+from hpctensor.comm.debug.divergence import DivergenceError
+from hpctensor.comm.job import failure as _failure
+from hpctensor.comm.job.signals import watch_signals
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
-from hpctensor.comm.signals import watch_signals
-from hpctensor.core import borrowed as _borrowed
+from hpctensor.core import numpy_names as _borrowed
 from hpctensor.core import table as _table
-from hpctensor.core.autograd import enable_grad, grad, no_grad, value_and_grad
-from hpctensor.core.borrowed import *
 from hpctensor.core.distribute import from_local, print0, shard_tensor
+from hpctensor.core.numpy_names import *
+from hpctensor.core.observe.profile import profile
 from hpctensor.core.op import GatherWarning
-from hpctensor.core.profile import profile
-from hpctensor.core.recompute import recompute
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit import jit
 from hpctensor.layout.dist_attr import DistAttr, dims_mapping_to_placements
 from hpctensor.layout.placements import Partial, Replicate, Shard
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops.standard import API_VERSIONS as _API_VERSIONS
-from hpctensor.ops.standard import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from hpctensor.ops.create.array_api import API_VERSIONS as _API_VERSIONS
+from hpctensor.ops.create.array_api import NamespaceInfo as __array_namespace_info__  # noqa: F401
 from hpctensor.sharding.cache import cache_info
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 
@@ -52,48 +52,36 @@ if _typing.TYPE_CHECKING:
     from hpctensor.inspection import visualize as visualize
     from hpctensor.io import load as load
     from hpctensor.io import save as save
-    from hpctensor.ops.arg_extremes import *
-    from hpctensor.ops.averages import *
-    from hpctensor.ops.axes import *
-    from hpctensor.ops.casts import *
-    from hpctensor.ops.comparisons import *
-    from hpctensor.ops.convolution import *
-    from hpctensor.ops.creation import *
-    from hpctensor.ops.custom_op import *
-    from hpctensor.ops.diagonals import *
-    from hpctensor.ops.differences import *
-    from hpctensor.ops.dtypes import *
-    from hpctensor.ops.editing import *
-    from hpctensor.ops.einsum import *
-    from hpctensor.ops.elementwise import *
-    from hpctensor.ops.fitting import *
-    from hpctensor.ops.formulas import *
-    from hpctensor.ops.functional import *
-    from hpctensor.ops.grids import *
-    from hpctensor.ops.histograms import *
-    from hpctensor.ops.index_arrays import *
-    from hpctensor.ops.joining import *
-    from hpctensor.ops.local_map import *
-    from hpctensor.ops.memory import *
-    from hpctensor.ops.moments import *
-    from hpctensor.ops.nanreductions import *
-    from hpctensor.ops.nonzero import *
-    from hpctensor.ops.orientation import *
-    from hpctensor.ops.outer import *
-    from hpctensor.ops.padding import *
-    from hpctensor.ops.periodic import *
-    from hpctensor.ops.products import *
-    from hpctensor.ops.quantiles import *
-    from hpctensor.ops.reductions import *
-    from hpctensor.ops.reshaping import *
-    from hpctensor.ops.scans import *
-    from hpctensor.ops.searching import *
-    from hpctensor.ops.sequences import *
-    from hpctensor.ops.sets import *
-    from hpctensor.ops.shorthand import *
-    from hpctensor.ops.sorting import *
-    from hpctensor.ops.splitting import *
-    from hpctensor.ops.takes import *
+    from hpctensor.ops.contract.einsum import *
+    from hpctensor.ops.contract.outer import *
+    from hpctensor.ops.contract.products import *
+    from hpctensor.ops.contract.stencils import *
+    from hpctensor.ops.create.creation import *
+    from hpctensor.ops.create.grids import *
+    from hpctensor.ops.create.sequences import *
+    from hpctensor.ops.elementwise.casts import *
+    from hpctensor.ops.elementwise.comparisons import *
+    from hpctensor.ops.elementwise.operators import *
+    from hpctensor.ops.index.index_arrays import *
+    from hpctensor.ops.index.nonzero import *
+    from hpctensor.ops.index.takes import *
+    from hpctensor.ops.order.quantiles import *
+    from hpctensor.ops.order.searching import *
+    from hpctensor.ops.order.sorting import *
+    from hpctensor.ops.reduce.histograms import *
+    from hpctensor.ops.reduce.moments import *
+    from hpctensor.ops.reduce.nanreductions import *
+    from hpctensor.ops.reduce.reductions import *
+    from hpctensor.ops.reduce.scans import *
+    from hpctensor.ops.shape.axes import *
+    from hpctensor.ops.shape.diagonals import *
+    from hpctensor.ops.shape.joining import *
+    from hpctensor.ops.shape.memory import *
+    from hpctensor.ops.shape.padding import *
+    from hpctensor.ops.shape.reshaping import *
+    from hpctensor.ops.user.custom_op import *
+    from hpctensor.ops.user.local_map import *
+    from hpctensor.ops.user.vectorize import *
     from hpctensor.parallel import shard_layer as shard_layer
     from hpctensor.parallel import shard_optimizer as shard_optimizer
 

@@ -13,7 +13,7 @@ import time
 import pytest
 
 import hpctensor as ht
-from hpctensor.comm.runtime import launched_size
+from hpctensor.comm.job.runtime import launched_size
 from tests.support import device
 
 SIZE = launched_size()[1]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from tests.support.jobs import run_script, succeeds
 
 #: What array-api-strict has beyond the standard.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.core import borrowed
+from hpctensor.core import numpy_names
 from hpctensor.core.table import FUNCTIONS
 from tests.support.oracle import assert_matches
 
@@ -17,16 +17,16 @@ VALUES = np.linspace(-0.75, 1, 15).reshape(5, 3)
 
 
 def test_dtypes_and_constants_are_numpys_own():
-    assert all(getattr(ht, name) is getattr(np, name) for name in borrowed.__all__)
-    assert not set(borrowed.__all__) & set(FUNCTIONS)
+    assert all(getattr(ht, name) is getattr(np, name) for name in numpy_names.__all__)
+    assert not set(numpy_names.__all__) & set(FUNCTIONS)
     assert ht.ndarray is ht.DTensor is ht.ndarray[tuple[int], ht.dtype[ht.float64]].__origin__
     assert all(hasattr(ht, name) for name in ht.__all__)
 
 
 def test_type_checkers_are_told_of_every_family():
-    modules = [f"hpctensor.ops.{found.name}" for found in pkgutil.iter_modules(ht.ops.__path__)]
+    modules = [found.name for found in pkgutil.walk_packages(ht.ops.__path__, "hpctensor.ops.")]
     public = {name for name in modules if getattr(sys.modules[name], "__all__", ())}
-    told = re.findall(r"^    from (hpctensor\.ops\.\w+) import \*$", inspect.getsource(ht), re.M)
+    told = re.findall(r"^    from (hpctensor\.ops\.[\w.]+) import \*$", inspect.getsource(ht), re.M)
     assert set(told) == public
 
 

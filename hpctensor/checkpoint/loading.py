@@ -10,10 +10,10 @@ from hpctensor.checkpoint import manifest
 from hpctensor.checkpoint.checksums import share_of
 from hpctensor.checkpoint.manifest import CheckpointError
 from hpctensor.checkpoint.tree import Place, decode, spell
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.distribute import layout_for
-from hpctensor.core.profile import attributed
+from hpctensor.core.observe.profile import attributed
 from hpctensor.core.tensor import Scalar, wrap
 from hpctensor.io import npy
 from hpctensor.io.files import PathLike, as_path, mesh_for, read_tensor, refuse_tracing
@@ -46,14 +46,14 @@ def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = No
     refuse_tracing("checkpoint.load")
     if placements is None and isinstance(mesh, DistAttr | DTensorSpec):
         mesh, placements = None, mesh
-    team = Team(mesh_for(mesh, placements))
-    return attributed("checkpoint.load", _load, team, as_path(folder), placements)
+    group = AxisGroup(mesh_for(mesh, placements))
+    return attributed("checkpoint.load", _load, group, as_path(folder), placements)
 
 
-def _load(team: Team, folder: Path, placements: Any) -> Any:
+def _load(group: AxisGroup, folder: Path, placements: Any) -> Any:
     # This is a barrier too, and some of the ranks may just have saved it.
-    require_same(team, "a checkpoint's folder", str(folder))
-    contents = led(team, manifest.read, folder)
+    require_same(group, "a checkpoint's folder", str(folder))
+    contents = led(group, manifest.read, folder)
     entries, tree = contents["arrays"], contents["state"]
     _check_keys(placements, decode(tree, lambda number, place: None), ())
     loaded: dict[int, Any] = {}
@@ -63,13 +63,13 @@ def _load(team: Team, folder: Path, placements: Any) -> Any:
             entry = entries[number]
             path = folder / entry["file"]
             if entry["kind"] == "numpy":
-                _verify(team, path, entry, place)
-                with team.agreement():
+                _verify(group, path, entry, place)
+                with group.agreement():
                     loaded[number] = np.load(path, allow_pickle=False)
             else:
-                spec = _spec(team.mesh, entry, place, placements)
-                _verify(team, path, entry, place)
-                tensor = read_tensor(team, path, lambda: npy.opened(path, None), None, spec)
+                spec = _spec(group.mesh, entry, place, placements)
+                _verify(group, path, entry, place)
+                tensor = read_tensor(group, path, lambda: npy.opened(path, None), None, spec)
                 if entry["kind"] == "scalar":
                     tensor = wrap(tensor._local, tensor.spec, Scalar)
                 loaded[number] = tensor.requires_grad_() if entry.get("requires_grad") else tensor
@@ -78,15 +78,15 @@ def _load(team: Team, folder: Path, placements: Any) -> Any:
     return decode(tree, array)
 
 
-def _verify(team: Team, path: Path, entry: dict[str, Any], place: Place) -> None:
+def _verify(group: AxisGroup, path: Path, entry: dict[str, Any], place: Place) -> None:
     damaged = f"{path}, which holds {spell(place)}, is"
-    with team.agreement():
+    with group.agreement():
         if not path.is_file():
             raise CheckpointError(f"{damaged} missing")
         if (size := path.stat().st_size) != entry["bytes"]:
             raise CheckpointError(f"{damaged} damaged: it has {size} bytes, not {entry['bytes']}")
-        term = share_of(path, size, team.rank, team.size)
-    if team.all_reduce(np.array(term), np.bitwise_xor) != entry["crc32"]:
+        term = share_of(path, size, group.rank, group.size)
+    if group.all_reduce(np.array(term), np.bitwise_xor) != entry["crc32"]:
         raise CheckpointError(f"{damaged} damaged: its checksum is wrong")
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from hpctensor.checkpoint import manifest
 from hpctensor.checkpoint.checksums import Terms
 from hpctensor.checkpoint.tree import Encoding, spell
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import enclosing
-from hpctensor.core.profile import attributed
+from hpctensor.core.observe.profile import attributed
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.trees import leaves
 from hpctensor.io import npy
@@ -45,48 +45,48 @@ def save(folder: PathLike, state: Any, *, mesh: ProcessMesh | None = None) -> No
         or the default mesh if they have none or several.
     """
     refuse_tracing("checkpoint.save")
-    team = team_for(state, mesh)
-    if team.mesh.rank is not None:
-        attributed("checkpoint.save", _save, team, as_path(folder), state)
+    group = team_for(state, mesh)
+    if group.mesh.rank is not None:
+        attributed("checkpoint.save", _save, group, as_path(folder), state)
 
 
-def team_for(state: Any, mesh: ProcessMesh | None) -> Team:
+def team_for(state: Any, mesh: ProcessMesh | None) -> AxisGroup:
     """Return the ranks that save a state together."""
     if mesh is None:
         with suppress(RecursionError):  # Encoding explains that.
             meshes = {leaf.mesh for leaf in leaves(state) if isinstance(leaf, DTensor)}
             tops = {enclosing(m.parent[0] if m.parent else m) for m in meshes}
             mesh = tops.pop() if len(tops) == 1 else None
-    return Team(mesh_for(mesh, None))
+    return AxisGroup(mesh_for(mesh, None))
 
 
-def _save(team: Team, folder: Path, state: Any) -> None:
-    require_same(team, "a checkpoint's folder", str(folder))
-    with team.agreement():
-        encoding, saving = Encoding(state), _world_ranks(team.mesh)
+def _save(group: AxisGroup, folder: Path, state: Any) -> None:
+    require_same(group, "a checkpoint's folder", str(folder))
+    with group.agreement():
+        encoding, saving = Encoding(state), _world_ranks(group.mesh)
         for place, array in encoding.arrays:
             if isinstance(array, DTensor) and not _world_ranks(array.mesh) <= saving:
                 raise ValueError(
-                    f"{spell(place)} is on {array.mesh}, which has ranks outside {team.mesh}: "
+                    f"{spell(place)} is on {array.mesh}, which has ranks outside {group.mesh}: "
                     "pass a mesh= that spans all tensors"
                 )
-    _require_one_state(team, encoding)
+    _require_one_state(group, encoding)
     arrays = [array for _, array in encoding.arrays]
     for array in arrays:
         if isinstance(array, DTensor):
             make_current(array)
-    folder = Path(team.share(folder.absolute())[0])
-    name = led(team, manifest.begin, folder)
+    folder = Path(group.share(folder.absolute())[0])
+    name = led(group, manifest.begin, folder)
     try:
         paths = [folder / name / f"{number}.npy" for number in range(len(arrays))]
-        led(team, _write_headers, paths, arrays)
+        led(group, _write_headers, paths, arrays)
         entries = []
         for path, (place, array), (size, crc) in zip(
-            paths, encoding.arrays, _write_arrays(team, paths, encoding), strict=True
+            paths, encoding.arrays, _write_arrays(group, paths, encoding), strict=True
         ):
             stored = {"file": f"{name}/{path.name}", "bytes": size, "crc32": crc}
             entries.append({"place": spell(place), **stored, **_facts(array)})
-        led(team, manifest.commit, folder, name, entries, encoding.tree)
+        led(group, manifest.commit, folder, name, entries, encoding.tree)
     except Exception:
         manifest.abandon(folder, name)  # On every rank: the first to raise may end the job.
         raise
@@ -96,12 +96,12 @@ def _world_ranks(mesh: ProcessMesh) -> set[int]:
     return {mesh.context.world_ranks[rank] for rank in mesh.ids}
 
 
-def _require_one_state(team: Team, encoding: Encoding) -> None:
+def _require_one_state(group: AxisGroup, encoding: Encoding) -> None:
     """Ranks with different tensors would hang, and one rank's plain values would stand for all."""
     digest = hashlib.sha256(json.dumps([encoding.tree, encoding.leaves]).encode()).digest()
-    digests = team.share(digest)
+    digests = group.share(digest)
     if odd := next((rank for rank, other in enumerate(digests) if other != digests[0]), 0):
-        views = team.share(encoding.leaves if team.rank in (0, odd) else [])
+        views = group.share(encoding.leaves if group.rank in (0, odd) else [])
         pairs = zip_longest(views[0], views[odd])
         place = next(((a or b)[0] for a, b in pairs if repr(a) != repr(b)), "the state")
         raise _differs(place)
@@ -134,7 +134,7 @@ def _write_headers(paths: list[Path], arrays: list[Any]) -> None:
             Raw(path, len(header), array.shape, array.dtype).create(header)
 
 
-def _write_arrays(team: Team, paths: list[Path], encoding: Encoding) -> list[tuple[int, int]]:
+def _write_arrays(group: AxisGroup, paths: list[Path], encoding: Encoding) -> list[tuple[int, int]]:
     """Return each file's size and checksum.
 
     Every rank has a copy of a NumPy array, and every row of a mesh has one of a tensor on a
@@ -145,16 +145,16 @@ def _write_arrays(team: Team, paths: list[Path], encoding: Encoding) -> list[tup
         found = None
         if isinstance(array, DTensor):
             home = None if array.mesh.rank is None else min(_world_ranks(array.mesh))
-            first = next(other for other in team.share(home) if other is not None)
+            first = next(other for other in group.share(home) if other is not None)
             if home is not None:
                 found, failure = _write_tensor(path, array, home == first)
         else:
             try:
-                found = _write_numpy(path, array, team.rank == 0)
+                found = _write_numpy(path, array, group.rank == 0)
             except Exception as error:
                 failure = error
-        agree(team, failure)
-        result, *others = set(team.share(found)) - {None}
+        agree(group, failure)
+        result, *others = set(group.share(found)) - {None}
         if others or result is None:
             raise _differs(spell(place))
         results.append(result)
@@ -164,15 +164,15 @@ def _write_arrays(team: Team, paths: list[Path], encoding: Encoding) -> list[tup
 def _write_tensor(
     path: Path, tensor: DTensor, writes: bool
 ) -> tuple[tuple[int, int], Exception | None]:
-    header, terms, team = npy.header(tensor.shape, tensor.dtype), Terms(), Team(tensor.mesh)
+    header, terms, group = npy.header(tensor.shape, tensor.dtype), Terms(), AxisGroup(tensor.mesh)
     raw = Raw(path, len(header), tensor.shape, tensor.dtype)
-    if team.rank == 0:
+    if group.rank == 0:
         terms.add(0, header)
     if writes:
         failure = raw.write(tensor, sync=True, watch=terms.add)
     else:
         failure = write_tiles(tensor, lambda box, x: terms.add(raw.position(box), x.tobytes()))
-    crc = team.all_reduce(np.array(terms.total(raw.end)), np.bitwise_xor)
+    crc = group.all_reduce(np.array(terms.total(raw.end)), np.bitwise_xor)
     return (raw.end, int(crc)), failure
 
 

@@ -11,7 +11,7 @@ from hpctensor.checkpoint import manifest
 from hpctensor.checkpoint.loading import load
 from hpctensor.checkpoint.manifest import CheckpointError
 from hpctensor.checkpoint.saving import save, team_for
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.io.files import PathLike, as_path, mesh_for
 from hpctensor.io.staging import led, require_same
@@ -51,11 +51,11 @@ class Manager:
 
         See :func:`hpctensor.checkpoint.save`.
         """
-        step, team = operator.index(step), team_for(state, mesh)
-        save(self.path(step), state, mesh=team.mesh)
+        step, group = operator.index(step), team_for(state, mesh)
+        save(self.path(step), state, mesh=group.mesh)
         self._damaged.discard(step)
-        if team.mesh.rank is not None:
-            led(team, self._prune, step)
+        if group.mesh.rank is not None:
+            led(group, self._prune, step)
 
     def restore(
         self, mesh: ProcessMesh | None = None, placements: Any = None
@@ -65,10 +65,10 @@ class Manager:
         A damaged checkpoint is passed over with a warning. If all are damaged, CheckpointError is
         raised, so that a run never starts afresh unnoticed. See :func:`hpctensor.checkpoint.load`.
         """
-        team, errors = Team(mesh_for(mesh, placements)), []
+        group, errors = AxisGroup(mesh_for(mesh, placements)), []
         # This is a barrier too, and some of the ranks may still be saving.
-        require_same(team, "a checkpoint's folder", str(self.folder))
-        for step in reversed(led(team, self.steps)):
+        require_same(group, "a checkpoint's folder", str(self.folder))
+        for step in reversed(led(group, self.steps)):
             try:
                 state = load(self.path(step), mesh, placements)
             except CheckpointError as error:

@@ -15,9 +15,9 @@ from hpctensor.cli.diagnosis import (
     library_findings,
     spans,
 )
-from hpctensor.comm import failure
+from hpctensor.comm.job import failure
+from hpctensor.comm.job.runtime import launched_rank, launched_size, running_mpi, unstarted_mpi
 from hpctensor.comm.mesh import init_mesh
-from hpctensor.comm.runtime import launched_rank, launched_size, running_mpi, unstarted_mpi
 
 #: How many nodes, and ranks of each, are listed. All are checked.
 _LISTED = 4

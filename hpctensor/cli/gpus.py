@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from hpctensor.cli.diagnosis import Finding, counted, spans
-from hpctensor.comm.collectives import Team
-from hpctensor.comm.gpus import cuda_aware
+from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.job.gpus import cuda_aware
+from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
-from hpctensor.comm.runtime import mpi
 from hpctensor.core.distribute import shard_tensor
 from hpctensor.layout.placements import Shard
 from hpctensor_kernels import cuda
@@ -37,7 +37,7 @@ def examine(show: Callable[[str, str], None]) -> Iterator[Finding]:
         runtime.deviceGetPCIBusId(cuda.gpu),
         *slices[cuda.gpu :][:1],
     )
-    taken = Team(mesh).share((identity, f"GPU {cuda.gpu} ({model})"))
+    taken = AxisGroup(mesh).share((identity, f"GPU {cuda.gpu} ({model})"))
     for rank, (_, text) in enumerate(taken[:_LISTED]):
         show("" if rank else "GPUs", f"rank {rank}: {text}")
     if taken[_LISTED:]:
@@ -61,7 +61,7 @@ def _trial(mesh: ProcessMesh) -> Iterator[Finding]:
     """Compile and run a kernel on each GPU, and then exchange blocks between all of them."""
     values = np.arange(64.0 * mesh.size**2).reshape(8 * mesh.size, -1)
     try:
-        with Team(mesh).agreement():
+        with AxisGroup(mesh).agreement():
             tensor = shard_tensor(values, mesh, [Shard(0)]) * 2
             cuda.copy(tensor.local[:, ::2], tensor.local[:, ::2].copy())
             cuda.synchronize()
@@ -73,6 +73,6 @@ def _trial(mesh: ProcessMesh) -> Iterator[Finding]:
         tensor.reshard([Shard(1)]).to_device("cpu").local,
         np.hsplit(2 * values, mesh.size)[mesh.rank or 0],
     )
-    if not all(Team(mesh).share(right)):
+    if not all(AxisGroup(mesh).share(right)):
         fix = "Set HPCTENSOR_CUDA_AWARE=0, so that MPI sees only host memory."
         yield Finding("error", "Blocks that were sent between GPUs arrived wrong.", fix)

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hpctensor.comm.counters import LISTENERS, Event, report
-from hpctensor.comm.meetings import Fact
+from hpctensor.comm.debug.counters import LISTENERS, Event, report
+from hpctensor.comm.debug.divergence import Fact
+from hpctensor.comm.job.runtime import DEBUG, mpi
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.runtime import DEBUG, mpi
 from hpctensor.comm.sections import FENCES, require_inside
+from hpctensor.comm.staging import wire_of
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
-from hpctensor.comm.wires import wire_of
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import Route, route
 from hpctensor.layout.split import Shape, Split, Tiling
@@ -35,11 +35,11 @@ _SMALL_BYTES = 1 << 16
 _MPI_SUMS = "ilqILQfdFD"
 
 
-class Team:
+class AxisGroup:
     """The ranks that differ from this one only along ``axes``. Building one is local.
 
     Members are numbered in row-major order over the axes as given, like the parts of a split.
-    A rank outside the mesh is a team of one. Blocks may be on either device, and results are
+    A rank outside the mesh is a group of one. Blocks may be on either device, and results are
     on the same, so that counts and statuses can stay on the host.
     """
 
@@ -60,7 +60,7 @@ class Team:
         """Plan an all-reduce, which gives every member the same bits.
 
         It changes its argument only if that is said to be ``scratch``: a new C-ordered array. In a
-        team of one, the result is the argument itself.
+        group of one, the result is the argument itself.
         """
         nbytes = math.prod(shape) * dtype.itemsize
         if self.size == 1 or not nbytes:

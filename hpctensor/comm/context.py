@@ -8,9 +8,9 @@ import threading
 from functools import cache
 from typing import Any, NamedTuple
 
-from hpctensor.comm import cores, failure, gpus
-from hpctensor.comm.meetings import Meetings, await_arrival
-from hpctensor.comm.runtime import DEBUG, mpi, running_mpi
+from hpctensor.comm.debug.divergence import Meetings, await_arrival
+from hpctensor.comm.job import cores, failure, gpus
+from hpctensor.comm.job.runtime import DEBUG, mpi, running_mpi
 from hpctensor_kernels import cuda
 
 

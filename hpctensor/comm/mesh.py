@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.context import Context, context_of
-from hpctensor.comm.meetings import Fact
-from hpctensor.comm.runtime import DEBUG, mpi
+from hpctensor.comm.debug.divergence import Fact
+from hpctensor.comm.job.runtime import DEBUG, mpi
 from hpctensor.layout.grid import Grid, axis_names
 from hpctensor.layout.spec import as_ints
 from hpctensor_kernels import Backend, backend_for, cuda

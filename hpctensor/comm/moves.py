@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.transfer import Transfer
 from hpctensor.layout.grid import Grid
@@ -56,9 +56,9 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Mo
     scattered = [a for a in settling if source.mesh is not target.mesh or a in target.tiling.axes]
     steps = []
     if everywhere := [axis for axis in settling if axis not in scattered]:
-        team = Team(source.mesh, everywhere)
-        steps.append(team.all_reducer(source.local_shape, source.dtype, np.add))
-        copy = copy and team.size == 1
+        group = AxisGroup(source.mesh, everywhere)
+        steps.append(group.all_reducer(source.local_shape, source.dtype, np.add))
+        copy = copy and group.size == 1
     arising = [axis for axis in target.partial if axis not in staying]
     steps.append(
         _relocation(source, target, tuple(scattered), copy or crossing or bool(arising), backend)

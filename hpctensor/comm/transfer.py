@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.counters import LISTENERS, Event, report
+from hpctensor.comm.debug.counters import LISTENERS, Event, report
+from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.runtime import mpi
 from hpctensor.comm.sections import FENCES, require_inside
-from hpctensor.comm.wires import HOST, wire_of
+from hpctensor.comm.staging import HOST, wire_of
 from hpctensor.layout.routes import Route
 from hpctensor_kernels import Array
 

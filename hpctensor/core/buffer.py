@@ -35,7 +35,7 @@ class Contents:
 class Buffer:
     """The identity of an array's memory, equal in meaning on all ranks."""
 
-    __slots__ = ("contents", "dense", "foreign", "parent", "plain", "saved", "stowed", "tied")
+    __slots__ = ("contents", "dense", "foreign", "parent", "plain", "reader", "saved", "tied")
 
     def __init__(self, *, foreign: bool = False, dense: bool = True) -> None:
         self.contents = Contents()
@@ -47,8 +47,8 @@ class Buffer:
         self.tied = False
         #: The values that autograd has saved from this family of buffers, as a mapping's keys.
         self.saved: Any = None
-        #: The mesh axis, if any, that the values are cut along only to save memory: see core.stowed.
-        self.stowed: int | None = None
+        #: If set, ``reader(op, operands, static)`` gives what an operator reads in their place.
+        self.reader: Any = None
         #: Nothing about this buffer needs more than dispatch's fast path.
         self.plain = dense
 

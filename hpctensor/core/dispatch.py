@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import mover
-from hpctensor.comm.runtime import DEBUG
-from hpctensor.core import tape
 from hpctensor.core.buffer import UNSHARED
-from hpctensor.core.lockstep import verify
+from hpctensor.core.observe.divergence import verify
+from hpctensor.core.observe.profile import attributed
 from hpctensor.core.op import Op, Plan
-from hpctensor.core.profile import attributed
 from hpctensor.core.state import STATE, WATCHERS, Symbol
-from hpctensor.core.stowed import as_read
+from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec
@@ -31,8 +30,8 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
     for x in operands:
         if isinstance(x, DTensor) and not x._buffer.plain:
             plain = False
-            if x._buffer.family.stowed is not None:
-                read = as_read(op, operands, static)
+            if (reader := x._buffer.family.reader) is not None:
+                read = reader(op, operands, static)
                 break
     plan = prepare(op, read, static)
     if tracer is not None:
@@ -45,7 +44,7 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
             plan, read, attributed(op.name, plan.run, *blocks) if WATCHERS else plan.run(*blocks)
         )
     if not plain and STATE.recording:
-        tape.record(op, operands, static, made)
+        SPECIALS["tape"](op, operands, static, made)
     return made
 
 
@@ -61,9 +60,9 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
         (target, *operands) if tracer is None else tuple(map(tracer.adopt, (target, *operands)))
     )
     target, plan = operands[0], prepare(op, operands, static)
-    commit = tape.record_mutation(op, operands, static) if STATE.recording else None
+    commit = SPECIALS["tape write"](op, operands, static) if STATE.recording else None
     if not target._buffer.plain:
-        tape.protect(target._buffer, target._geometry, STATE.recording)
+        SPECIALS["protect"](target._buffer, target._geometry, STATE.recording)
     if tracer is not None:
         tracer.record(mutate, op, plan, operands, static)
     else:

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.job.runtime import DEBUG, running_mpi
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
 from hpctensor.comm.moves import gather_to, mover
-from hpctensor.comm.runtime import DEBUG, running_mpi
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import apply, refresh, settle
-from hpctensor.core.lockstep import verify
+from hpctensor.core.observe.divergence import verify
+from hpctensor.core.observe.profile import attributed
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import replicated
-from hpctensor.core.profile import attributed
 from hpctensor.core.state import STATE
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View, wrap
@@ -149,14 +149,14 @@ def from_local(
         mesh, placements = None, mesh
     mesh = _mesh_for(mesh, placements)
     mesh.require_member("from_local without spec=")
-    team = Team(mesh)
+    group = AxisGroup(mesh)
     if DEBUG:
         mesh.context.meetings.meet(mesh.ids, "from_local")
-    with team.agreement():
+    with group.agreement():
         block, writable = _as_block(block, mesh)
     flags = block.flags
     facts = (block.shape, block.dtype, flags.c_contiguous, flags.f_contiguous, writable)
-    shapes, dtypes, c_order, f_order, writeable = zip(*team.share(facts), strict=True)
+    shapes, dtypes, c_order, f_order, writeable = zip(*group.share(facts), strict=True)
     if len(set(dtypes)) > 1 or len(set(map(len, shapes))) > 1:
         found = ", ".join(f"{shape} {dtype}" for shape, dtype in zip(shapes, dtypes, strict=True))
         raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
 from hpctensor.core.derivative import Derivative
 from hpctensor.core.state import user_frame
@@ -188,7 +188,7 @@ def planned(layouts: Layouts, kernel: Callable[..., Array]) -> Plan:
     operands, result = layouts
     if result.ndim or not result.partial:
         return Plan(kernel, result, operands)
-    total = Team(result.mesh, result.partial).all_reducer((), result.dtype, np.add)
+    total = AxisGroup(result.mesh, result.partial).all_reducer((), result.dtype, np.add)
     asarray = result.mesh.backend.xp.asarray
     return Plan(
         lambda *blocks: total(asarray(kernel(*blocks))), result.replace(partial=()), operands

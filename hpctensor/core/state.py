@@ -7,8 +7,8 @@ from contextlib import ContextDecorator, contextmanager
 from types import NoneType
 from typing import Any, Protocol
 
-from hpctensor.comm.runtime import DEBUG
-from hpctensor.comm.source import user_frame as user_frame
+from hpctensor.comm.debug.source import user_frame as user_frame
+from hpctensor.comm.job.runtime import DEBUG
 
 
 class Symbol:

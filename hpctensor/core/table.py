@@ -10,7 +10,7 @@ from typing import Any
 #: By NumPy's name, such as "sum" or "linalg.solve".
 FUNCTIONS: dict[str, Any] = {}
 
-#: What stands behind Python's operators, by the special method's name.
+#: What stands behind Python's operators, by the special method's name, and behind other hooks.
 SPECIALS: dict[str, Callable[..., Any]] = {}
 
 #: NumPy's submodules that have a counterpart, which loads on first use.

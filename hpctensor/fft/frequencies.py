@@ -8,7 +8,7 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import as_ints
-from hpctensor.ops.creation import arange
+from hpctensor.ops.create.creation import arange
 
 
 def _spacing(name: str, n: Any, d: Any) -> Any:

@@ -10,10 +10,10 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.fft.lines import along_sharded_dim
 from hpctensor.fft.passes import Pass, Step, recut
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops.creation import arange
-from hpctensor.ops.elementwise import where
-from hpctensor.ops.joining import along
-from hpctensor.ops.padding import pad
+from hpctensor.ops.create.creation import arange
+from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.shape.joining import along
+from hpctensor.ops.shape.padding import pad
 from hpctensor_kernels import Array
 
 #: Up to this many elements, gathering costs less than the four-step algorithm's three transposes.

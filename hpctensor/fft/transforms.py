@@ -14,7 +14,7 @@ from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.fft.passes import Kind, Pass
 from hpctensor.fft.pencils import TRANSFORM
-from hpctensor.ops.ufunc import deliver
+from hpctensor.ops.elementwise.ufunc import deliver
 
 
 def _transform(

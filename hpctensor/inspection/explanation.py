@@ -8,26 +8,26 @@ from itertools import groupby
 from operator import add
 from typing import Any
 
-from hpctensor.comm.counters import Event
+from hpctensor.autograd.captures import Path, tensors_reached
+from hpctensor.comm.debug.counters import Event
+from hpctensor.comm.debug.source import Line
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.comm.moves import mover
-from hpctensor.comm.source import Line
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.captures import Path, tensors_reached
 from hpctensor.core.dispatch import mutate, settle
 from hpctensor.core.distribute import print0
+from hpctensor.core.observe.text import columns, in_bytes
 from hpctensor.core.state import tracing
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.text import columns, in_bytes
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.core.views import alias, select
 from hpctensor.inspection.simulation import SimulatedMesh, carried_over, phantom, simulated_mesh
 from hpctensor.inspection.traffic import predict
 from hpctensor.jit.bindings import undo_rebinding
-from hpctensor.jit.chains import Chain, link
-from hpctensor.jit.fusion import Run, fuse
-from hpctensor.jit.program import lower
-from hpctensor.jit.steps import Step, shared
+from hpctensor.jit.run.program import lower
+from hpctensor.jit.schedule.chains import Chain, link
+from hpctensor.jit.schedule.fusion import Run, fuse
+from hpctensor.jit.schedule.steps import Step, shared
 from hpctensor.jit.tracer import TraceError, Tracer
 from hpctensor.layout.spec import DTensorSpec, as_ints
 

@@ -2,7 +2,7 @@
 
 Planners build their transfers and all-reduces ahead, and kernels close over them. So following a
 kernel's references finds them all, at no cost to planning and whatever the caches hold. A kernel
-that holds a whole team can send anything, and is said to.
+that holds a whole group can send anything, and is said to.
 """
 
 from collections.abc import Iterator
@@ -10,18 +10,18 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from hpctensor.comm.collectives import Team
-from hpctensor.comm.counters import Event
+from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.op import Plan
 from hpctensor.core.tensor import DTensor
-from hpctensor.jit.steps import Access
+from hpctensor.jit.schedule.steps import Access
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor_kernels import cuda
 
 #: Code that names one of these plans its communication only when it runs.
-_PLANNERS = frozenset({"Team", "Transfer", "transfer", "mover", "plan_for"})
+_PLANNERS = frozenset({"AxisGroup", "Transfer", "transfer", "mover", "plan_for"})
 _OPAQUE = (Grid, DTensorSpec, DTensor, Access, type)
 
 
@@ -45,14 +45,14 @@ def predict(function: Any, itemsizes: set[int]) -> tuple[list[Event], bool]:
 
 
 def _reach(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Yield the events, transfers, teams and planning code that a value refers to."""
+    """Yield the events, transfers, groups and planning code that a value refers to."""
     if id(value) in seen or isinstance(value, _OPAQUE):
         return
     seen.add(id(value))
     parts: Any = ()
     if isinstance(value, Transfer):
         yield value
-    elif isinstance(value, Team):
+    elif isinstance(value, AxisGroup):
         if value.size > 1:
             yield value
     elif isinstance(value, FunctionType):

@@ -9,13 +9,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import enclosing
 from hpctensor.core.dispatch import refresh, settle
 from hpctensor.core.distribute import layout_for
+from hpctensor.core.observe.profile import attributed
 from hpctensor.core.operands import as_tensors
-from hpctensor.core.profile import attributed
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.io import hdf5, npy, safetensors, zarr
@@ -84,9 +84,9 @@ def save(
         raise ValueError("tensors that are saved in one file must be on one mesh, or one Pipe's")
     for t in tensors.values():
         make_current(t)
-    team, given = Team(mesh), as_path(path)
+    group, given = AxisGroup(mesh), as_path(path)
     arrays = [(key, t.shape, t.dtype.name) for key, t in tensors.items()]
-    require_same(team, "what is saved", (str(given), arrays))
+    require_same(group, "what is saved", (str(given), arrays))
     format = _known(format) or _EXTENSIONS.get(given.suffix.lower())
     if format is None:
         raise ValueError(
@@ -96,9 +96,9 @@ def save(
         raise ValueError(f"chunks= is for Zarr, and {format} is written in one piece")
     if mesh.rank is not None:
         # A link stays a link, and what it points to is replaced.
-        target = Path(team.share(os.path.realpath(given))[0])
+        target = Path(group.share(os.path.realpath(given))[0])
         options = () if chunks is None else (chunks,)
-        attributed("save", _FORMATS[format].save, team, target, tensors, *options)
+        attributed("save", _FORMATS[format].save, group, target, tensors, *options)
 
 
 def load(
@@ -127,14 +127,14 @@ def load(
     refuse_tracing("load")
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be text, not {name!r}")
-    file, team = as_path(path), Team(mesh_for(mesh, placements))
+    file, group = as_path(path), AxisGroup(mesh_for(mesh, placements))
     # This is a barrier too, and one of the ranks may just have written the file.
-    require_same(team, "what is loaded", (str(file), name))
+    require_same(group, "what is loaded", (str(file), name))
 
     def opened() -> Any:
         return _FORMATS[_format_of(file, format)].opened(file, name)
 
-    tensor: DTensor = attributed("load", read_tensor, team, file, opened, mesh, placements)
+    tensor: DTensor = attributed("load", read_tensor, group, file, opened, mesh, placements)
     return tensor
 
 
@@ -155,14 +155,14 @@ def describe(path: PathLike, *, format: str | None = None) -> dict[str, Any]:
 
 
 def read_tensor(
-    team: Team,
+    group: AxisGroup,
     path: Path,
     opened: Callable[[], AbstractContextManager[Stored]],
     mesh: Any,
     placements: Any,
 ) -> DTensor:
-    """Read each rank's block of a stored array. The team agrees on errors."""
-    with team.agreement(), ExitStack() as stack:
+    """Read each rank's block of a stored array. The group agrees on errors."""
+    with group.agreement(), ExitStack() as stack:
         stored = stack.enter_context(opened())
         if stored.dtype.kind not in "biufc":
             raise ValueError(f"{path} holds dtype {stored.dtype}, but tensors hold only numbers")
@@ -170,7 +170,7 @@ def read_tensor(
         block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
         if block.size:
             read_block(stored.read, spec.box, block)
-    require_same(team, f"the array in {path}", (spec.shape, spec.dtype.name))
+    require_same(group, f"the array in {path}", (spec.shape, spec.dtype.name))
     tensor = wrap(block, spec.replace(partial=()))
     return tensor.reshard(spec) if spec.partial else tensor
 

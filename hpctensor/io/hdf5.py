@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.tensor import DTensor
 from hpctensor.io.raw import Raw
 from hpctensor.io.staging import agree, led, replacing
@@ -80,16 +80,16 @@ def opened(path: Path, name: str | None) -> Iterator[Stored]:
         yield Stored(dataset.shape, dataset.dtype, read)
 
 
-def save(team: Team, path: Path, tensors: Mapping[str, DTensor]) -> None:
+def save(peers: AxisGroup, path: Path, tensors: Mapping[str, DTensor]) -> None:
     """Write contiguous datasets into a copy of the file: HDF5 can't undo a change that fails."""
     if "" in tensors:
         raise ValueError(f"a dataset in {path} needs a name: pass name=")
     if len({tuple(name_parts(name)) for name in tensors}) < len(tensors):
         raise ValueError(f"two of the names {list(tensors)} mean the same dataset")
-    with replacing(team, path) as draft:
-        offsets = led(team, _allocate, path, draft, tensors)
+    with replacing(peers, path) as draft:
+        offsets = led(peers, _allocate, path, draft, tensors)
         for name, tensor in tensors.items():
-            agree(team, Raw(draft, offsets[name], tensor.shape, tensor.dtype).write(tensor))
+            agree(peers, Raw(draft, offsets[name], tensor.shape, tensor.dtype).write(tensor))
 
 
 def _allocate(path: Path, draft: Path, tensors: Mapping[str, DTensor]) -> dict[str, int]:

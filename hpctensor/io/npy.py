@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as numpy_format
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.tensor import DTensor
 from hpctensor.io.raw import Raw
 from hpctensor.io.staging import agree, led, replacing
@@ -76,7 +76,7 @@ def opened(path: Path, name: str | None) -> Iterator[Stored]:
         yield Stored(raw.shape, raw.dtype, raw.read)
 
 
-def save(team: Team, path: Path, tensors: Mapping[str, DTensor]) -> None:
+def save(group: AxisGroup, path: Path, tensors: Mapping[str, DTensor]) -> None:
     """Write the bytes that ``np.save`` would write for the C-ordered array."""
     if list(tensors) != [""]:
         raise ValueError(
@@ -85,7 +85,7 @@ def save(team: Team, path: Path, tensors: Mapping[str, DTensor]) -> None:
         )
     tensor = tensors[""]
     text = header(tensor.shape, tensor.dtype)
-    with replacing(team, path) as draft:
+    with replacing(group, path) as draft:
         raw = Raw(draft, len(text), tensor.shape, tensor.dtype)
-        led(team, raw.create, text)
-        agree(team, raw.write(tensor))
+        led(group, raw.create, text)
+        agree(group, raw.write(tensor))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.tensor import DTensor
 from hpctensor.io.raw import Raw, write_at
 from hpctensor.io.staging import agree, led, replacing
@@ -72,19 +72,19 @@ def _widen(bits: Array) -> Array:
     return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
 
 
-def save(team: Team, path: Path, tensors: Mapping[str, DTensor]) -> None:
+def save(group: AxisGroup, path: Path, tensors: Mapping[str, DTensor]) -> None:
     """Write tensors, and carry over the file's others."""
     for name, tensor in tensors.items():
         if name in ("", _METADATA):
             raise ValueError(f"a tensor in {path} needs a name other than {name!r}: pass name=")
         if tensor.dtype.name not in _CODES:
             raise TypeError(f"safetensors can't hold {name!r}, of dtype {tensor.dtype}")
-    with replacing(team, path) as draft:
-        offsets = led(team, _lay_out, path, draft, tensors)
+    with replacing(group, path) as draft:
+        offsets = led(group, _lay_out, path, draft, tensors)
         for name, tensor in tensors.items():
             dtype = tensor.dtype.newbyteorder("<")
-            agree(team, Raw(draft, offsets[name], tensor.shape, dtype).write(tensor))
-        led(team, _parse, draft)
+            agree(group, Raw(draft, offsets[name], tensor.shape, dtype).write(tensor))
+        led(group, _parse, draft)
 
 
 def _lay_out(path: Path, draft: Path, tensors: Mapping[str, DTensor]) -> dict[str, int]:

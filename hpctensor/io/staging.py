@@ -9,30 +9,30 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 
 T = TypeVar("T")
 
 
-def led(team: Team, step: Callable[..., T], *args: Any) -> T:
+def led(group: AxisGroup, step: Callable[..., T], *args: Any) -> T:
     """Run a step on the first rank, and return its result, or raise its error, on all."""
     result = None
-    with team.agreement():
-        if team.rank == 0:
+    with group.agreement():
+        if group.rank == 0:
             result = step(*args)
-    return cast(T, team.share(result)[0])
+    return cast(T, group.share(result)[0])
 
 
-def agree(team: Team, failure: Exception | None) -> None:
+def agree(group: AxisGroup, failure: Exception | None) -> None:
     """Raise on every rank the first error that any of them has kept."""
-    with team.agreement():
+    with group.agreement():
         if failure is not None:
             raise failure
 
 
-def require_same(team: Team, what: str, value: object) -> None:
+def require_same(group: AxisGroup, what: str, value: object) -> None:
     """Raise on every rank unless all have the same small value."""
-    values = team.share(value)
+    values = group.share(value)
     for rank, other in enumerate(values):
         if other != values[0]:
             raise ValueError(
@@ -42,9 +42,9 @@ def require_same(team: Team, what: str, value: object) -> None:
 
 
 @contextmanager
-def draft_beside(team: Team, path: Path) -> Iterator[Path]:
+def draft_beside(group: AxisGroup, path: Path) -> Iterator[Path]:
     """Give all ranks one unused path beside another, and remove what is there if the body fails."""
-    draft = led(team, _unused, path)
+    draft = led(group, _unused, path)
     try:
         yield draft
     except BaseException:
@@ -62,15 +62,15 @@ def _unused(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(team: Team, path: Path) -> Iterator[Path]:
+def replacing(group: AxisGroup, path: Path) -> Iterator[Path]:
     """Give the path of a draft, which replaces a file in one rename if the body succeeds.
 
     The body must fail on all ranks or on none.
     """
-    led(team, _check_replaceable, path)
-    with draft_beside(team, path) as draft:
+    led(group, _check_replaceable, path)
+    with draft_beside(group, path) as draft:
         yield draft
-        led(team, _replace, draft, path)
+        led(group, _replace, draft, path)
 
 
 def _check_replaceable(path: Path) -> None:

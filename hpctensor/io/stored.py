@@ -1,7 +1,7 @@
 """What the formats have in common: an array that is open for reading, names, and their libraries.
 
 A format is a module with ``describe(path)``, a context manager ``opened(path, name)`` that gives a
-``Stored``, and a collective ``save(team, path, tensors)``. The one array of a file is named "".
+``Stored``, and a collective ``save(peers, path, tensors)``. The one array of a file is named "".
 """
 
 import importlib

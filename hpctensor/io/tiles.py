@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.routes import Piece, Route
@@ -117,7 +117,7 @@ def _moved_tiles(tensor: DTensor, chunks: Shape | None) -> Iterator[tuple[Box, A
 
     # These ranks hold one copy of the tensor between them.
     boxes = {}
-    for rank in Team(mesh, sorted(spec.tiling.axes)).ids:
+    for rank in AxisGroup(mesh, sorted(spec.tiling.axes)).ids:
         coordinate = mesh.coordinate_of(mesh.positions[rank])
         boxes[rank] = tuple(s.ranges[mesh.part(s.axes, coordinate)] for s in spec.splits)
     for turn in range(-(-total // mesh.size)):

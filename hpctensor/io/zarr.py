@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.tensor import DTensor
 from hpctensor.io.staging import agree, draft_beside, led
 from hpctensor.io.stored import Stored, blaming, choose, library, name_parts
@@ -77,17 +77,17 @@ def opened(path: Path, name: str | None) -> Iterator[Stored]:
     yield Stored(array.shape, array.dtype, read)
 
 
-def save(team: Team, path: Path, tensors: Mapping[str, DTensor], chunks: Any = None) -> None:
+def save(peers: AxisGroup, path: Path, tensors: Mapping[str, DTensor], chunks: Any = None) -> None:
     """Write each array beside the store, and move them in once all are whole."""
     if "" in tensors and len(tensors) > 1:
         raise ValueError(f"each of several arrays in {path} needs a name")
     places = {name: name_parts(name) if name else [] for name in tensors}
     shapes = {name: _chunks(tensor, chunks) for name, tensor in tensors.items()}
-    with draft_beside(team, path) as draft:
-        led(team, _create, path, draft, tensors, places, shapes)
+    with draft_beside(peers, path) as draft:
+        led(peers, _create, path, draft, tensors, places, shapes)
         for name, tensor in tensors.items():
-            _write(team, draft.joinpath(*places[name]), tensor, shapes[name])
-        led(team, _move_in, path, draft, list(places.values()))
+            _write(peers, draft.joinpath(*places[name]), tensor, shapes[name])
+        led(peers, _move_in, path, draft, list(places.values()))
 
 
 def _chunks(tensor: DTensor, chunks: Any) -> Shape:
@@ -129,16 +129,16 @@ def _occupied(path: Path) -> bool:
     return path.exists() and not (path.is_dir() and not any(path.iterdir()))
 
 
-def _write(team: Team, folder: Path, tensor: DTensor, chunks: Shape) -> None:
+def _write(peers: AxisGroup, folder: Path, tensor: DTensor, chunks: Shape) -> None:
     zarr = library("zarr", "zarr")
     # Otherwise the library leaves out chunks that equal the fill value, and may take -0.0 for it.
-    with team.agreement(), zarr.config.set({"array.write_empty_chunks": True}):
+    with peers.agreement(), zarr.config.set({"array.write_empty_chunks": True}):
         array = zarr.open_array(folder, mode="r+")
 
     def write(box: Box, values: Array) -> None:
         array[within(box, whole(tensor.shape))] = values
 
-    agree(team, write_tiles(tensor, write, chunks))
+    agree(peers, write_tiles(tensor, write, chunks))
 
 
 def _move_in(path: Path, draft: Path, places: list[list[str]]) -> None:

@@ -4,10 +4,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hpctensor.core import backward as engine
-from hpctensor.core.cotangents import spread
-from hpctensor.core.state import tracing
-from hpctensor.core.tape import (
+from hpctensor.autograd import backward as engine
+from hpctensor.autograd.cotangents import spread
+from hpctensor.autograd.tape import (
     Edge,
     Node,
     Track,
@@ -17,10 +16,11 @@ from hpctensor.core.tape import (
     save,
     set_track,
 )
+from hpctensor.core.state import tracing
 from hpctensor.core.tensor import DTensor
-from hpctensor.jit.program import Program
+from hpctensor.jit.run.program import Program
+from hpctensor.jit.schedule.steps import Access, Slots, fetcher
 from hpctensor.jit.signature import FLOATS
-from hpctensor.jit.steps import Access, Slots, fetcher
 from hpctensor.jit.tracer import Tracer
 
 

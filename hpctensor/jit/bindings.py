@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from hpctensor.core.captures import Path, tensors_reached
+from hpctensor.autograd.captures import Path, tensors_reached
 from hpctensor.core.tensor import DTensor
+from hpctensor.jit.schedule.steps import Slots
 from hpctensor.jit.signature import describe, held_weakly
-from hpctensor.jit.steps import Slots
 from hpctensor.jit.tracer import Tracer
 
 

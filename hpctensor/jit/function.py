@@ -6,17 +6,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hpctensor.comm.job.runtime import enabled
 from hpctensor.comm.mesh import known_default
-from hpctensor.comm.runtime import enabled
 from hpctensor.core.state import STATE, WATCHERS, GradMode, tracing
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import refill, repack, unpack
 from hpctensor.core.views import read_only
 from hpctensor.jit.adjoint import Adjoint
 from hpctensor.jit.bindings import Bindings
-from hpctensor.jit.program import Program
+from hpctensor.jit.run.program import Program
+from hpctensor.jit.schedule.steps import Access, Slots, fetcher
 from hpctensor.jit.signature import FLOATS, Static, describe, held_weakly
-from hpctensor.jit.steps import Access, Slots, fetcher
 from hpctensor.jit.symbols import TracedScalar
 from hpctensor.jit.tracer import Tracer
 

@@ -99,6 +99,6 @@ def _tensor_key(tensor: DTensor, seen: dict[int, int]) -> tuple[Any, ...]:
         buffer.dense,
         buffer.foreign,
         buffer.tied,
-        buffer.family.stowed,
+        buffer.family.reader,
         tensor._track is None,
     )

@@ -4,14 +4,14 @@ import linecache
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hpctensor.autograd.tape import Leaf, Track, set_track
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import mutate, results, settle
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import STATE, user_frame
-from hpctensor.core.tape import Leaf, Track, set_track
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.core.views import select
-from hpctensor.jit.steps import Access, Action, Slots, Step, fetcher
+from hpctensor.jit.schedule.steps import Access, Action, Slots, Step, fetcher
 from hpctensor.jit.symbols import TracedScalar
 from hpctensor.layout.spec import DTensorSpec
 
@@ -115,7 +115,7 @@ class Tracer:
     def _buffer(self, real: Buffer) -> Buffer:
         if real not in self._buffers:
             made = self._buffers[real] = Buffer(foreign=real.foreign, dense=real.dense)
-            made.tied, made.stowed, made.plain = real.tied, real.stowed, False
+            made.tied, made.reader, made.plain = real.tied, real.reader, False
             made.parent = None if real.parent is None else self._buffer(real.family)
         return self._buffers[real]
 

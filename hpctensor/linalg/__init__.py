@@ -23,7 +23,7 @@ from hpctensor.linalg.products import (
     vecdot,
 )  # fmt: skip
 from hpctensor.linalg.solvers import cholesky, det, inv, slogdet, solve, solve_triangular
-from hpctensor.linalg.spectra import (
+from hpctensor.linalg.svd_eig import (
     eig,
     eigh,
     eigvals,

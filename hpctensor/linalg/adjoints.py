@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.custom_gradients import PROVIDED
 from hpctensor.core.dispatch import apply
-from hpctensor.core.overrides import PROVIDED
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
-from hpctensor.ops.creation import arange, zeros_like
-from hpctensor.ops.diagonals import diagonal, tril, triu
-from hpctensor.ops.elementwise import where
-from hpctensor.ops.joining import concatenate
-from hpctensor.ops.products import conjugated
+from hpctensor.ops.contract.products import conjugated
+from hpctensor.ops.create.creation import arange, zeros_like
+from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.shape.diagonals import diagonal, tril, triu
+from hpctensor.ops.shape.joining import concatenate
 
 
 def H(x: DTensor) -> Any:

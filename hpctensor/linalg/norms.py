@@ -7,16 +7,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
+from hpctensor.autograd.tape import wanted
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.tape import wanted
 from hpctensor.core.tensor import DTensor
 from hpctensor.linalg.solvers import inv, slogdet
-from hpctensor.linalg.spectra import svdvals
 from hpctensor.linalg.stacks import in_double, matrices, rounded
-from hpctensor.ops.axes import expand_dims, moveaxis
-from hpctensor.ops.creation import arange
-from hpctensor.ops.elementwise import ROOT, where
-from hpctensor.ops.products import vdot
+from hpctensor.linalg.svd_eig import svdvals
+from hpctensor.ops.contract.products import vdot
+from hpctensor.ops.create.creation import arange
+from hpctensor.ops.elementwise.operators import ROOT, where
+from hpctensor.ops.shape.axes import expand_dims, moveaxis
 
 
 def _inexact(value: Any) -> DTensor:

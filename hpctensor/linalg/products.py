@@ -12,12 +12,13 @@ from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.linalg.solvers import inv, solve
 from hpctensor.linalg.stacks import matrices
-from hpctensor.ops import axes as views
-from hpctensor.ops import diagonals, products
-from hpctensor.ops import outer as outers
-from hpctensor.ops.creation import zeros_like
-from hpctensor.ops.diagonals import eye
-from hpctensor.ops.ufunc import deliver
+from hpctensor.ops.contract import outer as outers
+from hpctensor.ops.contract import products
+from hpctensor.ops.create.creation import zeros_like
+from hpctensor.ops.elementwise.ufunc import deliver
+from hpctensor.ops.shape import axes as views
+from hpctensor.ops.shape import diagonals
+from hpctensor.ops.shape.diagonals import eye
 
 
 def matmul(x1: Any, x2: Any, /) -> DTensor:

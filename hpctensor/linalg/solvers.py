@@ -13,7 +13,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.linalg.adjoints import H, from_cholesky
-from hpctensor.linalg.rows import Rows
+from hpctensor.linalg.blocked import Rows
 from hpctensor.linalg.stacks import (
     in_double,
     is_spread,
@@ -24,9 +24,9 @@ from hpctensor.linalg.stacks import (
     rounded,
     row_split,
 )  # fmt: skip
-from hpctensor.ops.axes import moveaxis
-from hpctensor.ops.diagonals import tril, triu
-from hpctensor.ops.products import conjugated
+from hpctensor.ops.contract.products import conjugated
+from hpctensor.ops.shape.axes import moveaxis
+from hpctensor.ops.shape.diagonals import tril, triu
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu import solvers
 from hpctensor_kernels.portable import portable
@@ -178,7 +178,7 @@ def SOLVE_TRIANGULAR(
     deal = rows.dealer(columns)
 
     def kernel(block: Array, given: Array) -> Array:
-        with rows.team.agreement():
+        with rows.group.agreement():
             check(block.diagonal(split.mine(a.mesh)[0]), block, given)
         panels = rows.substitute(block, deal(given.reshape(shape)), lower=lower, unit=unit)
         return _kept(b, panels, np.arange(rows.extent))

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
-from hpctensor.ops.axes import broadcast_to
-from hpctensor.ops.joining import stack
+from hpctensor.ops.shape.axes import broadcast_to
+from hpctensor.ops.shape.joining import stack
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_shape
 from hpctensor_kernels.portable import portable
@@ -116,12 +116,12 @@ def local_plan(
         outer.replace(splits=[splits[label] for label in (*range(len(batch)), *core)], dtype=dtype)
         for core, dtype in zip(made, dtypes, strict=True)
     )
-    team = Team(outer.mesh, outer.tiling.axes)
+    group = AxisGroup(outer.mesh, outer.tiling.axes)
 
     function = portable(function, outer.mesh.backend)
 
     def kernel(*blocks: Any) -> Any:
-        with team.agreement():
+        with group.agreement():
             return function(*blocks, **options)
 
     return Plan(kernel, results if len(results) > 1 else results[0], wanted)

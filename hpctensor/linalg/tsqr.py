@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import transfer
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.op import GatherWarning, Plan, operator
@@ -52,19 +52,21 @@ def is_tall(a: DTensorSpec) -> bool:
     return is_spread(a) and a.shape[-2] >= 2 * a.shape[-1]
 
 
-def _tree(team: Team, lengths: list[int], width: int) -> tuple[_Link | None, list[_Link]]:
+def _tree(group: AxisGroup, lengths: list[int], width: int) -> tuple[_Link | None, list[_Link]]:
     """Return the links to this rank's parent and its children, given how many rows each member has."""
-    before, me = [0, *accumulate(lengths)], team.rank
+    before, me = [0, *accumulate(lengths)], group.rank
 
     def link(peer: int, child: int, span: int) -> _Link:
-        height = min(width, before[min(child + span, team.size)] - before[child])
-        pieces: list[Piece] = [(team.ids[peer], (slice(0, height), slice(0, width)))] * (height > 0)
+        height = min(width, before[min(child + span, group.size)] - before[child])
+        pieces: list[Piece] = [(group.ids[peer], (slice(0, height), slice(0, width)))] * (
+            height > 0
+        )
         routes = Route(pieces, []), Route([], pieces)
-        return _Link(height, *(Transfer(team.mesh, route, "tree") for route in routes))
+        return _Link(height, *(Transfer(group.mesh, route, "tree") for route in routes))
 
     children, span = [], 1
-    while span < team.size and not me & span:
-        if me + span < team.size:
+    while span < group.size and not me & span:
+        if me + span < group.size:
             children.append(link(me + span, me + span, span))
         span *= 2
     return link(me - span, me, span) if me else None, children
@@ -82,10 +84,10 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
     # Householder's signs depend on the top square, and on the other rows only through their
     # triangle. So the top square joins last, untouched, and the signs are LAPACK's.
     fetch_top = transfer(tall.tiling, Tiling(mesh, (columns, columns)))
-    team, (first, last) = Team(mesh, split.axes), split.mine(mesh)
+    group, (first, last) = AxisGroup(mesh, split.axes), split.mine(mesh)
     top = slice(min(first, n), min(last, n))
     skipped = top.stop - top.start
-    parent, children = _tree(team, [max(b, n) - max(a, n) for a, b in split.ranges], n)
+    parent, children = _tree(group, [max(b, n) - max(a, n) for a, b in split.ranges], n)
 
     def factorise(*parts: Array) -> Any:
         matrix = np.concatenate(parts) if len(parts) > 1 else parts[0]
@@ -96,7 +98,7 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
         return link.receive(target, target)
 
     def kernel(block: Array) -> Any:
-        if square.nbytes > cost.GATHER_BYTES and m < n * team.size:
+        if square.nbytes > cost.GATHER_BYTES and m < n * group.size:
             message = (
                 f"qr of shape {a.shape} puts a triangle of {square.nbytes} bytes on every rank, which "
                 f"is more than a rank's share of the matrix. Use at most {m // n} ranks to avoid that."
@@ -110,7 +112,7 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
             merges.append(q)
         if parent:
             parent.send(r, r)
-        q, r = factorise(head, team.broadcast(np.empty_like(head) if parent else r.copy(), 0))
+        q, r = factorise(head, group.broadcast(np.empty_like(head) if parent else r.copy(), 0))
         if mode == "r":
             return r
         result = mesh.backend.empty(tall.local_shape, a.dtype)

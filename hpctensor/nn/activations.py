@@ -10,7 +10,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.nn import functional as F
 from hpctensor.nn.functional.activations import probability
 from hpctensor.nn.module import Module
-from hpctensor.ops.reshaping import reshape
+from hpctensor.ops.shape.reshaping import reshape
 
 
 class Identity(Module):

@@ -16,7 +16,7 @@ from hpctensor.nn.functional.attention import attend
 from hpctensor.nn.linear import Linear
 from hpctensor.nn.module import Module
 from hpctensor.nn.parameter import blank, state_spec
-from hpctensor.ops.joining import concatenate
+from hpctensor.ops.shape.joining import concatenate
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.assign import assign
-from hpctensor.core.autograd import no_grad
 from hpctensor.core.tensor import DTensor
 from hpctensor.random.legacy import GLOBAL
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.assign import assign
-from hpctensor.core.autograd import no_grad
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor

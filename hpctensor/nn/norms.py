@@ -10,7 +10,7 @@ from hpctensor.nn import functional as F
 from hpctensor.nn import init
 from hpctensor.nn.module import Module
 from hpctensor.nn.parameter import blank, state_spec
-from hpctensor.ops.creation import full
+from hpctensor.ops.create.creation import full
 
 
 class _Norm(Module):

@@ -2,17 +2,17 @@
 
 from typing import Any, Self
 
+from hpctensor.autograd.tape import Track, set_track
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.assign import assign
-from hpctensor.core.autograd import no_grad
 from hpctensor.core.distribute import layout_for
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.tape import Track, set_track
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.placements import Replicate
 from hpctensor.layout.spec import DTensorSpec, as_shape
-from hpctensor.ops.creation import empty
+from hpctensor.ops.create.creation import empty
 
 
 class Parameter(DTensor):

@@ -5,5 +5,5 @@ import pkgutil
 
 from hpctensor.core.table import register
 
-for _family in pkgutil.iter_modules(__path__):
-    register(vars(importlib.import_module(f"{__name__}.{_family.name}")))
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    register(vars(importlib.import_module(_family.name)))

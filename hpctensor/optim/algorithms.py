@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
-from hpctensor.core.autograd import enable_grad, no_grad
+from hpctensor.autograd.transforms import enable_grad, no_grad
 from hpctensor.core.dispatch import settle
 from hpctensor.core.distribute import shard_tensor
 from hpctensor.core.tensor import DTensor
-from hpctensor.ops.creation import full_like
+from hpctensor.ops.create.creation import full_like
 from hpctensor.optim import updates
 from hpctensor.optim.batch import Batch
 from hpctensor.optim.optimizer import Group, Optimizer, Params
-from hpctensor_kernels.in_place import Update
+from hpctensor_kernels.optimizer_update import Update
 
 _Entries = dict[str, Any]
 #: A function of ``updates``, with the state and the options that it takes.

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from hpctensor.comm.runtime import DEBUG
+from hpctensor.autograd.tape import protect
+from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import refresh, settle
-from hpctensor.core.lockstep import verify
-from hpctensor.core.profile import attributed
-from hpctensor.core.tape import protect
+from hpctensor.core.observe.divergence import verify
+from hpctensor.core.observe.profile import attributed
 from hpctensor.core.tensor import DTensor
 from hpctensor_kernels import Array
-from hpctensor_kernels.in_place import Update
+from hpctensor_kernels.optimizer_update import Update
 
 
 class Batch:

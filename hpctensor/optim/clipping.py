@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.autograd.transforms import no_grad
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.sections import enclosing
-from hpctensor.core.autograd import no_grad
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops.creation import asarray
-from hpctensor.ops.elementwise import clip
+from hpctensor.ops.create.creation import asarray
+from hpctensor.ops.elementwise.operators import clip
 from hpctensor_kernels import Array, Backend
 from hpctensor_kernels.formula import Formula
 
@@ -43,7 +43,7 @@ def _JOINT_NORM(*specs: DTensorSpec, power: float) -> Plan:
         for spec in specs
     ]
     combine: np.ufunc = np.maximum if largest else np.add
-    reduce = Team(mesh, axes).all_reducer((), np.dtype(np.float64), combine)
+    reduce = AxisGroup(mesh, axes).all_reducer((), np.dtype(np.float64), combine)
     dtype = np.finfo(np.result_type(np.float32, *(spec.dtype for spec in specs))).dtype
 
     def kernel(*blocks: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.core.autograd import no_grad
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.distribute import shard_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import map_leaves

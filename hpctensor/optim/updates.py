@@ -6,7 +6,7 @@ which the caller works out in double precision.
 """
 
 from hpctensor_kernels.expr import Expr, maximum, minimum, where
-from hpctensor_kernels.in_place import Update
+from hpctensor_kernels.optimizer_update import Update
 
 _New = tuple[Expr | None, ...]
 

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from hpctensor.autograd.transforms import leaf_of, no_grad
 from hpctensor.comm.moves import mover
 from hpctensor.core.assign import assign
-from hpctensor.core.autograd import leaf_of, no_grad
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import refresh, settle
 from hpctensor.core.tensor import DTensor, wrap
@@ -19,6 +19,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.nn.parameter import Parameter
 from hpctensor.optim.optimizer import Group, Optimizer
+from hpctensor.parallel.fully_sharded import FullySharded
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -51,7 +52,8 @@ def shard_optimizer(optimizer: AnyOptimizer, stage: int = 1, axis: int | str = 0
         raise ValueError("shard_optimizer: this optimizer is already sharded")
     params = optimizer._parameters()
     free = [
-        (at := p.mesh.axis_index(axis)) not in p.spec.tiling.axes or p._buffer.stowed == at
+        (at := p.mesh.axis_index(axis)) not in p.spec.tiling.axes
+        or p._buffer.reader == FullySharded(at)
         for p in params
     ]
     if params and not any(free):
@@ -148,7 +150,8 @@ class _Sharding:
                     p.__class__ = type(p) if isinstance(p, Parameter) else Parameter
                     assert isinstance(p, Parameter)
                     p.place_(spec)
-                    p._buffer.stowed, p._buffer.plain = p.mesh.axis_index(self._axis), False
+                    p._buffer.reader = FullySharded(p.mesh.axis_index(self._axis))
+                    p._buffer.plain = False
                 if self._stage > 1 and (leaf := leaf_of(p)) and leaf.grad_spec is not spec:
                     leaf.grad_spec = spec
                     p.grad = leaf.grad

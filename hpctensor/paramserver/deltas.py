@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctensor.autograd.tape import protect
 from hpctensor.core.dispatch import refresh
-from hpctensor.core.tape import protect
 from hpctensor.core.tensor import DTensor
 from hpctensor.paramserver.blocks import Block
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.core.observe.text import columns, in_bytes
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.text import columns, in_bytes
 from hpctensor.nn.linear import Embedding
 from hpctensor.nn.module import Module
 from hpctensor.paramserver.blocks import DISPATCHERS, Variable, lay_out

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.autograd import backward as engine
+from hpctensor.autograd.tape import edge_of
+from hpctensor.autograd.transforms import enable_grad, no_grad
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import default_mesh
-from hpctensor.core import backward as engine
 from hpctensor.core.assign import assign
-from hpctensor.core.autograd import enable_grad, no_grad
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import with_skips
-from hpctensor.core.tape import edge_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.nn import Module
@@ -112,7 +112,7 @@ def balance_by_time(
 
     with enable_grad():
         costs = _measured(layers, sample, seconds)
-    return balance_by_cost(np.median(Team(mesh).share(costs), 0), stages)
+    return balance_by_cost(np.median(AxisGroup(mesh).share(costs), 0), stages)
 
 
 def _measured(layers: Iterable[Module], sample: Any, measure: Callable[..., float]) -> list[float]:

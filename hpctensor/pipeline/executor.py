@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpctensor.comm.failure import abort
-from hpctensor.comm.letters import Letters
+from hpctensor.autograd.backward import Passes, Seed
+from hpctensor.autograd.recompute import recompute
+from hpctensor.autograd.tape import Edge, Leaf
+from hpctensor.comm.job.failure import abort
+from hpctensor.comm.job.runtime import enabled
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.runtime import enabled
+from hpctensor.comm.messaging.stage_messages import Letters
 from hpctensor.comm.sections import fenced
-from hpctensor.core.backward import Passes, Seed
-from hpctensor.core.recompute import recompute
 from hpctensor.core.state import STATE
-from hpctensor.core.tape import Edge, Leaf
 from hpctensor.core.tensor import DTensor
-from hpctensor.pipeline.parcels import Parcel, Post, Slip
+from hpctensor.pipeline.messages import Parcel, Post, Slip
 from hpctensor.pipeline.placement import Loans
 from hpctensor.pipeline.results import Result
 from hpctensor.pipeline.schedules import Action

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.assign import assign
-from hpctensor.core.autograd import no_grad
 from hpctensor.core.tensor import DTensor
 from hpctensor.nn import BatchNorm1d, Module
 from hpctensor.nn.norms import _BatchNorm
-from hpctensor.ops.creation import zeros_like
+from hpctensor.ops.create.creation import zeros_like
 
 
 class Deferral:

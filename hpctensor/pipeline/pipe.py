@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from hpctensor.comm.collectives import Team, _portable
+from hpctensor.autograd.transforms import no_grad
+from hpctensor.comm.collectives import AxisGroup, _portable
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import fenced, sections
-from hpctensor.core.autograd import no_grad
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.nn import Module, Parameter, Sequential
 from hpctensor.pipeline import norms
 from hpctensor.pipeline.balance import balance_by_size
 from hpctensor.pipeline.executor import Executor
-from hpctensor.pipeline.parcels import Parcel, Post, Slip
+from hpctensor.pipeline.messages import Parcel, Post, Slip
 from hpctensor.pipeline.placement import Homes, Loans, batch_size, blank, spec_on
 from hpctensor.pipeline.results import Loss, Output, Reduction, Result
 from hpctensor.pipeline.schedules import Action, Schedule, inference, pieces
@@ -121,7 +121,9 @@ class Pipe(Module):
             self.add_module(name, layer)
         # If a generator with no seed was made on a stage, the other ranks differ in its key.
         own = generators(self)[1:]
-        for source, state in zip(own, Team(mesh).share([s.state for s in own])[0], strict=True):
+        for source, state in zip(
+            own, AxisGroup(mesh).share([s.state for s in own])[0], strict=True
+        ):
             source.state = state
         self._training = getattr(sequential, "_training", True)
 
@@ -223,7 +225,7 @@ class Pipe(Module):
             try:
                 made = executor.run(actions)
                 trained = {at for at, p in enumerate(parameters) if p.grad is not None}
-                reports = Team(self._mesh, [self._axis]).share(
+                reports = AxisGroup(self._mesh, [self._axis]).share(
                     _Report(
                         _sendable(executor.error), made and made._replace(blocks=()),
                         executor.states, loans.owed(), trained,
@@ -264,7 +266,7 @@ class Pipe(Module):
 
     def _micro_batches(self, batch: Any) -> list[range]:
         """Return each micro-batch's rows, once the ranks have agreed on the batch's."""
-        with Team(self._mesh).agreement():
+        with AxisGroup(self._mesh).agreement():
             size = batch_size(batch)
         call = f"{size} rows {'with' if STATE.recording else 'without'} gradients"
         _require_same(self._mesh, "the whole batch, in the same call", call)
@@ -287,7 +289,7 @@ class Pipe(Module):
 
 
 def _require_same(mesh: ProcessMesh, what: str, text: str) -> None:
-    if len(texts := set(Team(mesh).share(text))) > 1:
+    if len(texts := set(AxisGroup(mesh).share(text))) > 1:
         raise ValueError(
             f"every rank must give a Pipe {what}, but they give {' and '.join(sorted(texts))}"
         )

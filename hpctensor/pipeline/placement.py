@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd import backward as engine
+from hpctensor.autograd.tape import Edge, Leaf, edge_of
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.core import backward as engine
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.tape import Edge, Leaf, edge_of
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.nn import Module, Parameter
 from hpctensor.nn.parameter import converted
-from hpctensor.ops.creation import empty
+from hpctensor.ops.create.creation import empty
 
 
 def spec_on(mesh: ProcessMesh, spec: DTensorSpec) -> DTensorSpec:

@@ -6,19 +6,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hpctensor.core.autograd import no_grad
-from hpctensor.core.backward import Seed
-from hpctensor.core.cotangents import spread
+from hpctensor.autograd.backward import Seed
+from hpctensor.autograd.cotangents import spread
+from hpctensor.autograd.tape import edge_of
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE
-from hpctensor.core.tape import edge_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, repack, unpack
 from hpctensor.nn import CrossEntropyLoss
 from hpctensor.nn.functional import cross_entropy
-from hpctensor.ops.elementwise import where
-from hpctensor.ops.joining import concatenate, stack
-from hpctensor.ops.takes import take
+from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.index.takes import take
+from hpctensor.ops.shape.joining import concatenate, stack
 
 Reduction = str | Callable[[Any], Any] | None
 _IGNORED = -100

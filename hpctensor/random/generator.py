@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.core.op import gathers, warn_of_gather
 from hpctensor.core.operands import as_tensor, first_symbolic
-from hpctensor.core.overrides import without_gradient
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
-from hpctensor.ops.ufunc import deliver, output
+from hpctensor.ops.elementwise.ufunc import deliver, output
 from hpctensor.random import samplers
-from hpctensor.random.laws import Laws
+from hpctensor.random.distributions import Laws
 from hpctensor.random.source import home, parameter
 from hpctensor.random.stream import Sampler
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
-from hpctensor.comm.runtime import mpi
 from hpctensor.core.dispatch import apply
 from hpctensor.core.distribute import layout_for, reshard
 from hpctensor.core.operands import as_tensor, first_symbolic, mesh_of
@@ -56,7 +56,7 @@ class Source:
         on_each_call(lambda: vars(self).update(_next=ticket, _agreed=None))
 
     def _agree(self, mesh: ProcessMesh) -> None:
-        self._next = Ticket(Team(mesh).share(secrets.randbits(64))[0], 0)
+        self._next = Ticket(AxisGroup(mesh).share(secrets.randbits(64))[0], 0)
         self._agreed = _members(mesh) if mesh.rank is not None else frozenset()
 
     def _advance(self, mesh: ProcessMesh | None) -> Ticket:

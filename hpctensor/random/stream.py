@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.state import first_drawn
 from hpctensor.layout.selection import Selection
@@ -102,7 +102,7 @@ def DRAW(ticket: type, *parameters: Any, sampler: Sampler, spec: DTensorSpec) ->
             splits = [Split.whole(1) if w.dim is None else spec.splits[w.dim] for w in walks]
             wanted.append(given.replace(splits=splits))
     # Ranks check different parts of an array, so they must agree on the verdict.
-    checking = Team(spec.mesh).agreement if any(x.tiling.axes for x in wanted) else nullcontext
+    checking = AxisGroup(spec.mesh).agreement if any(x.tiling.axes for x in wanted) else nullcontext
     shape = spec.local_shape
 
     def kernel(ticket: Ticket, *values: Any) -> Array:

@@ -9,15 +9,15 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any, NoReturn
 
-from hpctensor.comm.counters import LISTENERS, report
-from hpctensor.comm.mailbox import Mailbox
+from hpctensor.comm.debug.counters import LISTENERS, report
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.rpc.crew import Crew
+from hpctensor.comm.messaging.rpc_transport import Mailbox
 from hpctensor.rpc.failures import Failure
 from hpctensor.rpc.future import Future
-from hpctensor.rpc.ledger import Claim, Ledger
 from hpctensor.rpc.packing import Packing, Parcel
+from hpctensor.rpc.refcounts import Claim, Ledger
 from hpctensor.rpc.scope import SCOPE, Inherited, adopt, inherited
+from hpctensor.rpc.workers import Crew
 
 # A call is answered with a value or an error. The result of a "make" stays with the callee.
 _CALL, _MAKE, _VALUE, _ERROR, _RELEASE, _EXCUSE = range(6)

@@ -13,15 +13,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hpctensor.core import backward as engine
-from hpctensor.core.cotangents import spread
+from hpctensor.autograd import backward as engine
+from hpctensor.autograd.cotangents import spread
+from hpctensor.autograd.tape import Edge, Leaf, Node, edge_of
 from hpctensor.core.state import STATE, GradMode
-from hpctensor.core.tape import Edge, Leaf, Node, edge_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.rpc.calls import RRef, remote, rpc_sync, wait_all
-from hpctensor.rpc.crossings import RUNNING, Arrival, Crossing, Departure
 from hpctensor.rpc.future import Future
-from hpctensor.rpc.ledger import Claim
+from hpctensor.rpc.grad_edges import RUNNING, Arrival, Crossing, Departure
+from hpctensor.rpc.refcounts import Claim
 from hpctensor.rpc.scope import SCOPE, adopt
 from hpctensor.rpc.session import current
 

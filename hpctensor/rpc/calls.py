@@ -6,13 +6,13 @@ from numbers import Integral, Real
 from types import GeneratorType
 from typing import Any
 
-from hpctensor.comm.counters import LISTENERS
-from hpctensor.core.profile import attributed
+from hpctensor.comm.debug.counters import LISTENERS
+from hpctensor.core.observe.profile import attributed
 from hpctensor.core.state import STATE
 from hpctensor.nn.module import Module
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.future import Future
-from hpctensor.rpc.ledger import Claim
+from hpctensor.rpc.refcounts import Claim
 from hpctensor.rpc.session import current
 
 TIMEOUT = 60.0

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from hpctensor.rpc.crew import Crew
 from hpctensor.rpc.failures import Failure
 from hpctensor.rpc.scope import Inherited, adopt, inherited
+from hpctensor.rpc.workers import Crew
 
 #: Returns the value, or raises a new exception. It runs in the thread that asks.
 Outcome = Callable[[], Any]

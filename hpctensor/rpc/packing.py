@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.mailbox import INLINE_BYTES
+from hpctensor.autograd.tape import edge_of
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.messaging.rpc_transport import INLINE_BYTES
 from hpctensor.core.dispatch import refresh, settle
 from hpctensor.core.state import STATE
 from hpctensor.core.table import FUNCTIONS
-from hpctensor.core.tape import edge_of
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor.random.legacy import GLOBAL
-from hpctensor.rpc.crossings import Arrival, Departure, cut_off
-from hpctensor.rpc.ledger import Claim, Ledger
+from hpctensor.rpc.grad_edges import Arrival, Departure, cut_off
+from hpctensor.rpc.refcounts import Claim, Ledger
 from hpctensor.rpc.scope import SCOPE
 from hpctensor_kernels import cpu
 

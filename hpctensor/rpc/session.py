@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from hpctensor.comm.context import context_of
-from hpctensor.comm.failure import abort
-from hpctensor.comm.mailbox import before_finalize, require_threads
+from hpctensor.comm.job.failure import abort
+from hpctensor.comm.job.runtime import enabled
 from hpctensor.comm.mesh import ProcessMesh, known_default
-from hpctensor.comm.runtime import enabled
+from hpctensor.comm.messaging.rpc_transport import before_finalize, require_threads
 from hpctensor.random.source import LOCAL_AXES
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.scope import SCOPE

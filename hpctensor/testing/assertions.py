@@ -7,9 +7,8 @@ import numpy as np
 
 from hpctensor.core.operands import as_tensors, first_symbolic
 from hpctensor.core.tensor import DTensor
-from hpctensor.ops.axes import broadcast_arrays
-from hpctensor.ops.comparisons import isclose
-from hpctensor.ops.elementwise import (
+from hpctensor.ops.elementwise.comparisons import isclose
+from hpctensor.ops.elementwise.operators import (
     absolute,
     equal,
     isfinite,
@@ -19,6 +18,7 @@ from hpctensor.ops.elementwise import (
     minimum,
     where,
 )
+from hpctensor.ops.shape.axes import broadcast_arrays
 
 Test = Callable[[DTensor, DTensor], DTensor]
 

@@ -14,7 +14,7 @@ from functools import cache
 from itertools import count
 
 import hpctensor as ht
-from hpctensor.core.text import in_bytes
+from hpctensor.core.observe.text import in_bytes
 from hpctensor.examples import heat, transformer
 from hpctensor.inspection import simulated_mesh
 from hpctensor.layout import split

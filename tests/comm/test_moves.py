@@ -8,7 +8,7 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.comm import collectives, transfer
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
 from tests.support.layouts import all_placements, place, random_spec
 from tests.support.oracle import assert_matches
@@ -58,23 +58,23 @@ def test_long_pieces_travel_in_parts(line, monkeypatch):
 def test_large_sums_give_all_ranks_the_same_bits(mesh, how, monkeypatch):
     monkeypatch.setattr(collectives, "ALLREDUCE", how)
     blocks = [np.random.default_rng(rank).random(20_011) for rank in range(mesh.size)]
-    total = Team(mesh).all_reduce(blocks[mesh.rank])
+    total = AxisGroup(mesh).all_reduce(blocks[mesh.rank])
     np.testing.assert_allclose(total, sum(blocks))
     assert len(set(mesh.comm.allgather(total.tobytes()))) == 1
 
 
 def test_teams_number_their_members_in_the_order_of_the_axes(mesh):
-    team = Team(mesh, range(mesh.ndim)[::-1])
+    group = AxisGroup(mesh, range(mesh.ndim)[::-1])
     order = list(range(mesh.size))
-    assert team.share(team.rank) == team.all_gather(np.array(team.rank)).tolist() == order
-    assert team.broadcast(np.array([team.rank]), mesh.size // 2).tolist() == [mesh.size // 2]
-    rows, counts = team.all_to_all(np.repeat(team.rank, sum(order)), order)
+    assert group.share(group.rank) == group.all_gather(np.array(group.rank)).tolist() == order
+    assert group.broadcast(np.array([group.rank]), mesh.size // 2).tolist() == [mesh.size // 2]
+    rows, counts = group.all_to_all(np.repeat(group.rank, sum(order)), order)
     assert (rows.tolist(), counts) == (
-        np.repeat(order, team.rank).tolist(),
-        [team.rank] * mesh.size,
+        np.repeat(order, group.rank).tolist(),
+        [group.rank] * mesh.size,
     )
-    with pytest.raises(KeyError, match="last"), team.agreement():
-        if team.rank == team.size - 1:
+    with pytest.raises(KeyError, match="last"), group.agreement():
+        if group.rank == group.size - 1:
             raise KeyError("last")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.ops.elementwise import add
+from hpctensor.ops.elementwise.operators import add
 from hpctensor.sharding import cost
 from hpctensor.sharding.cache import CACHE
 from tests.support.device import on_device

@@ -8,10 +8,10 @@ import re
 import numpy as np
 import pytest
 
-from hpctensor.ops import elementwise
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise import operators
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor_kernels import activations, cpu, cuda
-from hpctensor_kernels.cuda import compiler, launch, printer, rows, spread
+from hpctensor_kernels.cuda import compiler, grid_mapping, launch, printer, rows
 from hpctensor_kernels.expr import BOOL, Expr, Kernel, Store, const
 from hpctensor_kernels.loops import Nest, Place
 from tests.cuda.test_rows import check as check_rows
@@ -24,7 +24,7 @@ COMBINES = ("add", "multiply", "maximum", "minimum")
 APPROXIMATE = ("exp", "log", "tanh")
 ROWS = {
     name: row
-    for name, row in vars(elementwise).items()
+    for name, row in vars(operators).items()
     if isinstance(row, Ufunc) and row._scalar and (name == row.__name__ or name.isupper())
 }
 
@@ -46,8 +46,8 @@ def sources(monkeypatch):
 @pytest.fixture
 def small_gpu(monkeypatch, full):
     """Divide small nests as large ones are."""
-    monkeypatch.setattr(spread, "FULL", full)
-    monkeypatch.setattr(spread, "FEW", 2)
+    monkeypatch.setattr(grid_mapping, "FULL", full)
+    monkeypatch.setattr(grid_mapping, "FEW", 2)
 
 
 def load(access, dtype):
@@ -288,12 +288,12 @@ def test_offsets_beyond_32_bits(monkeypatch):
 @pytest.mark.standin
 def test_digits_divide_any_thread_number():
     kernel = "__global__ void f(Digit d, unsigned long long* x) { x[1] = d.take(x[0]); }"
-    divide = emulator.load(compiler.read("spread.cuh") + kernel, "f")
+    divide = emulator.load(compiler.read("grid_mapping.cuh") + kernel, "f")
     for extent in (1, 2, 3, 7, 256, 4094, 2**31 + 1, 2**32 - 1, 2**40 + 3):
         last = (2**63 - 1) // extent * extent
         for number in (0, extent - 1, extent, 2**32 + 5, last - 1, last, 2**63 - 1):
             x = np.array([number, 0], np.uint64)
-            divide((1,), (1,), (spread.struct(spread.divisor(extent)), x))
+            divide((1,), (1,), (grid_mapping.struct(grid_mapping.divisor(extent)), x))
             assert tuple(x.tolist()) == divmod(number, extent)
 
 
@@ -306,8 +306,11 @@ def test_large_nests_fill_the_gpu_and_use_whole_sectors(shape):
     loops = range(len(shape))
     strides = [4 * math.prod(shape[loop + 1 :]) for loop in loops]
     folds = [fold for n in loops for fold in itertools.combinations(loops, n + 1)]
-    for threads in (spread.pointwise(shape, 8, 4), *(spread.folding(shape, f, 8) for f in folds)):
-        assert threads.threads >= spread.FULL // 2
+    for threads in (
+        grid_mapping.pointwise(shape, 8, 4),
+        *(grid_mapping.folding(shape, f, 8) for f in folds),
+    ):
+        assert threads.threads >= grid_mapping.FULL // 2
         step, *by = threads.walk(strides)
         index = np.unravel_index(np.arange(32), [digit.extent for digit in threads.digits])
         points = min(8, threads.length // threads.lanes)

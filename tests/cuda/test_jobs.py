@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hpctensor.comm import gpus
+from hpctensor.comm.job import gpus
 from tests.examples.test_gpt2 import write
 from tests.support.jobs import ROOT, launch, run_script, succeeds
 

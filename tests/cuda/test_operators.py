@@ -8,8 +8,8 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.core.op import Op
-from hpctensor.ops import elementwise
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise import operators
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor_kernels import cuda
 from hpctensor_kernels.cuda import compiler
 from tests.ops.test_table import check
@@ -19,7 +19,7 @@ from tests.support.oracle import assert_matches
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 UFUNCS = sorted(
-    {u.__name__ for u in vars(elementwise).values() if isinstance(u, Ufunc) and u._native}
+    {u.__name__ for u in vars(operators).values() if isinstance(u, Ufunc) and u._native}
 )
 REALS = [0.0, -0.0, 0.1, 1, -1, 2.5, -7, 1e4, np.inf, -np.inf, np.nan]
 EDGES = [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor_kernels import cpu, cuda, statistics
+from hpctensor_kernels import cpu, cuda, softmax_norms
 from hpctensor_kernels.cuda import compiler, rows
 from tests.support import emulator
 from tests.support.rows import FORMULAS, VIEWS, agree, operands_of
@@ -25,7 +25,7 @@ def launched(monkeypatch):
 def check(name, shape, dtype, view="x", **options):
     def run(backend):
         given = operands_of(name, shape, dtype, backend, view, **options)
-        made = getattr(statistics, name.upper())(backend, *given, dims=(len(shape) - 1,))
+        made = getattr(softmax_norms, name.upper())(backend, *given, dims=(len(shape) - 1,))
         return [backend.to_host(x) for x in (made if isinstance(made, list) else [made])]
 
     agree(run(cuda), run(cpu), dtype, f"{name} {shape} {view} {options}")

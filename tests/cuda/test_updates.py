@@ -5,8 +5,8 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.optim import updates
-from hpctensor_kernels import cpu, cuda, in_place
-from hpctensor_kernels.cuda import compiler, many
+from hpctensor_kernels import cpu, cuda, optimizer_update
+from hpctensor_kernels.cuda import compiler, multi_tensor
 from tests.optim.test_algorithms import OPTIONS
 from tests.support import nvrtc
 from tests.support.device import STANDIN
@@ -16,7 +16,7 @@ ADAM = True, 0.1, None, 0.01, 0.1, 0.999, 0.001, 3.0, 1e-8
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c8"])
 def test_any_number_size_and_layout_of_blocks(dtype):
-    lengths = [0, 1, 4095, 4096, 4097, 9001, *range(2, many.SETS + 9)]
+    lengths = [0, 1, 4095, 4096, 4097, 9001, *range(2, multi_tensor.SETS + 9)]
     values = abs(np.random.default_rng(0).normal(size=(4, 2 * sum(lengths) + 999))).astype(dtype)
     values[1, 3:6] = np.nan, np.inf, -np.inf
 
@@ -41,7 +41,7 @@ def test_a_step_is_one_launch_that_compiles_for_gpus(monkeypatch, name, options)
 
     def watched(source, kernel):
         launch = build(source, kernel)
-        sources.extend([source] * (kernel == many.NAME))
+        sources.extend([source] * (kernel == multi_tensor.NAME))
         return lambda *args: launches.append(kernel) or launch(*args)
 
     def run(device):
@@ -55,7 +55,7 @@ def test_a_step_is_one_launch_that_compiles_for_gpus(monkeypatch, name, options)
         return [p.numpy() for p in params]
 
     monkeypatch.setattr(compiler, "build", watched)
-    in_place._prepare.cache_clear()
+    optimizer_update._prepare.cache_clear()
     np.testing.assert_equal(run("cuda"), run("cpu"))
-    assert launches.count(many.NAME) == 3 and len(sources) == 1
-    assert not STANDIN or nvrtc.compile_all(sources[0], many.NAME).stack == 0
+    assert launches.count(multi_tensor.NAME) == 3 and len(sources) == 1
+    assert not STANDIN or nvrtc.compile_all(sources[0], multi_tensor.NAME).stack == 0

@@ -10,7 +10,8 @@ import hpctensor as ht
 from hpctensor.core.trees import map_leaves
 from hpctensor.examples.heat import step
 from hpctensor.inspection.simulation import simulated_mesh
-from hpctensor.jit import chains, tiling
+from hpctensor.jit.run import tiling
+from hpctensor.jit.schedule import chains
 from hpctensor.layout.split import Split
 from hpctensor_kernels.cpu import threads, wavefront
 from hpctensor_kernels.cpu.pool import POOL

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.ops import elementwise
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise import operators
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor_kernels.cpu import launch, threads
 from tests.support.device import DEVICE
 from tests.support.oracle import assert_matches
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.mpi, pytest.mark.one_rank]
 APPROXIMATE = ("exp", "log", "tanh")
 FUSING = {
     row.__name__: row
-    for row in vars(elementwise).values()
+    for row in vars(operators).values()
     if isinstance(row, Ufunc) and row._scalar and row._native and row.__name__ not in APPROXIMATE
 }
 

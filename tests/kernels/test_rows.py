@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hpctensor_kernels import activations, cpu, rows, statistics
+from hpctensor_kernels import activations, cpu, rows, softmax_norms
 from hpctensor_kernels.cpu import rows as cpu_rows
 from hpctensor_kernels.cpu import threads
 from hpctensor_kernels.formula import Formula
@@ -13,7 +13,7 @@ from tests.support.rows import VIEWS, agree, operands_of
 def results(name, shape, view="x", in_passes=False, **options):
     given = operands_of(name, shape, "f4", cpu, view, **options)
     share = rows.Share(0, shape[-1], lambda totals, how: totals) if in_passes else None
-    made = getattr(statistics, name.upper())(cpu, *given, dims=(len(shape) - 1,), share=share)
+    made = getattr(softmax_norms, name.upper())(cpu, *given, dims=(len(shape) - 1,), share=share)
     return made if isinstance(made, list) else [made]
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hpctensor.ops import elementwise
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise import operators
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from tests.support.cases import case
 
 _rng = np.random.default_rng(4)
@@ -97,8 +97,8 @@ ROWS = [
     case("xp.linalg.pinv(a, 0.6), xp.linalg.lstsq(a.T, b, 0.6)[0]", both(5, 3), both(3, 2)),
 ]
 # The table's rows for ufuncs have special values, and so few smooth points.
-for _name in elementwise.__all__:
-    if isinstance(getattr(elementwise, _name), Ufunc):
+for _name in operators.__all__:
+    if isinstance(getattr(operators, _name), Ufunc):
         _ufunc = getattr(np, _name)
         _call = f"xp.{_name}({', '.join('ab'[: _ufunc.nin])})"
         for _char, _draw in (("d", real), ("D", both)):

@@ -5,7 +5,7 @@ import pytest
 
 import hpctensor as ht
 from hpctensor import optim
-from hpctensor_kernels import in_place
+from hpctensor_kernels import optimizer_update
 from tests.support.layouts import place, random_spec, specs_for
 
 pytestmark = pytest.mark.mpi
@@ -111,10 +111,10 @@ def test_layouts_change_nothing_and_state_loads_into_any(mesh, name, options):
 
 @pytest.mark.one_rank
 def test_an_update_is_one_kernel_for_any_rate(line, monkeypatch):
-    kernels, real = [], in_place.Update.kernel
-    monkeypatch.setattr(in_place.Update, "kernel", lambda *a: kernels.append(a) or real(*a))
+    kernels, real = [], optimizer_update.Update.kernel
+    monkeypatch.setattr(optimizer_update.Update, "kernel", lambda *a: kernels.append(a) or real(*a))
     for name, options in OPTIONS:
-        in_place._prepare.cache_clear()
+        optimizer_update._prepare.cache_clear()
         params = leaves(line)
         train(getattr(optim, name)(grouped(params), **options), params, range(3))
     assert len(kernels) == len(OPTIONS)

@@ -10,7 +10,7 @@ import pytest
 
 from hpctensor import rpc
 from hpctensor.rpc.future import Future
-from hpctensor.rpc.ledger import Claim, Ledger
+from hpctensor.rpc.refcounts import Claim, Ledger
 from tests.support.remote import after, assert_nothing_is_kept, eventually, meet, running  # noqa: F401
 
 ALIVE = weakref.WeakSet()

@@ -7,7 +7,7 @@ import pkgutil
 import re
 import textwrap
 
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from tests.support.jobs import ROOT
 
 PAGE = ROOT / "docs" / "operators.md"

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from hpctensor_kernels import statistics
+from hpctensor_kernels import softmax_norms
 
 FORMULAS = [
     "softmax", "masked_softmax", "log_softmax", "softmax_back", "log_softmax_back", "cross_entropy",
@@ -57,7 +57,7 @@ def operands_of(name, shape, dtype, backend, view="x", *, absent=False, extreme=
         block = backend.bring(blocks[key])
         return eval(view, {"x": block, "xp": backend.xp}) if block.shape == shape else block
 
-    return [operand(key) for key in inspect.signature(getattr(statistics, name)).parameters]
+    return [operand(key) for key in inspect.signature(getattr(softmax_norms, name)).parameters]
 
 
 def agree(found, expected, dtype, label):

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensors
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops.elementwise import where
-from hpctensor.ops.panels import product_plan
-from hpctensor.ops.products import CONTRACT
-from hpctensor.ops.takes import take
+from hpctensor.ops.contract.panels import product_plan
+from hpctensor.ops.contract.products import CONTRACT
+from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.index.takes import take
 from hpctensor.sharding.rule import Rule
 from hpctensor_kernels import Array
 
@@ -120,7 +120,7 @@ def LOOK_UP(table: DTensorSpec, index: DTensorSpec) -> Plan:
     """
     rows, columns = table.splits
     result = table.replace(splits=(*index.splits, columns), partial=rows.axes)
-    askers, xp = Team(table.mesh, sorted(index.tiling.axes)), table.mesh.backend.xp
+    askers, xp = AxisGroup(table.mesh, sorted(index.tiling.axes)), table.mesh.backend.xp
 
     def kernel(block: Array, ids: Array) -> Array:
         with askers.agreement():

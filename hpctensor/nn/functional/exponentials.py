@@ -13,13 +13,13 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, widened
-from hpctensor_kernels import Array, statistics
+from hpctensor_kernels import Array, softmax_norms
 
 
 @operator("softmax")
 def SOFTMAX(x: DTensorSpec, *, dim: int, log: bool) -> Plan:
     """Normalise the exponentials along a dim."""
-    formula = statistics.LOG_SOFTMAX if log else statistics.SOFTMAX
+    formula = softmax_norms.LOG_SOFTMAX if log else softmax_norms.SOFTMAX
     return Plan(partial(Lines(x, [dim]).pooled, formula), x, trusted=True)
 
 
@@ -30,7 +30,7 @@ def MASKED_SOFTMAX(x: DTensorSpec, allowed: DTensorSpec | None, *, causal: bool)
 
     def kernel(block: Array, mask: Array) -> Array:
         last = xp.arange(*x.box[-2], dtype=np.int64)[:, None] if causal else None
-        return lines.pooled(statistics.MASKED_SOFTMAX, block, mask, last)
+        return lines.pooled(softmax_norms.MASKED_SOFTMAX, block, mask, last)
 
     return Plan(kernel, x, [x, *lines.aligned(allowed)], trusted=True)
 
@@ -38,7 +38,7 @@ def MASKED_SOFTMAX(x: DTensorSpec, allowed: DTensorSpec | None, *, causal: bool)
 @operator("softmax backward")
 def _BACKWARD(g: DTensorSpec, out: DTensorSpec, *, dim: int, log: bool) -> Plan:
     lines = Lines(out, [dim])
-    formula = statistics.LOG_SOFTMAX_BACK if log else statistics.SOFTMAX_BACK
+    formula = softmax_norms.LOG_SOFTMAX_BACK if log else softmax_norms.SOFTMAX_BACK
     return Plan(partial(lines.pooled, formula), out, lines.aligned(g, out), trusted=True)
 
 

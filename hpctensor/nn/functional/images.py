@@ -12,9 +12,9 @@ from hpctensor.layout.spec import DTensorSpec, as_ints
 from hpctensor.layout.split import Split
 from hpctensor.nn.functional.patches import PATCHES, Window, Windows
 from hpctensor.nn.functional.pointwise import narrowed, widened
-from hpctensor.ops.elementwise import where
-from hpctensor.ops.products import CONTRACT
-from hpctensor.ops.takes import take
+from hpctensor.ops.contract.products import CONTRACT
+from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.index.takes import take
 
 
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, ...]:

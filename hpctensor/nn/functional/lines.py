@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor_kernels import Array
@@ -27,7 +27,7 @@ class Lines:
         self.dropped = spec.replace(
             splits=[s for d, s in enumerate(spec.splits) if d not in self.dims]
         )
-        self._team, self._reducers = Team(spec.mesh, self.axes), dict[Any, Any]()
+        self._group, self._reducers = AxisGroup(spec.mesh, self.axes), dict[Any, Any]()
 
     def aligned(self, *operands: Any) -> list[DTensorSpec]:
         """Return the specs in which operands broadcast against the tensor's blocks. Others are skipped."""
@@ -51,7 +51,7 @@ class Lines:
     def pooled(self, formula: RowFormula, *operands: Any) -> Any:
         """Run a formula on whole lines. If they are cut, each of its folding passes has an all-reduce."""
         spec, share = self.spec, None
-        if self._team.size > 1:
+        if self._group.size > 1:
             length = math.prod(spec.shape[dim] for dim in self.dims)
             share = Share(spec.box[self.dims[0]][0], length, self._pool)
         return formula(spec.mesh.backend, *operands, dims=self.dims, share=share)
@@ -59,5 +59,5 @@ class Lines:
     def _pool(self, totals: Array, how: str) -> Array:
         key = totals.shape, totals.dtype, how
         if key not in self._reducers:
-            self._reducers[key] = self._team.all_reducer(*key[:2], getattr(np, how))
+            self._reducers[key] = self._group.all_reducer(*key[:2], getattr(np, how))
         return self._reducers[key](totals)

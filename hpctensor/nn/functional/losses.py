@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.collectives import Team
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
@@ -14,11 +14,11 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.functional.exponentials import log_softmax
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, pointwise, widened
-from hpctensor.ops.elementwise import where
-from hpctensor.ops.takes import take
+from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.index.takes import take
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
-from hpctensor_kernels import Array, statistics
+from hpctensor_kernels import Array, softmax_norms
 from hpctensor_kernels.formula import Formula
 
 _SQUARED_ERROR = pointwise("mse_loss", lambda x, y: (x - y) * (x - y))
@@ -35,7 +35,7 @@ def _TOTAL_ERROR(x: DTensorSpec, y: DTensorSpec, factor: type) -> Plan:
     """Return a multiple of the sum of the squared errors, without storing them."""
     operands, both = choose(broadcast_rule([x.shape, y.shape]), [x, y], x.dtype)
     backend, dims = x.mesh.backend, tuple(range(x.ndim))
-    pool = Team(x.mesh, sorted(both.tiling.axes)).all_reducer((1,), np.dtype(float), np.add)
+    pool = AxisGroup(x.mesh, sorted(both.tiling.axes)).all_reducer((1,), np.dtype(float), np.add)
 
     def kernel(a: Array, b: Array, scale: float) -> Array:
         total = pool(_SQUARES(backend, a, b, dims=dims).reshape(1))
@@ -85,7 +85,7 @@ def _wanted(x: DTensorSpec, target: Array, ignore_index: int) -> Array:
 def CROSS_ENTROPY(x: DTensorSpec, target: DTensorSpec, *, ignore_index: int) -> Plan:
     """Return each sample's loss, and for backward the maximum and the sum behind its softmax."""
     lines, count = Lines(x, [1]), x.shape[1]
-    holders = Team(x.mesh, lines.dropped.tiling.axes)
+    holders = AxisGroup(x.mesh, lines.dropped.tiling.axes)
 
     def kernel(block: Array, given: Array) -> tuple[Array, ...]:
         with holders.agreement():
@@ -97,7 +97,9 @@ def CROSS_ENTROPY(x: DTensorSpec, target: DTensorSpec, *, ignore_index: int) -> 
                 raise IndexError(
                     f"cross_entropy: target {given[bad][0]} is out of bounds for {count} classes"
                 )
-        loss, *stats = lines.pooled(statistics.CROSS_ENTROPY, block, _wanted(x, wide, ignore_index))
+        loss, *stats = lines.pooled(
+            softmax_norms.CROSS_ENTROPY, block, _wanted(x, wide, ignore_index)
+        )
         return loss[:, 0], *stats
 
     results = (lines.dropped, lines.kept, lines.kept)
@@ -112,7 +114,7 @@ def _BACKWARD(
 
     def kernel(gradient: Array, block: Array, given: Array, *totals: Array) -> Array:
         operands = block, _wanted(x, given, ignore_index), *totals, gradient[:, None]
-        return lines.pooled(statistics.CROSS_ENTROPY_BACK, *operands)
+        return lines.pooled(softmax_norms.CROSS_ENTROPY_BACK, *operands)
 
     wanted = [lines.dropped, x, lines.dropped.replace(dtype=target.dtype), *stats]
     return Plan(kernel, x, wanted, trusted=True)

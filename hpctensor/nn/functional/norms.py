@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.assign import assign
-from hpctensor.core.autograd import no_grad
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, mesh_of
@@ -15,7 +15,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, widened
-from hpctensor_kernels import Array, statistics
+from hpctensor_kernels import Array, softmax_norms
 
 Dims = tuple[int, ...]
 
@@ -27,8 +27,8 @@ def NORM(x: DTensorSpec, weight: Any, bias: Any, eps: type, *, dims: Dims, centr
 
     def kernel(block: Array, scale: Array, shift: Array, small: float) -> Any:
         if centred:
-            return lines.pooled(statistics.LAYER_NORM, block, scale, shift, small)
-        return lines.pooled(statistics.RMS_NORM, block, scale, small)
+            return lines.pooled(softmax_norms.LAYER_NORM, block, scale, shift, small)
+        return lines.pooled(softmax_norms.RMS_NORM, block, scale, small)
 
     results = (x, lines.kept.replace(dtype=float), *[lines.kept] * centred)
     return Plan(kernel, results, lines.aligned(x, weight, bias), trusted=True)
@@ -41,7 +41,7 @@ def NORMALISE(
     """Apply statistics that are given, and count as constants."""
     lines = Lines(x, ())
     wanted = lines.aligned(x, mean, variance, weight, bias)
-    return Plan(partial(lines.local, statistics.NORMALISE), x, wanted, trusted=True)
+    return Plan(partial(lines.local, softmax_norms.NORMALISE), x, wanted, trusted=True)
 
 
 @operator("norm backward")
@@ -50,7 +50,7 @@ def _TO_INPUT(
 ) -> Plan:
     lines = Lines(x, dims)
     wanted = lines.aligned(g, x, variance, mean, weight)
-    return Plan(partial(lines.pooled, statistics.NORM_BACK), x, wanted, trusted=True)
+    return Plan(partial(lines.pooled, softmax_norms.NORM_BACK), x, wanted, trusted=True)
 
 
 @operator("norm backward")
@@ -63,7 +63,7 @@ def _TO_AFFINE(
     result = lines.aligned(like.replace(partial=()))[0].replace(partial=lines.axes)
 
     def kernel(*operands: Any) -> Any:
-        totals = lines.local(statistics.AFFINE_BACK, *operands)
+        totals = lines.local(softmax_norms.AFFINE_BACK, *operands)
         return [total.reshape(result.local_shape) for total in totals]
 
     return Plan(kernel, (result, result), lines.aligned(g, x, variance, mean), trusted=True)

@@ -158,7 +158,7 @@ def bind_rows(program: Program, rows: Rows) -> Callable[..., None] | None:
 
 def bind_many(kernel: Kernel) -> Callable[..., None]:
     """Return ``f(sets, params)``, one launch over many sets of dense blocks."""
-    from hpctensor_kernels.cuda.many import bind
+    from hpctensor_kernels.cuda.multi_tensor import bind
 
     activate()
     return on_device(bind(kernel))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor_kernels.cuda import compiler, printer, spread
+from hpctensor_kernels.cuda import compiler, grid_mapping, printer
 from hpctensor_kernels.expr import Expr, Kernel, Store
 from hpctensor_kernels.loops import Nest, Sweep, sweep
 
@@ -42,7 +42,7 @@ def bind(
         for k in range(len(kernel.accesses))
     )
     walks = tuple(numbers.setdefault(key, len(numbers)) for key in keys)
-    digits = max(spread.DIGITS, *(len(nest.shape) + 1 for nest in nests))
+    digits = max(grid_mapping.DIGITS, *(len(nest.shape) + 1 for nest in nests))
     passes = [
         _pass(part, loops, folded, walks, digits)
         for loops in (_squeezed(sweep(nest, strides, lead)) for nest in nests)
@@ -88,9 +88,9 @@ def _pass(
     words += len(kernel.stores) - 1  # Each further one needs addresses.
     unroll = next(n for n in (8, 4, 2, 1) if n * words <= _REGISTERS or n == 1)
     threads = (
-        spread.folding(loops.shape, folded, unroll)
+        grid_mapping.folding(loops.shape, folded, unroll)
         if folded
-        else spread.pointwise(loops.shape, unroll, most_turns=4)
+        else grid_mapping.pointwise(loops.shape, unroll, most_turns=4)
     )
     leaders = [walks.index(walk) for walk in range(max(walks) + 1)]
     steps = [threads.walk(loops.strides[k]) for k in leaders]
@@ -105,11 +105,11 @@ def _pass(
             steps[walks[item.access]] = [0, *(by * item.value.dtype.itemsize for by in places)]
             offsets[item.access] = 0
 
-    table = spread.struct([*threads.table(steps, digits), parts > 1, *offsets])
+    table = grid_mapping.struct([*threads.table(steps, digits), parts > 1, *offsets])
     needed = table.nbytes + 8 * len(arrays) + 16 * len(kernel.params)
     form = printer.Form(walks, digits, unroll, by_value=needed <= PARAMETER_BYTES)
     launch = compiler.build(printer.source(kernel, form), printer.NAME)
-    grid, block = threads.grid, (spread.BLOCK,)
+    grid, block = threads.grid, (grid_mapping.BLOCK,)
     stored = table if form.by_value else compiler.upload(table["words"])
 
     def run(given: Sequence[Any], params: Sequence[Any]) -> None:
@@ -130,7 +130,7 @@ def _scratch(
     totals: list[Store],
     loops: Sweep,
     folded: tuple[int, ...],
-    threads: spread.Spread,
+    threads: grid_mapping.Spread,
     parts: int,
     digits: int,
 ) -> tuple[list[int], int, _Pass]:
@@ -141,7 +141,7 @@ def _scratch(
     kept = [loop for loop in range(len(loops.shape)) if loop not in folded]
     shape = [loops.shape[loop] for loop in kept]
     # With many totals, neighbouring threads write neighbouring ones. A few get a row each.
-    at = 0 if math.prod(shape) >= spread.BLOCK else len(kept)
+    at = 0 if math.prod(shape) >= grid_mapping.BLOCK else len(kept)
     shape.insert(at, parts)
     dense = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     along = dict(zip(kept, dense[:at] + dense[at + 1 :], strict=True))

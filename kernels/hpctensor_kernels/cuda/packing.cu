@@ -1,6 +1,6 @@
 // Copies between strided views: a halo into its message, or a message into its place.
 
-#include "spread.cuh"
+#include "grid_mapping.cuh"
 
 // Walk 0 is the target's, and walk 1 the source's.
 template <class Word, int DIGITS, int UNROLL>

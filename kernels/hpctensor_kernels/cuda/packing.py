@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor_kernels.cuda import compiler, spread
+from hpctensor_kernels.cuda import compiler, grid_mapping
 from hpctensor_kernels.loops import Nest, Place, sweep
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 #: Room for the usual views, and for any: each digit at least doubles the number of threads.
-_DIGITS = (spread.DIGITS, 40)
+_DIGITS = (grid_mapping.DIGITS, 40)
 _UNROLL = 4
 
 
@@ -32,7 +32,7 @@ def copy(target: Any, source: Any) -> None:
         aligned = math.gcd(16, target.data.ptr, source.data.ptr)
         plan = _plan(target.shape, target.strides, source.strides, target.itemsize, aligned)
         launch, grid, table = plan
-        launch(grid, (spread.BLOCK,), (table, target, source))
+        launch(grid, (grid_mapping.BLOCK,), (table, target, source))
 
 
 @lru_cache(maxsize=1024)
@@ -50,7 +50,7 @@ def _plan(
         for by in strides:
             by[-1] = width
     kept = [loop for loop, n in enumerate(extents) if n > 1] or [0]
-    threads = spread.pointwise([extents[loop] for loop in kept], _UNROLL, most_turns=1)
-    digits = _DIGITS[len(kept) >= spread.DIGITS]
+    threads = grid_mapping.pointwise([extents[loop] for loop in kept], _UNROLL, most_turns=1)
+    digits = _DIGITS[len(kept) >= grid_mapping.DIGITS]
     table = threads.table([threads.walk([by[loop] for loop in kept]) for by in strides], digits)
-    return UNIT[_name(width, digits)], threads.grid, spread.struct(table)
+    return UNIT[_name(width, digits)], threads.grid, grid_mapping.struct(table)

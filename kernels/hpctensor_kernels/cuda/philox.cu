@@ -1,7 +1,7 @@
 // Philox4x32-10, with the CPU's stream. A thread makes one output of 128 bits, and stores the
 // values of it that lie in its run.
 
-#include "spread.cuh"
+#include "grid_mapping.cuh"
 
 __device__ inline uint4 philox(unsigned long long counter, unsigned long long stream, unsigned long long key) {
     uint4 x = make_uint4(counter, counter >> 32, stream, stream >> 32);

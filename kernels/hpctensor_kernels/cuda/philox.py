@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor_kernels.cuda import compiler, spread
+from hpctensor_kernels.cuda import compiler, grid_mapping
 
 _FORMS: dict[str, tuple["np.dtype[Any]", str]] = {
     "word": (np.dtype(np.uint64), "draw<Word>"),
@@ -25,7 +25,13 @@ def runs(form: str, key: int, stream: int, starts: Any, length: int) -> Any:
     if out.size:
         each = 16 // dtype.itemsize
         outputs = (length + 2 * each - 2) // each
-        grid = (-(-starts.size * outputs // spread.BLOCK),)
-        sizes = np.int64(starts.size), np.int64(length), spread.struct(spread.divisor(outputs))
-        UNIT[name](grid, (spread.BLOCK,), (out, starts, *sizes, np.uint64(key), np.uint64(stream)))
+        grid = (-(-starts.size * outputs // grid_mapping.BLOCK),)
+        sizes = (
+            np.int64(starts.size),
+            np.int64(length),
+            grid_mapping.struct(grid_mapping.divisor(outputs)),
+        )
+        UNIT[name](
+            grid, (grid_mapping.BLOCK,), (out, starts, *sizes, np.uint64(key), np.uint64(stream))
+        )
     return out

@@ -1,6 +1,6 @@
 // What generated kernels are written in.
 
-#include "spread.cuh"
+#include "grid_mapping.cuh"
 
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {

@@ -12,7 +12,7 @@ import numpy as np
 
 from hpctensor_kernels.cuda import compiler
 from hpctensor_kernels.cuda.compiler import type_name
-from hpctensor_kernels.cuda.spread import BLOCK
+from hpctensor_kernels.cuda.grid_mapping import BLOCK
 from hpctensor_kernels.expr import Expr, Kernel, Store, const, maximum, minimum, operands_first
 
 #: The ``__global__`` function of every source.

@@ -1,13 +1,13 @@
 import numpy as np
 
-from hpctensor.ops import elementwise
-from hpctensor.ops.ufunc import Ufunc
+from hpctensor.ops.elementwise import operators
+from hpctensor.ops.elementwise.ufunc import Ufunc
 from tests.support.cases import bools, case, floats, ints
 
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.5, 2.5, np.inf, -np.inf, np.nan, 1e-310])
 CASES = []
-for name in elementwise.__all__:
-    if isinstance(getattr(elementwise, name), Ufunc):
+for name in operators.__all__:
+    if isinstance(getattr(operators, name), Ufunc):
         ufunc = getattr(np, name)
         call = f"xp.{name}({', '.join('ab'[: ufunc.nin])})"
         if "d" * ufunc.nin in {types.partition("-")[0] for types in ufunc.types}:

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: the tape, the backward pass, and recomputation."""

@@ -1,0 +1,163 @@
+"""Finding where a function gets the tensors that are not its arguments, to read them on each call."""
+
+import functools
+import types
+from collections import deque
+from collections.abc import Iterator, Sequence
+from numbers import Number
+from typing import Any, NamedTuple
+
+from hpctensor.core.state import Symbol
+from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import unpack
+
+_DEPTH = 12
+_MOST_OBJECTS = 50_000
+_LIBRARIES = ("builtins", "numpy", "numba", "scipy", "mpi4py", "matplotlib", "logging", "typing")
+_LEAVES = (str, bytes, int, float, complex, type(None))
+
+
+class Link(NamedTuple):
+    """One step from an object to another: an item, or else an attribute."""
+
+    key: Any
+    is_item: bool
+
+    def get(self, owner: Any) -> Any:
+        """Follow the link."""
+        return owner[self.key] if self.is_item else getattr(owner, self.key)
+
+    def set(self, owner: Any, value: Any) -> None:
+        """Make the link lead elsewhere."""
+        if self.is_item:
+            owner[self.key] = value
+        else:
+            setattr(owner, self.key, value)
+
+
+class Path(NamedTuple):
+    """The way from an object to a tensor."""
+
+    root: Any
+    links: tuple[Link, ...] = ()
+
+    def get(self) -> Any:
+        """Return what is there now, or None if the way is gone."""
+        value = self.root
+        try:
+            for key, is_item in self.links:
+                value = value[key] if is_item else getattr(value, key)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
+        return value
+
+    def set(self, value: Any) -> None:
+        """Put something else there."""
+        self.links[-1].set(self.parent.get(), value)
+
+    @property
+    def parent(self) -> "Path":
+        """The way to what holds it."""
+        return Path(self.root, self.links[:-1])
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for the same way from the same object."""
+        return id(self.root), self.links
+
+
+def tensors_reached(roots: Sequence[Any], *, variables: bool = False) -> list[tuple[Path, Any]]:
+    """List the tensors within reach of some objects, through closures, globals, attributes and items.
+
+    Containers that hold tensors are listed too, before them, since they can be rebound as a whole.
+    So are the floats of a trace, and with ``variables``, every closure variable and global that the
+    functions use, and every attribute that is a number or a flag.
+    """
+    found, seen, names = list[tuple[Path, Any]](), set[Any](), set[str]()
+    queue = deque((Path(root), root) for root in roots)
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, value = queue.popleft()
+        # A module is searched for the names that the functions met so far use, so again after more.
+        visit = (id(value), len(names)) if isinstance(value, types.ModuleType) else id(value)
+        if isinstance(value, DTensor | Symbol):
+            found.append((path, value))
+        elif visit not in seen and len(path.links) < _DEPTH:
+            seen.add(visit)
+            if (
+                path.links
+                and (contents := unpack(value))
+                and any(isinstance(x, DTensor) for x in contents[1])
+            ):
+                found.append((path, value))
+            for owner, link, child in _children(value, names):
+                # Cells, globals and classes stay put, so paths can start again from them.
+                start = path if owner is value else Path(owner)
+                if variables and (
+                    owner is not value or (not link.is_item and isinstance(child, Number))
+                ):
+                    found.append((Path(start.root, (*start.links, link)), child))
+                if not isinstance(child, _LEAVES):
+                    queue.append((Path(start.root, (*start.links, link)), child))
+    return found
+
+
+def _children(value: Any, names: set[str]) -> Iterator[tuple[Any, Link, Any]]:
+    def attributes(owner: Any, keys: Any) -> Iterator[tuple[Any, Link, Any]]:
+        for key in list(keys):
+            try:
+                yield owner, Link(key, False), getattr(owner, key)
+            except (AttributeError, ValueError):  # An unset slot, or an empty cell.
+                continue
+
+    if isinstance(value, dict):
+        yield from ((value, Link(key, True), item) for key, item in list(value.items()))
+    elif isinstance(value, list | tuple | deque):
+        yield from ((value, Link(i, True), item) for i, item in enumerate(value))
+    elif isinstance(value, types.MethodType | functools.partial):
+        yield from attributes(value, ("__self__", "__func__", "func", "args", "keywords"))
+    elif isinstance(value, types.FunctionType):
+        if hasattr(value, "__wrapped__"):
+            yield from attributes(value, ["__wrapped__"])
+        if not _in_library(value.__globals__.get("__name__", "")):
+            names.update(used := _global_names(value.__code__))
+            for cell in value.__closure__ or ():
+                yield from attributes(cell, ["cell_contents"])
+            scope = value.__globals__
+            yield from (
+                (scope, Link(name, True), scope[name]) for name in sorted(used) if name in scope
+            )
+            yield from attributes(value, ("__defaults__", "__kwdefaults__"))
+    elif isinstance(value, types.ModuleType):
+        if not _in_library(value.__name__):
+            yield from attributes(value, sorted(names & set(vars(value))))
+    elif isinstance(value, type):
+        for owner in value.__mro__:
+            if not _in_library(owner.__module__):
+                yield from attributes(
+                    owner,
+                    [
+                        k
+                        for k, v in vars(owner).items()
+                        if isinstance(v, DTensor | types.FunctionType)
+                    ],
+                )
+    elif isinstance(value, types.SimpleNamespace) or not _is_opaque(type(value)):
+        slots = [name for owner in type(value).__mro__ for name in vars(owner).get("__slots__", ())]
+        yield from attributes(value, [*getattr(value, "__dict__", ()), *slots, "__class__"])
+
+
+def _in_library(module: str) -> bool:
+    top = str(module).partition(".")[0]
+    return top in _LIBRARIES or (
+        top.startswith("hpctensor") and not module.startswith("hpctensor.examples")
+    )
+
+
+def _is_opaque(kind: type) -> bool:
+    inner = tuple(f"hpctensor.{name}" for name in ("comm", "layout", "ops", "core", "autograd"))
+    return kind.__module__.partition(".")[0] in _LIBRARIES or kind.__module__.startswith(inner)
+
+
+def _global_names(code: types.CodeType) -> set[str]:
+    nested = (_global_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return set(code.co_names).union(*nested)

@@ -1,0 +1,375 @@
+"""The autograd tape: nodes for global tensors, the values that they save, and how writes treat those.
+
+History belongs to the tensor that owns a buffer. A view reaches it through its chain of bases, so
+it sees every later write to any view of that buffer.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from hpctensor.core.buffer import Buffer
+from hpctensor.core.derivative import Derivative
+from hpctensor.core.state import STATE, GradMode
+from hpctensor.core.table import SPECIALS
+from hpctensor.core.tensor import DTensor, Scalar, View, wrap
+from hpctensor.core.trees import leaves
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.spec import DTensorSpec
+
+_serials = itertools.count()
+
+
+class Hop(NamedTuple):
+    """One step from a tensor with spec ``base`` to a view of it with spec ``view``.
+
+    ``how`` is a Selection, or else the view's ``Alias.again``.
+    """
+
+    how: Any
+    base: DTensorSpec
+    view: DTensorSpec
+
+
+class Edge(NamedTuple):
+    """A differentiable operand with this ``spec``: a view, by ``path``, of result ``index`` of a node."""
+
+    node: "Node"
+    index: int  # type: ignore[assignment]
+    path: tuple[Hop, ...]
+    spec: DTensorSpec
+
+
+class Node:
+    """One recorded operation. ``backward`` maps its results' gradients to one for each edge."""
+
+    __slots__ = ("backward", "edges", "name", "saved", "serial", "specs")
+
+    def __init__(
+        self,
+        name: str,
+        edges: Sequence[Edge | None],
+        specs: Sequence[DTensorSpec],
+        backward: Callable[..., Sequence[Any]] | None = None,
+        saved: Sequence["Saved"] = (),
+    ) -> None:
+        self.name, self.edges, self.specs = name, edges, specs
+        #: None once a backward pass has used the node up.
+        self.backward, self.saved = backward, saved
+        self.serial = next(_serials)
+
+
+class Leaf(Node):
+    """Where gradients end up. They take ``grad_spec``, by default the tensor's own."""
+
+    __slots__ = ("grad", "grad_spec", "tensor")
+
+    def __init__(self, spec: DTensorSpec, tensor: DTensor | None = None) -> None:
+        self.tensor = None if tensor is None else weakref.ref(tensor)
+        self.grad_spec = spec.replace(partial=())
+        super().__init__("leaf", (), (self.grad_spec,))
+        self.grad: DTensor | None = None
+
+
+class Write(Node):
+    """An assignment to the view at ``path``. Its edges are the owner before it, and the value."""
+
+    __slots__ = ("path",)
+
+    path: tuple[Hop, ...]
+
+
+class Track(NamedTuple):
+    """An owner's current values are result ``index`` of ``node``. It began as ``leaf``, if any."""
+
+    node: Node
+    index: int = 0  # type: ignore[assignment]
+    leaf: Leaf | None = None
+
+
+class Saved:
+    """A value kept for backward. A recorded write copies it first; any other write spoils it."""
+
+    __slots__ = ("__weakref__", "always_copy", "redo", "tensor")
+
+    def __init__(self, tensor: DTensor, *, always_copy: bool = False) -> None:
+        self.always_copy = always_copy
+        #: For a value that ht.recompute dropped: the call that brings it back.
+        self.redo: Callable[[], None] | None = None
+        #: None once it is spoilt or dropped.
+        self.tensor: DTensor | None = None
+        self.hold(tensor)
+
+    def hold(self, tensor: DTensor) -> None:
+        """Keep a tensor's values without its history, which would make a reference cycle."""
+        self.tensor = tensor if tensor._local is None else twin(tensor)
+        buffer = tensor._shared()
+        buffer.plain = False
+        family = buffer.family
+        if family.saved is None:
+            # A trace records its copies, and all ranks must record the same, whatever is collected.
+            family.saved = {} if tensor._local is None else weakref.WeakKeyDictionary()
+        family.saved[self] = None
+
+    def get(self) -> DTensor:
+        """Return the values as they were."""
+        if self.redo is not None:
+            self.redo()
+        assert self.tensor is not None
+        return self.tensor
+
+
+def save(tensor: DTensor) -> Saved:
+    """Keep a tensor for a node's backward."""
+    buffer = tensor._buffer
+    # The user may refill a NumPy operand before backward, and nothing would tell us.
+    exposed = buffer.foreign and not buffer.dense and tensor._spec.is_replicated
+    if exposed and tensor._local is not None and edge_of(tensor) is None:
+        tensor = _snapshot(tensor)
+    saved = Saved(tensor, always_copy=STATE.contended)
+    if STATE.keeper is not None and STATE.tracer is None:  # Only a replay saves real values.
+        STATE.keeper(saved)
+    return saved
+
+
+def twin(tensor: DTensor) -> DTensor:
+    """Return a tensor with the same memory, and neither a history nor a base."""
+    view = tensor._view and View(tensor._view.geometry, writeable=tensor._view.writeable)
+    kind = Scalar if isinstance(tensor, Scalar) else DTensor
+    return wrap(tensor._local, tensor._spec, kind, tensor._shared(), view)
+
+
+def protect(buffer: Buffer, region: Geometry | None, recorded: bool) -> None:
+    """Copy, or else mark as spoilt, the saved values that a write to a region is about to change.
+
+    Which of them are still alive may differ between ranks, so this never communicates.
+    """
+    watching = buffer.family.saved
+    if not watching:
+        return
+    copies: dict[Any, DTensor] = {}
+    # Another thread may save meanwhile, and only these two ways of listing are atomic.
+    listed = list(watching) if type(watching) is dict else [ref() for ref in watching.keyrefs()]
+    for saved in filter(None, listed):
+        tensor = saved.tensor
+        if tensor is not None:
+            if (
+                tensor._buffer is buffer
+                and region is not None
+                and not region.overlaps(tensor._geometry)
+            ):
+                continue
+            key = (tensor._buffer, tensor._spec, tensor._geometry)
+            if not (recorded or saved.always_copy):
+                saved.tensor = None
+            else:
+                saved.tensor = (
+                    copies[key] if key in copies else copies.setdefault(key, _snapshot(tensor))
+                )
+        watching.pop(saved, None)
+
+
+def _snapshot(tensor: DTensor) -> DTensor:
+    if tensor._local is None:
+        with GradMode(False):
+            return tensor.copy("K")
+    order = tensor._geometry.order if tensor.mesh.rank is not None else range(tensor._local.ndim)
+    turned = tensor._local.transpose(order)
+    block = tensor.mesh.backend.empty(turned.shape, turned.dtype)
+    block[...] = turned
+    geometry = Geometry.dense(tensor.shape, tensor.itemsize, tensor._geometry.order)
+    copy = wrap(block.transpose(sorted(range(block.ndim), key=order.__getitem__)), tensor._spec)
+    if geometry.permuted:
+        copy._view, copy._shared().plain = View(geometry), False
+    return copy
+
+
+def owner_of(tensor: DTensor) -> tuple[DTensor, tuple[Hop, ...]]:
+    """Return the tensor that holds a view's history, and the path from it to the view."""
+    path: tuple[Hop, ...] = ()
+    while (view := tensor._view) is not None and (base := view.base) is not None:
+        tensor, path = base, (Hop(view.selection or view.again, base._spec, tensor._spec), *path)
+    return tensor, path
+
+
+def edge_of(tensor: Any) -> Edge | None:
+    """Return the edge for an operand, or None if no gradient flows to it."""
+    if not isinstance(tensor, DTensor) or tensor._buffer.plain:
+        return None
+    owner, path = (tensor, ()) if tensor._view is None else owner_of(tensor)
+    track = owner._track
+    if track is None or (path and any(hop.how is None for hop in path)):
+        return None
+    return Edge(track.node, track.index, path, tensor._spec)
+
+
+def wanted(*operands: Any) -> bool:
+    """Tell whether an operation on these operands would be recorded."""
+    return STATE.recording and any(edge_of(x) is not None for x in operands)
+
+
+def set_track(owner: DTensor, track: Track | None) -> None:
+    """Give an owner a history. It thereby leaves dispatch's fast path."""
+    owner._track = track
+    owner._shared().plain = False
+
+
+def attach(
+    name: str,
+    results: Sequence[DTensor],
+    edges: Sequence[Edge | None],
+    backward: Callable[..., Sequence[Any]],
+    saved: Sequence[Saved] = (),
+) -> None:
+    """Record that new tensors were computed from the operands behind ``edges``."""
+    node = Node(name, edges, [result._spec for result in results], backward, saved)
+    for index, result in enumerate(results):
+        if result._spec.dtype.kind in "fc":
+            set_track(result, Track(node, index))
+
+
+def record(op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any) -> None:
+    """Record an operator that ran, if any operand has a history."""
+    edges = [edge_of(x) for x in operands]
+    results = made if type(made) is tuple else (made,)
+    if any(edges) and any(result._spec.dtype.kind in "fc" for result in results):
+        attach(op.name, results, edges, *_prepared(op, operands, edges, static, made))
+
+
+def record_mutation(
+    op: Any, operands: Sequence[Any], static: dict[str, Any]
+) -> Callable[[], None] | None:
+    """Prepare for an operator that changes its first operand. Return what records it, once it has run."""
+    target, edges = operands[0], [edge_of(x) for x in operands]
+    owner, path = owner_of(target)
+    if owner._track is None and (not any(edges) or target.dtype.kind not in "fc"):
+        return None
+    check_writable(owner)
+    if any(hop.how is None for hop in path):
+        raise RuntimeError(
+            "a write through a view as another dtype has no gradient: use ht.no_grad()"
+        )
+    if op.name == "assign":
+        value = edges[1]
+    else:
+        node = Node(op.name, edges, [target._spec], *_prepared(op, operands, edges, static, None))
+        value = Edge(node, 0, (), target._spec)
+    write = Write("assign", (edge_of(owner), value), (owner._spec,), lambda gradient: ())
+    write.path = path
+    return lambda: set_track(owner, Track(write, 0, owner._track and owner._track.leaf))
+
+
+def check_writable(owner: DTensor) -> None:
+    """Refuse a recorded write to a tensor of a class that only optimizers may change."""
+    if owner._track is not None and owner._guarded:
+        raise RuntimeError(
+            f"a {type(owner).__name__} that requires a gradient can't be changed in place while "
+            "gradients are recorded: do it under ht.no_grad(), or change a copy"
+        )
+
+
+def _prepared(
+    op: Any,
+    operands: Sequence[Any],
+    edges: Sequence[Edge | None],
+    static: dict[str, Any],
+    made: Any,
+) -> tuple[Callable[..., list[Any]], list[Saved]]:
+    """Save what an operator's derivatives need, and return the function that runs them."""
+    saved: dict[int, Saved] = {}
+    known = {
+        **dict(zip(op.operand_names, operands, strict=False)),
+        **{name: tuple(operands[part]) for name, part in op.rest.items()},
+        "operands": tuple(operands),
+        "out": made,
+        "extras": made[1:] if type(made) is tuple else (),
+    }
+    calls: list[tuple[Derivative, Sequence[int], dict[str, Any]]] = []
+    missing = {place for place, edge in enumerate(edges) if edge is not None}
+    for derivative in op.derivatives:
+        places = derivative.places or range(len(edges))
+        if missing.isdisjoint(places) or any(
+            static.get(k) != v for k, v in derivative.case.items()
+        ):
+            continue
+        given = {}
+        for name in derivative.wants:
+            if name in static:
+                given[name] = static[name]
+            elif name in known:
+                given[name] = _kept(known[name], saved)
+            elif name.removesuffix("_spec") in known:
+                given[name] = _spec_of(known[name.removesuffix("_spec")])
+            elif name.removesuffix("_order") in known:
+                given[name] = known[name.removesuffix("_order")]._geometry.order
+            elif name == "needs":
+                given[name] = tuple(place in missing for place in places)
+        calls.append((derivative, places, given))
+        missing.difference_update(places)
+    return Derivatives(op.name, len(edges), type(made) is tuple, missing, calls), [*saved.values()]
+
+
+@dataclass(slots=True)
+class Derivatives:
+    """An operator's backward: a call for each of its derivatives, with the values that it needs."""
+
+    name: str
+    operands: int
+    several: bool
+    #: The operands that need a gradient and have no derivative.
+    missing: set[int]
+    calls: list[tuple[Derivative, Sequence[int], dict[str, Any]]]
+
+    def __call__(self, *gradients: Any) -> list[Any]:
+        if self.missing:
+            raise NotImplementedError(
+                f"{self.name} has no gradient with respect to operand {min(self.missing)}, as it "
+                "was called: .detach() that operand if it is meant to be a constant"
+            )
+        found: list[Any] = [None] * self.operands
+        for derivative, places, given in self.calls:
+            values = derivative.function(
+                gradients if self.several else gradients[0],
+                **{k: _restored(v) for k, v in given.items()},
+            )
+            for place, value in zip(places, values if derivative.joint else [values], strict=True):
+                if place < self.operands:
+                    found[place] = value
+        return found
+
+
+def split_off(node: Node, urgent: set[int]) -> Node | None:
+    """Move the derivatives that serve none of these operands to a new node, if there are any."""
+    whole = node.backward
+    if not isinstance(whole, Derivatives):
+        return None
+    if not (later := [call for call in whole.calls if urgent.isdisjoint(call[1])]):
+        return None
+    node.backward = replace(whole, calls=[c for c in whole.calls if not urgent.isdisjoint(c[1])])
+    saved = [x for x in leaves([given for _, _, given in later]) if type(x) is Saved]
+    edges = [None if place in urgent else edge for place, edge in enumerate(node.edges)]
+    return Node(node.name, edges, node.specs, replace(whole, calls=later), saved)
+
+
+# Not closures: one that calls itself is a cycle, which would keep saved values until a collection.
+def _kept(value: Any, saved: dict[int, Saved]) -> Any:
+    if type(value) is tuple:
+        return tuple(_kept(item, saved) for item in value)
+    if not isinstance(value, DTensor):
+        return value
+    return saved[id(value)] if id(value) in saved else saved.setdefault(id(value), save(value))
+
+
+def _spec_of(value: Any) -> Any:
+    return tuple(map(_spec_of, value)) if type(value) is tuple else getattr(value, "_spec", None)
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is Saved:
+        return value.get()
+    return tuple(map(_restored, value)) if type(value) is tuple else value
+
+
+SPECIALS.update({"tape": record, "tape write": record_mutation, "protect": protect})

@@ -1,0 +1,1 @@
+"""Messages between single ranks, for pipelines and rpc."""

@@ -1,0 +1,1 @@
+"""Running a scheduled segment on blocks."""

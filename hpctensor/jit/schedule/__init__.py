@@ -1,0 +1,1 @@
+"""Grouping a segment's operators into kernels and chains, from metadata alone."""

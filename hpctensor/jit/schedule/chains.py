@@ -1,0 +1,358 @@
+"""Chains: consecutive stencil runs that can be done together, tile by tile, after one deep halo.
+
+A chain lays all its arrays over one frame, so that every access is a fixed offset from the point
+that a stage works on. Given the arrays on some box of the frame, each stage can be done on that
+box less a margin, and the largest margin is the halo's depth. Everything here is global metadata.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from copy import copy
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.comm.job.runtime import DEBUG
+from hpctensor.core.buffer import Buffer
+from hpctensor.jit.schedule.fusion import Run, Statement, as_statement, numbered
+from hpctensor.jit.schedule.steps import Access, Step
+from hpctensor.jit.symbols import TracedScalar
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Range, Split
+from hpctensor.ops.create.creation import EMPTY
+from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, Store, operands_first
+from hpctensor_kernels.loops import Nest, Place, Stage
+
+#: Smaller blocks stay in the cache from one sweep to the next anyway.
+LARGE_BYTES = 2 << 20
+#: A block is at least this many times as thick as its two halos, which bounds the repeated work.
+THICKNESS = 16
+#: The most that the two halos of a dim add up to, and the most stages in a chain.
+DEEPEST, LONGEST = 32, 128
+#: The most new arrays with a dim outside the frame, which are all held whole until the chain ends.
+MOST_WHOLE = 2
+#: Stands for the bound of a box where the arrays end, so that no margin is lost there.
+FAR = 1 << 50
+
+#: For each dim of the frame, how much is lost at the low end and at the high end.
+Margins = tuple[tuple[int, int], ...]
+
+
+class Field(NamedTuple):
+    """An array in the frame: index ``i`` of its dim ``d`` lies at ``i + shifts[d]`` of ``dims[d]``.
+
+    A dim without a place in the frame is only ever read or written at fixed indices.
+    """
+
+    spec: DTensorSpec
+    dims: tuple[int | None, ...]
+    shifts: tuple[int, ...]
+
+    def offsets(self, place: Place, corner: Sequence[int]) -> dict[int, int]:
+        """Return how far an access lies from its stage's point, in each dim of the frame."""
+        walks = zip(self.dims, place.start, self.shifts, strict=True)
+        return {dim: i + shift - corner[dim] for dim, i, shift in walks if dim is not None}
+
+
+class Reach(NamedTuple):
+    """For each part of a dim: the range in which it has every array, and that in which it has any."""
+
+    every: tuple[Range, ...]
+    some: tuple[Range, ...]
+    #: The least length of an ``every``, and the most that a ``some`` exceeds it.
+    thinnest: int
+    slack: int
+
+
+class _UnfitError(Exception):
+    """A unit can't join a chain."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _UnfitError
+
+
+def _axes(split: Split) -> tuple[int, ...]:
+    return split.axes if len(split.ranges) > 1 else ()
+
+
+class Chain:
+    """Units as stages over one frame. Arrays are numbered by slot, and scratch arrays below 0."""
+
+    def __init__(self) -> None:
+        self.units: list[Step | Run] = []
+        self.statements: list[Statement] = []
+        self.reads: list[Access] = []
+        self.writes: list[Access] = []
+        self.results: list[Access] = []
+        self.stages: list[tuple[Stage, Margins]] = []
+        self.fields: dict[int, Field] = {}
+        #: For each array that is written, the margins within which it is right so far.
+        self.margins: dict[int, Margins] = {}
+        #: The number of each scalar, by its dtype and its value or traced slot.
+        self.params: dict[Any, tuple[int, Expr]] = {}
+        #: The frame's dims, as the first array that is written has them, and those that wrap around.
+        self.splits: list[Split] = []
+        self.periodic: set[int] = set()
+        self.mesh: Any = None
+        self._slots: dict[Buffer, int] = {}
+
+    @property
+    def depths(self) -> Margins:
+        """The depth of the halo."""
+        return _widest(self.margins.values(), len(self.splits))
+
+    def axes(self, dim: int) -> tuple[int, ...]:
+        """Return the mesh axes that cut a dim of the frame into more than one part."""
+        return _axes(self.splits[dim])
+
+    def reach(self, dim: int) -> Reach:
+        """Return what each part of a dim has of the arrays."""
+        held = frozenset(
+            (split, shift)
+            for field in self.fields.values()
+            for at, split, shift in zip(field.dims, field.spec.splits, field.shifts, strict=True)
+            if at == dim and _axes(split) == self.axes(dim)
+        )
+        return _reach(held, dim in self.periodic)
+
+    @property
+    def pays(self) -> bool:
+        """Whether it is a stencil, in which some array is swept more than once."""
+        most = max((math.prod(stage.nest.shape) for stage, _ in self.stages), default=0)
+        sweeps = Counter(
+            array
+            for stage, _ in self.stages
+            if 2 * math.prod(stage.nest.shape) > most
+            for array in {place.array for place in stage.nest.places} & self.margins.keys()
+        )
+        return any(map(sum, self.depths)) and max(sweeps.values(), default=0) > 1
+
+    def extended(self, unit: Step | Run, escaping: set[Buffer]) -> "Chain | None":
+        """Return this chain with one more unit, if that fits."""
+        longer = copy(self)
+        vars(longer).update({k: copy(v) for k, v in vars(self).items() if k != "mesh"})
+        try:
+            longer._add(unit, escaping)
+        except _UnfitError:
+            return None
+        return longer
+
+    def _add(self, unit: Step | Run, escaping: set[Buffer]) -> None:
+        self.units.append(unit)
+        self.reads += unit.reads
+        self.writes += unit.writes
+        self.results += unit.results
+        if isinstance(unit, Step) and unit.plan is not None and unit.args[0] is EMPTY:
+            _require(not DEBUG)  # Which sets new memory, to compare replicas.
+            return
+        run = unit if isinstance(unit, Run) else _as_run(unit)
+        _require(not run.reductions)
+        self.statements += run.statements
+        if not (stores := run.kept(escaping)):
+            return
+        loads, params, values = numbered([value for _, value in stores])
+        targets = [target for target, _ in stores]
+        corner, shape, places = self._lay_out([*targets, *loads], len(targets))
+        written, read = places[: len(targets)], places[len(targets) :]
+        later = []
+        for k, target in enumerate(targets):
+            if any(load.key != target.key and load.overlaps(target) for load in loads):
+                # Other points still have to read the target, so a second stage copies to it.
+                scratch = written[k]._replace(array=-len(self.fields) - 1)
+                self.fields[scratch.array] = self.fields[target.slot]
+                later.append((target.spec.dtype, scratch, written[k]))
+                written[k] = scratch
+        self._stage(
+            corner, shape, read, [load.spec.dtype for load in loads], written, values, params
+        )
+        for dtype, scratch, place in later:
+            self._stage(
+                corner, shape, [scratch], [dtype], [place], [Expr("load", dtype, value=0)], []
+            )
+        self._check()
+
+    def _lay_out(
+        self, accesses: list[Access], stores: int
+    ) -> tuple[tuple[int, ...], tuple[int, ...], list[Place]]:
+        """Return a run's corner and shape in the frame, and the places of its accesses."""
+        first = accesses[0]
+        space = first.spec.shape
+        if not self.splits:
+            self.mesh, spec = first.spec.mesh, first.base_spec
+            _require(spec.largest_block * spec.dtype.itemsize >= LARGE_BYTES)
+            walks = zip(first.mapping.walks, spec.splits, strict=True)
+            self.splits = [split for walk, split in walks if walk.dim is not None]
+            _require(len(self.splits) == len(space) and self.mesh.backend.tiler() is not None)
+            walked = [walk.dim for walk in first.mapping.walks if walk.dim is not None]
+            self._field(first, {dim: at for at, dim in enumerate(walked)}, space)
+        rank = len(self.splits)
+        frame: dict[int, int] = {}
+        for k, access in enumerate(accesses):
+            plain = range(rank) if k < stores and access.base_spec.ndim == rank else ()
+            dims = self.fields[access.slot].dims if access.slot in self.fields else plain
+            for walk, at in zip(access.mapping.walks, dims, strict=False):
+                if walk.dim is not None and at is not None:
+                    frame.setdefault(walk.dim, at)
+        for dim in range(len(space) * (len(space) == rank)):
+            frame.setdefault(dim, dim)
+        _require(len(set(frame.values())) == len(space))
+        extents = {at: space[dim] for dim, at in frame.items()}
+        shape = tuple(extents.get(at, 1) for at in range(rank))
+        places = [self._place(access, frame, shape) for access in accesses]
+        for access in accesses[:stores]:
+            field = self.fields[access.slot]
+            held = {at: _axes(s) for at, s in zip(field.dims, field.spec.splits, strict=True)}
+            _require(all(held.get(at) == self.axes(at) for at in range(rank)))
+        corner = self.fields[first.slot].offsets(places[0], [0] * rank)
+        return tuple(corner[at] for at in range(rank)), shape, places
+
+    def _field(self, access: Access, frame: dict[int, int], shape: Sequence[int]) -> Field:
+        """Return an access's array. A new one is centred on the frame."""
+        spec, buffer, walks = access.base_spec, access.buffer, access.mapping.walks
+        _require(self._slots.setdefault(buffer, access.slot) == access.slot and not buffer.tied)
+        if access.slot not in self.fields:
+            dims = [None if walk.dim is None else frame[walk.dim] for walk in walks]
+            if len(dims) == len(shape) and all(
+                at == d or (at is None and shape[d] == 1) for d, at in enumerate(dims)
+            ):
+                dims = list(range(len(dims)))  # One of its rows, for now.
+            _require(spec.mesh is self.mesh and not spec.partial)
+            shifts = []
+            for at, split in zip(dims, spec.splits, strict=True):
+                _require(not _axes(split) or (at is not None and _axes(split) == self.axes(at)))
+                shifts.append(0 if at is None else (self.splits[at].extent - split.extent) // 2)
+            self.fields[access.slot] = Field(spec, tuple(dims), tuple(shifts))
+        return self.fields[access.slot]
+
+    def _place(self, access: Access, frame: dict[int, int], shape: tuple[int, ...]) -> Place:
+        field, starts = self._field(access, frame, shape), []
+        for (start, step, dim), at in zip(access.mapping.walks, field.dims, strict=True):
+            if dim is None:
+                _require(at is None or shape[at] == 1)
+            else:
+                _require(step == 1 and frame[dim] == at)
+                if access.shifts and access.shifts[dim]:
+                    n = shape[frame[dim]]
+                    _require(n == self.splits[frame[dim]].extent)
+                    self.periodic.add(frame[dim])
+                    start += (n // 2 - access.shifts[dim]) % n - n // 2
+            starts.append(start)
+        steps = (tuple(int(at == loop) for at in field.dims) for loop in range(len(shape)))
+        return Place(access.slot, tuple(starts), tuple(steps))
+
+    def _stage(
+        self,
+        corner: tuple[int, ...],
+        shape: tuple[int, ...],
+        read: list[Place],
+        dtypes: list[Any],
+        written: list[Place],
+        values: list[Expr],
+        params: list[Expr],
+    ) -> None:
+        rank = len(shape)
+
+        def moved(margins: Margins, place: Place, sign: int) -> Margins:
+            by = self.fields[place.array].offsets(place, corner)
+            return tuple(
+                (low + sign * by[at], high - sign * by[at]) if at in by else (0, 0)
+                for at, (low, high) in enumerate(margins)
+            )
+
+        none = ((0, 0),) * rank
+        needs = [moved(self.margins.get(place.array, none), place, -1) for place in read]
+        margins = _widest(needs + [moved(none, place, -1) for place in written], rank)
+        for place in written:
+            before = self.margins.get(place.array, none)
+            self.margins[place.array] = _widest([before, moved(margins, place, 1)], rank)
+        numbers = (self.params.setdefault(_identity(p), (len(self.params), p))[0] for p in params)
+        kernel = Kernel(
+            (),
+            tuple(param.dtype for param in params),
+            (*dtypes, *(value.dtype for value in values)),
+            tuple(Store(len(read) + k, value) for k, value in enumerate(values)),
+        )
+        stage = Stage(kernel, Nest(shape, (*read, *written)), corner, tuple(numbers))
+        self.stages.append((stage, margins))
+
+    def _check(self) -> None:
+        """Require thick blocks along the dims that have a halo, and along the first."""
+        _require(len(self.stages) <= LONGEST)
+        fresh = (self.fields[r.slot] for r in self.results if r.slot in self.fields)
+        _require(sum(None in field.dims for field in fresh) <= MOST_WHOLE)
+        for dim, (low, high) in enumerate(self.depths):
+            if dim in self.periodic:
+                extents = {
+                    n
+                    for field in self.fields.values()
+                    for at, n in zip(field.dims, field.spec.shape, strict=True)
+                    if at == dim
+                }
+                _require(len(extents) == 1)
+            if dim == 0 or dim in self.periodic or self.axes(dim):
+                *_, thinnest, slack = self.reach(dim)
+                _require(low + high <= DEEPEST)
+                _require(thinnest >= max(THICKNESS * (low + high + slack), 1))
+
+
+def _identity(param: Expr) -> Any:
+    """Tell constants apart by their bits, since 0.0 equals -0.0."""
+    if isinstance(param.value, TracedScalar):
+        return param.dtype, param.value.slot
+    return param.dtype, np.array(param.value, param.dtype).tobytes()
+
+
+def _widest(margins: Iterable[Margins], rank: int) -> Margins:
+    columns = zip(((0, 0),) * rank, *margins, strict=True)
+    return tuple((max(low for low, _ in c), max(high for _, high in c)) for c in columns)
+
+
+def _as_run(step: Step) -> Run:
+    """Return the run of a step that would run eagerly, if a kernel gives the same bits."""
+    statement, run, seen = as_statement(step), Run(), set[Expr]()
+    if statement is None:
+        raise _UnfitError
+    run.add(statement)
+    for node in operands_first([value for _, value in run.stores.values()], seen):
+        _require(node.op not in APPROXIMATE)
+        seen.add(node)
+    return run
+
+
+@lru_cache(maxsize=256)
+def _reach(held: frozenset[tuple[Split, int]], periodic: bool) -> Reach:
+    every, some, thinnest, slack = [], [], FAR, 0
+    for part in range(len(next(iter(held))[0].ranges)):
+        ranges = [(*split.ranges[part], split.extent, shift) for split, shift in held]
+        low = max(a + shift if a or periodic else -FAR for a, _, _, shift in ranges)
+        high = min(b + shift if b < n or periodic else FAR for _, b, n, shift in ranges)
+        first = min(a + shift for a, _, _, shift in ranges)
+        stop = max(b + shift for _, b, _, shift in ranges)
+        length = min(high, stop) - max(low, first)
+        thinnest = min(thinnest, length, *(0 for a, b, _, _ in ranges if a == b))
+        slack = max(slack, stop - first - length)
+        every.append((low, high))
+        some.append((first, stop))
+    return Reach(tuple(every), tuple(some), thinnest, slack)
+
+
+def link(units: Sequence[Step | Run], escaping: set[Buffer]) -> list[Step | Run | Chain]:
+    """Join consecutive units into chains, where that pays."""
+    linked: list[Step | Run | Chain] = []
+    at = 0
+    while at < len(units):
+        chain = Chain()
+        for unit in units[at : at + 2 * LONGEST]:
+            if (longer := chain.extended(unit, escaping)) is None:
+                break
+            chain = longer
+        # Its later units may start a better one. Skipping half keeps the search linear.
+        pays = chain.pays
+        passed = len(chain.units) if pays else max(len(chain.units) // 2, 1)
+        linked += [chain] if pays else units[at : at + passed]
+        at += passed
+    return linked

@@ -1,0 +1,185 @@
+"""Fusion: grouping a trace's steps into runs that one kernel can do."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from hpctensor.core.assign import as_element
+from hpctensor.core.buffer import Buffer
+from hpctensor.jit.schedule.steps import Access, Step, must_precede
+from hpctensor.jit.symbols import TracedScalar
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Tiling
+from hpctensor.sharding.cost import LATENCY, traffic
+from hpctensor_kernels.expr import Expr, operands_first
+
+#: Compile time grows faster than a kernel's length.
+_LONGEST_RUN = 256
+#: How many units a step may pass to join a run.
+_LOOK_BACK = 12
+
+
+@dataclass(eq=False)
+class Statement:
+    """A step that can be fused. It works point by point over ``space``, and writes ``target``."""
+
+    step: Step
+    space: DTensorSpec
+    target: Access
+    #: Accesses over the whole space, traced scalars, and constants in the dtype that they act in.
+    operands: list[Any]
+
+
+@dataclass(eq=False)
+class Run:
+    """Statements over one space. Their loads hold an Access, and their params a scalar."""
+
+    statements: list[Statement] = field(default_factory=list)
+    #: The latest statement that wrote each place, with the value. Later reads get that value.
+    stores: dict[Any, tuple[Statement, Expr]] = field(default_factory=dict)
+    reductions: list[tuple[Statement, Expr]] = field(default_factory=list)
+    reads: list[Access] = field(default_factory=list)
+    writes: list[Access] = field(default_factory=list)
+    results: list[Access] = field(default_factory=list)
+    #: The layout of the existing tensors that it assigns to, if any. Writes never move.
+    pinned: Tiling | None = None
+
+    def accepts(self, new: Statement) -> bool:
+        """Tell whether a statement can be done at the same point as all before it."""
+        first, tiling = self.statements[0].space, new.space.tiling
+        alike = (first.mesh, first.shape) == (new.space.mesh, new.space.shape)
+        if not alike or any(
+            a.axes != b.axes for a, b in zip(first.splits, tiling.splits, strict=True)
+        ):
+            return False
+        assigns = not new.step.results
+        if len(self.statements) >= _LONGEST_RUN or (assigns and self.pinned not in (None, tiling)):
+            return False
+        touched = [x for x in new.operands if isinstance(x, Access)]
+        linked = False
+        for access in touched + [new.target] * assigns:
+            stored = self.stores.get(replace(access, shifts=()).key)
+            if stored is not None and (not access.shifts or stored[1].op == "load"):
+                linked = True
+            elif any(access.overlaps(write) for write in self.writes):
+                return False
+        # Unrelated work in a distant layout would be moved for nothing.
+        return linked or traffic(first.tiling, tiling).elements <= max(
+            LATENCY, first.largest_block // 4
+        )
+
+    def add(self, new: Statement) -> None:
+        """Append a statement that the run accepts."""
+        plan = new.step.plan
+        assert plan is not None
+        if plan.reduction is not None:
+            self.reductions.append((new, self._value(new.operands[0], plan.reduction.dtype)))
+        else:
+            assert plan.pointwise is not None
+            values = map(self._value, new.operands, plan.pointwise.dtypes)
+            self.stores[new.target.key] = new, plan.pointwise.build(*values)
+        self.statements.append(new)
+        self.reads += new.step.reads
+        self.writes += new.step.writes
+        self.results += new.step.results
+        self.pinned = self.pinned if new.step.results else new.space.tiling
+
+    def kept(self, escaping: set[Buffer]) -> list[tuple[Access, Expr]]:
+        """Return the stores that anything outside the run can see, with their values."""
+        unseen = {result.buffer for result in self.results} - escaping
+        return [(s.target, v) for s, v in self.stores.values() if s.target.buffer not in unseen]
+
+    def _value(self, operand: Any, dtype: "np.dtype[Any]") -> Expr:
+        if not isinstance(operand, Access):
+            return Expr("param", dtype, value=operand)
+        stored = self.stores.get(replace(operand, shifts=()).key)
+        if stored is not None and not operand.shifts:
+            return stored[1].cast(dtype)
+        if stored is not None:  # A roll of a roll is one shifted load.
+            inner = stored[1].value
+            shifts = zip(
+                operand.shifts,
+                inner.shifts or [0] * len(operand.shifts),
+                operand.spec.shape,
+                strict=True,
+            )
+            operand = replace(inner, shifts=tuple((a + b) % n for a, b, n in shifts))
+        return Expr("load", operand.spec.dtype, value=operand).cast(dtype)
+
+
+def as_statement(step: Step) -> Statement | None:
+    """Return the fusable form of a step, if it has one."""
+    plan = step.plan
+    if plan is None or (plan.pointwise is None and plan.reduction is None):
+        return None
+    target, operands = step.writes[0], list(step.args[1 if step.results else 2 :])
+    space = operands[0].spec if plan.reduction else target.spec
+    if (
+        not space.ndim
+        or not space.size
+        or any(a.spec.dtype.char in "egG" for a in step.reads + step.writes)
+    ):
+        return None
+    if plan.pointwise is not None:
+        for i, (operand, dtype) in enumerate(zip(operands, plan.pointwise.dtypes, strict=True)):
+            if isinstance(operand, Access):
+                shifts = plan.pointwise.shifts
+                operands[i] = (
+                    replace(operand, shifts=shifts)
+                    if any(shifts)
+                    else operand.broadcast(space.shape)
+                )
+            elif not isinstance(operand, TracedScalar):
+                try:
+                    operands[i] = as_element(operand, dtype).item()
+                except OverflowError:  # NumPy decides: it may raise, or, in a comparison, not.
+                    return None
+    return Statement(step, space, target, operands)
+
+
+def fuse(steps: list[Step]) -> list[Step | Run]:
+    """Group steps into runs, reordering only what is independent. A lone step stays as it is."""
+    units: list[Step | Run] = []
+    for step in steps:
+        statement = as_statement(step)
+        if statement is None:
+            units.append(step)
+            continue
+        run = _joinable(units, statement)
+        if run is None:
+            units.append(run := Run())
+        run.add(statement)
+    return [
+        u.statements[0].step if isinstance(u, Run) and len(u.statements) == 1 else u for u in units
+    ]
+
+
+def _joinable(units: list[Step | Run], statement: Statement) -> Run | None:
+    """Find a run for a statement, moving ahead of it the later units that the statement needs."""
+    needed: list[Step | Run] = []
+    for at in reversed(range(max(len(units) - _LOOK_BACK, 0), len(units))):
+        unit = units[at]
+        blocked = any(must_precede(unit, later) for later in needed)
+        if isinstance(unit, Run) and not blocked and unit.accepts(statement):
+            units[at:] = [*needed, unit, *(u for u in units[at + 1 :] if u not in needed)]
+            return unit
+        if blocked or must_precede(unit, statement.step):
+            needed.insert(0, unit)
+    return None
+
+
+def numbered(roots: list[Expr]) -> tuple[list[Access], list[Expr], list[Expr]]:
+    """Return the distinct loads and params that values need, and the values with numbers in their leaves."""
+    loads: dict[Any, tuple[int, Access]] = {}
+    params: list[Expr] = []
+    done: dict[Expr, Expr] = {}
+    for node in operands_first(roots, done):
+        value = node.value
+        if node.op == "load":
+            value = loads.setdefault(value.key, (len(loads), value))[0]
+        elif node.op == "param":
+            value = len(params)
+            params.append(node)
+        done[node] = Expr(node.op, node.dtype, tuple(done[arg] for arg in node.args), value)
+    return [access for _, access in loads.values()], params, [done[root] for root in roots]

@@ -1,0 +1,1 @@
+"""Products and stencils: sums over a shared dim."""

@@ -1,0 +1,175 @@
+"""Planning a product of two tensors, which streams in panels what it would otherwise assemble.
+
+One dim is cut into panels. While one is multiplied the next is on its way, and the two together
+are no larger than a rank's own block.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.debug.counters import Event
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
+from hpctensor.core.op import Plan, planned
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.streams import Panels, Stream
+from hpctensor.sharding import cost
+from hpctensor.sharding.planner import Layouts, choose
+from hpctensor.sharding.rule import Labels, Rule
+from hpctensor_kernels import Array
+from hpctensor_kernels.cpu.blas import add_product
+from hpctensor_kernels.cpu.pool import POOLED_BYTES
+from hpctensor_kernels.portable import portable
+
+#: Views two blocks as stacks of matrices whose product, reshaped, is the block of the result.
+AsMatrices = Callable[[Array, Array], tuple[Array, Array]]
+#: Starts fetching an operand's panel of a step from its block. Calling the result waits for it.
+Fetch = Callable[[Array, int], Callable[[], Array]]
+
+
+def product_plan(
+    rule: Rule,
+    specs: Sequence[DTensorSpec],
+    as_matrices: AsMatrices,
+    direct: Callable[[Array, Array], Array] | None = None,
+) -> Plan:
+    """Plan a product under a rule. ``direct`` is a quicker kernel for small results."""
+    layouts = choose(rule, specs, np.result_type(*(spec.dtype for spec in specs)))
+    result, parts = layouts.result, layouts.result.mesh.parts
+    shape, empty = result.local_shape, result.mesh.backend.empty
+
+    matmul, add = (portable(f, result.mesh.backend) for f in (np.matmul, add_product))
+
+    def begin(a: Array, b: Array, dtype: Any) -> Array:
+        left, right = a.shape[:-2], b.shape[:-2]
+        stack = left if left == right else np.broadcast_shapes(left, right)
+        total = empty((*stack, a.shape[-2], b.shape[-1]), dtype)
+        return matmul(a, b, out=total, dtype=dtype)
+
+    def whole(a: Array, b: Array) -> Array:
+        return begin(*as_matrices(a, b), result.dtype).reshape(shape)
+
+    growth = [
+        -(-parts(have.tiling.axes) // parts(want.tiling.axes))
+        if have.nbytes > cost.GATHER_BYTES
+        else 1
+        for have, want in zip(specs, layouts.operands, strict=True)
+    ]
+    summed = [label for label in rule.operands[0] if label is not None and label not in rule.result]
+    if max(growth) == 1 or not summed:
+        small = math.prod(shape) * result.dtype.itemsize < POOLED_BYTES
+        return planned(
+            layouts, portable(direct, result.mesh.backend) if direct and small else whole
+        )
+
+    label, panels = _panels(rule, specs, layouts.operands, growth, summed)
+    fetches = [
+        _fetch(have if n > 1 else want, want, labels, label, panels)
+        for have, want, labels, n in zip(
+            specs, layouts.operands, rule.operands, growth, strict=True
+        )
+    ]
+
+    def operands(blocks: Sequence[Array]) -> Iterator[tuple[Array, Array]]:
+        def start(step: int) -> list[Callable[[], Array]]:
+            return [fetch(block, step) for fetch, block in zip(fetches, blocks, strict=True)]
+
+        coming = start(0)
+        for step in range(1, panels.count + 1):
+            arrived = as_matrices(*[wait() for wait in coming])
+            coming = start(step) if step < panels.count else []
+            yield arrived
+
+    def accumulated(*blocks: Array) -> Array:
+        pairs = operands(blocks)
+        # NumPy accumulates half precision in single.
+        total = begin(*next(pairs), np.float32 if result.dtype == np.float16 else result.dtype)
+        for pair in pairs:
+            add(total, *pair)
+            del pair  # Or a third panel would be alive while the next one starts.
+        return total.reshape(shape).astype(result.dtype, copy=False)
+
+    def assembled(*blocks: Array) -> Array:
+        total, pairs, dim = empty(shape, result.dtype), operands(blocks), rule.result.index(label)
+        for step in range(panels.count):
+            part = total[(*[slice(None)] * dim, slice(*panels.span(step, shape[dim])))]
+            part[...] = begin(*next(pairs), result.dtype).reshape(part.shape)
+        return total
+
+    kept = (a if n > 1 else b for a, b, n in zip(specs, layouts.operands, growth, strict=True))
+    return planned(Layouts(tuple(kept), result), accumulated if label in summed else assembled)
+
+
+def _panels(
+    rule: Rule,
+    specs: Sequence[DTensorSpec],
+    wanted: Sequence[DTensorSpec],
+    growth: Sequence[int],
+    summed: Sequence[Hashable],
+) -> tuple[Hashable, Panels]:
+    """Choose the factor to cut into panels, and how."""
+    streams = [i for i, n in enumerate(growth) if n > 1]
+    have, want, labels = specs[streams[0]], wanted[streams[0]], rule.operands[streams[0]]
+    # Panels far below the size of a gather would only add messages.
+    worthwhile = 8 * max(specs[i].nbytes for i in streams) // max(cost.GATHER_BYTES, 1)
+    count = min(2 * max(growth), worthwhile)
+    # Two streams must meet in the same panel, so those go in one order everywhere.
+    ring = [axis for axis in have.tiling.axes if axis not in want.tiling.axes and len(streams) == 1]
+
+    def merit(dim: int) -> tuple[int, bool, int]:
+        # A panel across the owners' cuts would need a message from every owner in every step.
+        owners = have.mesh.parts(axis for axis in have.splits[dim].axes if axis in ring)
+        longest, adds = want.splits[dim].longest, labels[dim] in summed
+        return owners if longest >= count else int(adds), adds, longest
+
+    dim = max((dim for dim, label in enumerate(labels) if label is not None), key=merit)
+    return labels[dim], Panels(have.mesh, max(1, min(count, want.splits[dim].longest)), ring)
+
+
+def _fetch(
+    have: DTensorSpec, want: DTensorSpec, labels: Labels, label: Hashable, panels: Panels
+) -> Fetch:
+    """Plan how an operand gets its panel of the factor ``label``, if it has that factor."""
+    if label not in labels:
+        return lambda block, step: lambda: block
+    dim, mesh, extents = labels.index(label), have.mesh, want.local_shape
+
+    def sliced(block: Array, step: int) -> Callable[[], Array]:
+        return lambda: block[(*[slice(None)] * dim, slice(*panels.span(step, extents[dim])))]
+
+    if have is want:
+        return sliced
+    dtype = have.dtype
+    transfer = _transfers(Stream(have.tiling, want.tiling, dim, panels), mesh, dtype.itemsize)
+
+    def received(block: Array, step: int) -> Callable[[], Array]:
+        start, stop = panels.span(step, extents[dim])
+        target = mesh.backend.empty((*extents[:dim], stop - start, *extents[dim + 1 :]), dtype)
+        carry = transfer(step)
+        pending = carry.start(block, target)
+
+        def wait() -> Array:
+            carry.wait(pending)
+            return target
+
+        return wait
+
+    return received
+
+
+def _transfers(stream: Stream, mesh: ProcessMesh, itemsize: int) -> Callable[[int], Transfer]:
+    """Build each step's transfer when it first runs. Together they count as one collective."""
+    built: dict[int, Transfer] = {}
+
+    def transfer(step: int) -> Transfer:
+        if step not in built:
+            built[step] = Transfer(mesh, stream.route(step), "" if step else "panel")
+        return built[step]
+
+    sent, received = (legs.sizes(mesh.me) * itemsize for legs in (stream.sends, stream.receives))
+    messages = -(-sent // MESSAGE_BYTES)
+    vars(transfer)["event"] = Event("panel", *(int(n.sum()) for n in (messages, sent, received)))
+    return transfer

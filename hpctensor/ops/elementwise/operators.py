@@ -1,0 +1,405 @@
+"""The table of elementwise operators, and Python's operators on top of it.
+
+A row with a scalar expression fuses under jit. Rows without one run as NumPy's own loop there too:
+a compiled call to libm would be slower, or would not give NumPy's bits.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hpctensor.core.operands import SCALARS, as_operands, as_tensor, is_operand
+from hpctensor.core.table import FUNCTIONS, SPECIALS
+from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.ops.elementwise.casts import imag, iscomplexobj, real, result_type
+from hpctensor.ops.elementwise.ufunc import Ufunc, deliver
+from hpctensor_kernels import expr
+from hpctensor_kernels.expr import BOOL, Expr
+from hpctensor_kernels.portable import on_either
+
+ALL = "biufc"
+
+
+def _call(name: str) -> Any:
+    return lambda *args: args[0].call(name, *args[1:])
+
+
+def _rounding(name: str) -> Any:
+    return lambda x: x.call(name) if x.dtype.kind == "f" else x
+
+
+def _truth(x: Expr) -> Expr:
+    return x.cast(BOOL)
+
+
+def _sign(x: Expr) -> Expr:
+    return expr.where(x > 0, x.like(1), expr.where(x < 0, x.like(0) - 1, expr.where(x.eq(0), 0, x)))
+
+
+def _signed_exponent(dtype: "np.dtype[Any]", base: Any, exponent: Any) -> bool:
+    given = exponent.dtype if isinstance(exponent, DTensorSpec) else np.dtype(exponent)
+    return dtype.kind == "i" and given.kind == "i"
+
+
+def _same(g: Any) -> Any:
+    return g
+
+
+def _nonzero(x: Any) -> Any:
+    """Replace the zeros of a divisor whose dividend is zero there too."""
+    return x + (x == 0)
+
+
+def _turn(g: Any, a: Any) -> Any:
+    """Only a complex sign changes smoothly, as its argument turns."""
+    return (
+        1j * conjugate(sign(a)) * (g * sign(a)).imag / _nonzero(abs(a))
+        if a.dtype.kind == "c"
+        else None
+    )
+
+
+def _share(g: Any, mine: Any, other: Any, out: Any) -> Any:
+    """Give the gradient to the operand that was chosen, and half to each in a tie."""
+    return where(mine == out, where(other == out, g / 2, g), 0)
+
+
+_LN2 = math.log(2)
+_FLAT = (None, None)
+_CHOSEN = (lambda g, a, b, out: _share(g, a, b, out), lambda g, a, b, out: _share(g, b, a, out))
+_BOUND = (lambda g, a, out: where(a == out, g, 0), lambda g, a, out: where(a == out, 0, g))
+_POWER = (
+    lambda g, a, b: g * b * a ** (b - 1 + (b == 0)),
+    lambda g, a, out: g * out * log(_nonzero(a) + 0 * out),
+)
+
+add = Ufunc(np.add, lambda a, b: a + b, ALL, linear=True, grad=(_same, _same))
+subtract = Ufunc(np.subtract, lambda a, b: a - b, ALL, linear=True, grad=(_same, lambda g: -g))
+negative = Ufunc(np.negative, lambda a: -a, ALL, linear=True, grad=[lambda g: -g])
+positive = Ufunc(np.positive, lambda a: a, ALL, linear=True, grad=[_same])
+# NumPy multiplies complex numbers with fused multiply-adds where it can, so those don't fuse.
+multiply = Ufunc(np.multiply, lambda a, b: a * b, grad=(lambda g, b: g * b, lambda g, a: g * a))
+divide = true_divide = Ufunc(
+    np.divide, lambda a, b: a / b, "f", grad=(lambda g, b: g / b, lambda g, b, out: -g * out / b)
+)
+reciprocal = Ufunc(
+    np.reciprocal, lambda a: a.like(1) / a, "f", grad=[lambda g, out: -g * out * out]
+)
+square = Ufunc(np.square, lambda a: a * a, grad=[lambda g, a: 2 * g * a])
+sqrt = Ufunc(np.sqrt, _call("sqrt"), "f", grad=[lambda g, out: g / (2 * out)])
+#: The root of a sum of squares. Where that is zero so are their gradients, which must not become NaN.
+ROOT = Ufunc(np.sqrt, _call("sqrt"), "f", grad=[lambda g, out: g / (2 * _nonzero(out))])
+power = pow = Ufunc(np.power, may_fail=_signed_exponent, grad=_POWER)
+float_power = Ufunc(np.float_power, grad=_POWER)
+floor_divide = Ufunc(np.floor_divide, grad=_FLAT)
+remainder = mod = Ufunc(np.remainder, grad=(_same, lambda g, a, b: -g * floor_divide(a, b)))
+fmod = Ufunc(np.fmod, grad=(_same, lambda g, a, b: -g * trunc(a / b)))
+cbrt = Ufunc(np.cbrt, grad=[lambda g, out: g / (3 * out * out)])
+hypot = Ufunc(
+    np.hypot,
+    grad=(lambda g, a, out: g * a / _nonzero(out), lambda g, b, out: g * b / _nonzero(out)),
+)
+gcd = Ufunc(np.gcd)
+lcm = Ufunc(np.lcm)
+
+absolute = abs = Ufunc(np.absolute, Expr.__abs__, grad=[lambda g, a: g * conjugate(sign(a))])
+fabs = Ufunc(np.fabs, Expr.__abs__, "f", grad=[lambda g, a: g * sign(a)])
+sign: Ufunc = Ufunc(np.sign, _sign, grad=[_turn])
+signbit = Ufunc(np.signbit, lambda a: a.like(1).call("copysign", a) < 0, "f")
+copysign = Ufunc(
+    np.copysign, _call("copysign"), "f", grad=(lambda g, a, out: g * sign(a) * sign(out), None)
+)
+conjugate: Ufunc = Ufunc(
+    np.conjugate,
+    lambda a: a.call("conj") if a.dtype.kind == "c" else a,
+    ALL,
+    grad=[lambda g: conjugate(g)],
+)
+conj = conjugate
+maximum = Ufunc(np.maximum, expr.maximum, grad=_CHOSEN)
+minimum = Ufunc(np.minimum, expr.minimum, grad=_CHOSEN)
+fmax = Ufunc(np.fmax, lambda a, b: expr.where((a > b) | b.ne(b), a, b), grad=_CHOSEN)
+fmin = Ufunc(np.fmin, lambda a, b: expr.where((a < b) | b.ne(b), a, b), grad=_CHOSEN)
+heaviside = Ufunc(
+    np.heaviside,
+    lambda a, b: expr.where(a.eq(0), b, expr.where(a < 0, 0, _sign(a))),
+    "f",
+    grad=(None, lambda g, a: where(a == 0, g, 0)),
+)
+floor = Ufunc(np.floor, _rounding("floor"), grad=_FLAT)
+ceil = Ufunc(np.ceil, _rounding("ceil"), grad=_FLAT)
+trunc: Ufunc = Ufunc(np.trunc, _rounding("trunc"), grad=_FLAT)
+rint = Ufunc(np.rint, _rounding("rint"), grad=_FLAT)
+nextafter = Ufunc(np.nextafter, grad=(_same, None))
+spacing = Ufunc(np.spacing, grad=_FLAT)
+ldexp: Ufunc = Ufunc(np.ldexp, grad=[lambda g, b: ldexp(g, b)])
+
+exp = Ufunc(np.exp, _call("exp"), "f", grad=[lambda g, out: g * out])
+log: Ufunc = Ufunc(np.log, _call("log"), "f", grad=[lambda g, a: g / a])
+tanh = Ufunc(np.tanh, _call("tanh"), "f", grad=[lambda g, out: g * (1 - out * out)])
+exp2 = Ufunc(np.exp2, grad=[lambda g, out: g * out * _LN2])
+expm1 = Ufunc(np.expm1, grad=[lambda g, out: g * (out + 1)])
+log2 = Ufunc(np.log2, grad=[lambda g, a: g / (a * _LN2)])
+log10 = Ufunc(np.log10, grad=[lambda g, a: g / (a * math.log(10))])
+log1p = Ufunc(np.log1p, grad=[lambda g, a: g / (1 + a)])
+logaddexp = Ufunc(
+    np.logaddexp, grad=(lambda g, a, out: g * exp(a - out), lambda g, b, out: g * exp(b - out))
+)
+logaddexp2 = Ufunc(
+    np.logaddexp2, grad=(lambda g, a, out: g * exp2(a - out), lambda g, b, out: g * exp2(b - out))
+)
+sin = Ufunc(np.sin, grad=[lambda g, a: g * cos(a)])
+cos: Ufunc = Ufunc(np.cos, grad=[lambda g, a: -g * sin(a)])
+tan = Ufunc(np.tan, grad=[lambda g, out: g * (1 + out * out)])
+sinh = Ufunc(np.sinh, grad=[lambda g, a: g * cosh(a)])
+cosh: Ufunc = Ufunc(np.cosh, grad=[lambda g, a: g * sinh(a)])
+arcsin = asin = Ufunc(np.arcsin, grad=[lambda g, a: g / sqrt(1 - a * a)])
+arccos = acos = Ufunc(np.arccos, grad=[lambda g, a: -g / sqrt(1 - a * a)])
+arctan = atan = Ufunc(np.arctan, grad=[lambda g, a: g / (1 + a * a)])
+arctan2 = atan2 = Ufunc(
+    np.arctan2,
+    grad=(
+        lambda g, a, b: g * b / _nonzero(a * a + b * b),
+        lambda g, a, b: -g * a / _nonzero(a * a + b * b),
+    ),
+)
+arcsinh = asinh = Ufunc(np.arcsinh, grad=[lambda g, a: g / sqrt(a * a + 1)])
+arccosh = acosh = Ufunc(np.arccosh, grad=[lambda g, a: g / (sqrt(a - 1) * sqrt(a + 1))])
+arctanh = atanh = Ufunc(np.arctanh, grad=[lambda g, a: g / (1 - a * a)])
+deg2rad: Ufunc = Ufunc(np.deg2rad, grad=[lambda g: deg2rad(g)])
+rad2deg: Ufunc = Ufunc(np.rad2deg, grad=[lambda g: rad2deg(g)])
+radians: Ufunc = Ufunc(np.radians, grad=[lambda g: radians(g)])
+degrees: Ufunc = Ufunc(np.degrees, grad=[lambda g: degrees(g)])
+
+equal = Ufunc(np.equal, Expr.eq, ALL)
+not_equal = Ufunc(np.not_equal, Expr.ne, ALL)
+less = Ufunc(np.less, lambda a, b: a < b)
+less_equal = Ufunc(np.less_equal, lambda a, b: a <= b)
+greater = Ufunc(np.greater, lambda a, b: a > b)
+greater_equal = Ufunc(np.greater_equal, lambda a, b: a >= b)
+isnan = Ufunc(np.isnan, lambda a: a.ne(a), ALL)
+isinf = Ufunc(np.isinf, lambda a: a.__abs__().eq(math.inf), "f")
+isfinite = Ufunc(np.isfinite, lambda a: a.__abs__() < math.inf, "f")
+logical_and = Ufunc(np.logical_and, lambda a, b: _truth(a) & _truth(b))
+logical_or = Ufunc(np.logical_or, lambda a, b: _truth(a) | _truth(b))
+logical_xor = Ufunc(np.logical_xor, lambda a, b: _truth(a) ^ _truth(b))
+logical_not = Ufunc(np.logical_not, lambda a: ~_truth(a))
+
+bitwise_and = Ufunc(np.bitwise_and, lambda a, b: a & b)
+bitwise_or = Ufunc(np.bitwise_or, lambda a, b: a | b)
+bitwise_xor = Ufunc(np.bitwise_xor, lambda a, b: a ^ b)
+invert = bitwise_not = bitwise_invert = Ufunc(np.invert, lambda a: ~a)
+left_shift = bitwise_left_shift = Ufunc(np.left_shift)
+right_shift = bitwise_right_shift = Ufunc(np.right_shift)
+bitwise_count = Ufunc(np.bitwise_count)
+
+WHERE = Ufunc(
+    np.where,
+    expr.where,
+    ALL,
+    nin=3,
+    loop=lambda result: (BOOL, result, result),
+    grad=(None, lambda g, a: where(a, g, 0), lambda g, a: where(a, 0, g)),
+)
+CLIP = Ufunc(
+    np.clip,
+    lambda a, low, high: expr.minimum(expr.maximum(a, low), high),
+    nin=3,
+    grad=(
+        lambda g, a, b, c: where((b <= a) & (a <= c), g, 0),
+        lambda g, a, b, c: where((a < b) & (b <= c), g, 0),
+        lambda g, a, b, c: where((a > c) | (b > c), g, 0),
+    ),
+)
+CLIP_BELOW = Ufunc(
+    lambda a, low: on_either(np.clip, a, low, None), expr.maximum, name="clip", nin=2, grad=_BOUND
+)
+CLIP_ABOVE = Ufunc(
+    lambda a, high: on_either(np.clip, a, None, high), expr.minimum, name="clip", nin=2, grad=_BOUND
+)
+ROUND = Ufunc(np.round, nin=2, grad=_FLAT)
+FRACTION = Ufunc(lambda a: np.modf(a)[0], name="modf", nin=1, grad=[_same])
+INTEGRAL = Ufunc(lambda a: np.modf(a)[1], name="modf", nin=1, grad=_FLAT)
+MANTISSA = Ufunc(
+    lambda a: np.frexp(a)[0], name="frexp", nin=1, grad=[lambda g, a: ldexp(g, -EXPONENT(a))]
+)
+EXPONENT: Ufunc = Ufunc(lambda a: np.frexp(a)[1], name="frexp", nin=1)
+
+
+def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
+    """Take ``x`` where the condition holds and ``y`` elsewhere. Communicates only to align them.
+
+    With the condition alone, this is :func:`nonzero`.
+    """
+    if x is None and y is None:
+        return FUNCTIONS["nonzero"](condition)
+    if x is None or y is None:
+        raise ValueError("where: either both or neither of x and y should be given")
+    return WHERE(condition, x, y)
+
+
+def clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    """Limit values to an interval. Communicates only to align the operands."""
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise ValueError("clip: pass either a_min and a_max, or min and max")
+    low, high = (a_min, a_max) if min is None and max is None else (min, max)
+    if low is None and high is None:
+        return deliver(as_tensor(a).copy("K"), out, "clip")
+    if low is None or high is None:
+        return CLIP_ABOVE(a, high, out=out) if low is None else CLIP_BELOW(a, low, out=out)
+    return CLIP(a, low, high, out=out)
+
+
+def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    """Round to a number of decimals, halves to even. Nothing communicates."""
+    (a,) = as_operands(a)
+    if not decimals and isinstance(a, DTensor) and a.dtype.kind == "f":
+        return rint(a, out=out)
+    return ROUND(a, decimals.__index__(), out=out)
+
+
+around = round
+
+
+def divmod(a: Any, b: Any, /, out: Any = (None, None)) -> tuple[Any, Any]:
+    """Return the floored quotient and the remainder. Communicates only to align the operands."""
+    return _pair(floor_divide(a, b), remainder(a, b), out, "divmod")
+
+
+def modf(x: Any, /, out: Any = (None, None)) -> tuple[Any, Any]:
+    """Return the fractional and the integral parts. Nothing communicates."""
+    return _pair(FRACTION(x), INTEGRAL(x), out, "modf")
+
+
+def frexp(x: Any, /, out: Any = (None, None)) -> tuple[Any, Any]:
+    """Return the mantissas and the exponents of two. Nothing communicates."""
+    return _pair(MANTISSA(x), EXPONENT(x), out, "frexp")
+
+
+def _pair(first: Any, second: Any, out: Any, name: str) -> tuple[Any, Any]:
+    return deliver(first, out[0], name), deliver(second, out[1], name)
+
+
+def _raise(base: Any, exponent: Any, out: Any = None) -> Any:
+    """Do ``**``, which in NumPy is not quite ``power``: it has shortcuts for three exponents."""
+    if not (is_operand(base) and is_operand(exponent)):
+        return NotImplemented
+    options = {} if out is None else {"out": out}
+    if type(exponent) is int and exponent == 2:
+        return square(base, **options)
+    if isinstance(base, DTensor) and base.dtype.kind in "fc":
+        if type(exponent) is int and exponent == -1:
+            return reciprocal(base, **options)
+        if type(exponent) is float and exponent == 0.5:
+            return sqrt(base, **options)
+    return power(base, exponent, **options)
+
+
+for _special, _ufunc in {
+    "add": add, "sub": subtract, "mul": multiply, "truediv": divide, "floordiv": floor_divide,
+    "mod": remainder, "and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor,
+    "lshift": left_shift, "rshift": right_shift, "eq": equal, "ne": not_equal,
+    "lt": less, "le": less_equal, "gt": greater, "ge": greater_equal,
+}.items():  # fmt: skip
+    _ufunc.behind(_special)
+SPECIALS.update(pow=_raise, ipow=lambda a, b: _raise(a, b, a), divmod=divmod)
+
+I0 = Ufunc(np.i0, nin=1)
+NAN_TO_NUM = Ufunc(
+    lambda x, *values: on_either(np.nan_to_num, x, True, *values), name="nan_to_num", nin=4
+)
+
+
+def angle(z: Any, deg: bool = False) -> Any:
+    """Return the argument of complex numbers. Nothing communicates."""
+    (z,) = as_operands(z)
+    radians = arctan2(*((z.imag, z.real) if iscomplexobj(z) else (0, z)))
+    return radians * (180 / math.pi) if deg else radians
+
+
+def sinc(x: Any) -> Any:
+    """Return ``sin(pi x) / (pi x)``, and 1 at zero. Nothing communicates."""
+    arc = multiply(math.pi, x)
+    # Sine is the identity on so small a number.
+    arc = where(arc != 0, arc, np.finfo(result_type(arc)).eps)
+    return sin(arc) / arc
+
+
+def i0(x: Any) -> Any:
+    """Return the modified Bessel function of the first kind, of order 0. Nothing communicates."""
+    return I0(x)
+
+
+def fix(x: Any, out: Any = None) -> Any:
+    """Round towards zero. Nothing communicates."""
+    return trunc(x, out=out)
+
+
+def _is_infinity(x: Any, infinity: float, out: Any) -> Any:
+    if iscomplexobj(x):
+        raise TypeError("the sign of a complex infinity is ambiguous: test .real or .imag")
+    return equal(x, infinity, out=out)
+
+
+def isposinf(x: Any, out: Any = None) -> Any:
+    """Tell where values are positive infinity. Nothing communicates."""
+    return _is_infinity(x, math.inf, out)
+
+
+def isneginf(x: Any, out: Any = None) -> Any:
+    """Tell where values are negative infinity. Nothing communicates."""
+    return _is_infinity(x, -math.inf, out)
+
+
+def iscomplex(x: Any) -> Any:
+    """Tell where the imaginary part is not zero. Nothing communicates."""
+    return not_equal(imag(x), 0)
+
+
+def isreal(x: Any) -> Any:
+    """Tell where the imaginary part is zero. Nothing communicates."""
+    return equal(imag(x), 0)
+
+
+def nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    """Replace NaN and infinities, by default with zero and the extreme values. Nothing communicates."""
+    result = NAN_TO_NUM(x, nan, posinf, neginf)
+    if copy or isinstance(x, (Scalar, *SCALARS)):
+        return result
+    if not isinstance(x, DTensor):
+        raise TypeError(f"nan_to_num: copy=False changes a DTensor, not a {type(x).__name__}")
+    x[...] = result
+    return x
+
+
+def real_if_close(a: Any, tol: float = 100) -> Any:
+    """Return the real parts if all imaginary parts are within ``tol`` epsilons. It takes one all-reduce."""
+    x = as_tensor(a)
+    if x.dtype.kind != "c":
+        return x
+    limit = np.finfo(x.dtype).eps * tol if tol > 1 else tol
+    return real(x) if (absolute(x.imag) < limit).all() else x
+
+
+if not TYPE_CHECKING:  # Checkers can't compute this list, and without one see every row.
+    __all__ = [
+        "angle", "around", "clip", "divmod", "fix", "frexp", "i0", "iscomplex", "isneginf",
+        "isposinf", "isreal", "modf", "nan_to_num", "real_if_close", "round", "sinc", "where",
+    ]  # fmt: skip
+    __all__ += [
+        name
+        for name, row in list(globals().items())
+        if isinstance(row, Ufunc) and name[0].islower()
+    ]

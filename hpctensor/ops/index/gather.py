@@ -1,0 +1,427 @@
+"""Gather and scatter, each other's adjoints, on which all indexing by arrays is built.
+
+A rank sends each of its positions to the rank that holds that row of the table, so neither the
+table nor the indices are ever assembled. ``layout.lookup`` names the parts.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import setitem
+from typing import Any
+
+import numpy as np
+
+from hpctensor.autograd.cotangents import spread
+from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.moves import mover, transfer
+from hpctensor.core.dispatch import apply, mutate
+from hpctensor.core.op import Plan, operator
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.lookup import Kept, Lookup, aligned
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split
+from hpctensor.ops.create.creation import arange
+from hpctensor.ops.elementwise.operators import where
+from hpctensor.sharding import cost
+from hpctensor.sharding.rule import broadcast_shape
+from hpctensor_kernels import Array, Backend
+from hpctensor_kernels.portable import portable
+
+#: A rank asks for this many bytes of rows at a time, which bounds what the owner of popular rows holds.
+ROUND_BYTES = 1 << 21
+#: Among this many ranks, a vectorised pass for each beats a search or a sort.
+_FEW = 3
+
+
+class _Router:
+    """Turns this rank's index blocks into offsets among the rows of their owners' blocks."""
+
+    def __init__(
+        self, lookup: Lookup, table: DTensorSpec, selected: DTensorSpec, axes: Sequence[int]
+    ) -> None:
+        """Plan for exchanges along ``axes``. Positions whose owner lies elsewhere are dropped."""
+        mesh, owners = table.mesh, lookup.owners(table)
+        self.lookup, self.table, self.peers = lookup, table, AxisGroup(mesh, axes)
+        self.backend = mesh.backend
+        self.askers = AxisGroup(mesh, [a for r in lookup.varying for a in selected.splits[r].axes])
+        self.shape = [n if r in lookup.varying else 1 for r, n in enumerate(selected.local_shape)]
+        self.batch = [r for r in lookup.varying if r in lookup.kept]
+        self.order = [*lookup.indexed, *map(lookup.kept.index, (*self.batch, *lookup.carried))]
+        self.seat_type = np.min_scalar_type(mesh.size)  # NumPy sorts short integers by radix.
+        members = np.full(mesh.size, self.peers.size, self.seat_type)
+        for member, rank in enumerate(self.peers.ids if mesh.rank is not None else ()):
+            members[mesh.offset(owners, mesh.positions[rank])] = member
+        self.members = members
+
+    def check(self, blocks: Sequence[Array]) -> tuple[list[Array], bool]:
+        """Return non-negative indices, and whether every asker holds all the rows that it names.
+
+        If any index is out of range, every rank raises.
+        """
+        indices, status = [], np.zeros(3, np.intp)  # Remote, and a bad index with its extent + 1.
+        for block, dim in zip(blocks, self.lookup.indexed, strict=True):
+            index, extent = block.astype(np.intp, copy=False), self.table.shape[dim]
+            if index.size and self.lookup.positions:
+                low, high = int(index.min()), int(index.max())
+                if low < -extent or high >= extent:
+                    status[1:] = high if high >= extent else low, extent + 1
+                elif low < 0:
+                    index = np.where(index < 0, index + extent, index)
+                    low, high = int(index.min()), int(index.max())
+                start, stop = self.table.box[dim]
+                status[0] |= low < start or high >= stop
+            indices.append(index)
+        statuses = self.askers.all_gather(status, "status")
+        for _, bad, limit in statuses[statuses[:, 2] > 0]:
+            raise IndexError(f"index {bad} is out of bounds for an axis with size {limit - 1}")
+        return indices, not statuses[:, 0].any()
+
+    def locate(self, indices: Sequence[Array], local: bool) -> tuple[Array, Array]:
+        """Return each position's offset and, unless all are ``local``, the member that holds it."""
+        offsets: Array = None
+        seats: Array = None
+        bring = self.backend.bring
+        for index, dim in zip(indices, self.lookup.indexed, strict=True):
+            split = self.table.splits[dim]
+            start, stop = self.table.box[dim]
+            length: Array = stop - start
+            if split.axes and not local and split.extent:
+                starts, stops = np.array(split.ranges)[split.ascending].T
+                part = _part_of(index, starts, self.backend)
+                steps = np.take(self.table.mesh.offsets(split.axes), split.ascending)
+                seat = bring(steps.astype(self.seat_type)).take(part)
+                seats = seat if seats is None else seats + seat
+                index = index - bring(starts).take(part)
+                length = None if offsets is None else bring(stops - starts).take(part)
+            elif start:
+                index = index - start
+            offsets = index if offsets is None else offsets * length + index
+        for r in self.batch:
+            offsets = offsets * self.shape[r] + self.along(r, 0, self.shape[r])
+        members = None if local else self.flat(bring(self.members)[0 if seats is None else seats])
+        return self.flat(offsets), members
+
+    def along(self, dim: int, start: int, stop: int) -> Array:
+        """Return a range of positions, laid along one dim of the selection."""
+        shape = [stop - start if r == dim else 1 for r in range(len(self.shape))]
+        return self.backend.xp.arange(start, stop).reshape(shape)
+
+    def flat(self, values: Array) -> Array:
+        """List a value for each of this rank's positions, in row-major order."""
+        return np.broadcast_to(self.backend.bring(values), self.shape).ravel()
+
+    def grouped(self, members: Array) -> tuple[Array, list[int]]:
+        """Return the positions sorted by member, without the dropped, and how many each gets."""
+        if self.peers.size <= _FEW:
+            groups = [np.flatnonzero(members == member) for member in range(self.peers.size)]
+            return np.concatenate(groups), list(map(len, groups))
+        counts = portable(np.bincount, self.backend)(members, minlength=self.peers.size)
+        counts = counts[: self.peers.size].tolist()
+        return np.argsort(members, kind="stable")[: sum(counts)], counts
+
+    def rows(self, block: Array, offsets: Array) -> tuple[Array, tuple[Array, ...]]:
+        """Return a view of the table's block, and the index of the rows at some offsets in it."""
+        turned, lead = block.transpose(self.order), block.ndim - len(self.lookup.carried)
+        try:
+            merged = (math.prod(turned.shape[:lead]), *turned.shape[lead:])
+            return turned.reshape(merged, copy=False), (offsets,)
+        except ValueError:
+            return turned, np.unravel_index(offsets, turned.shape[:lead])
+
+    def read(self, block: Array, offsets: Array) -> Array:
+        """Return the rows at some offsets of the table's block."""
+        rows, index = self.rows(block, offsets)
+        if len(index) > 1 or not rows.flags.c_contiguous:  # np.take would copy all of it first.
+            return rows[index]
+        out = self.backend.empty((len(offsets), *rows.shape[1:]), rows.dtype)
+        return portable(np.take, self.backend)(rows, offsets, 0, out, "clip") if out.size else out
+
+
+def _part_of(index: Array, starts: Array, backend: Backend) -> Array:
+    """Return which of the ranges with these ascending starts each index lies in."""
+    if len(starts) > _FEW:
+        return np.searchsorted(backend.bring(starts[1:]), index, "right")
+    part = backend.xp.zeros(index.shape, np.uint8)
+    for start in starts[1:]:
+        part += index >= start
+    return part.astype(np.intp)
+
+
+def _working(lookup: Lookup, table: DTensorSpec, indices: Sequence[DTensorSpec]) -> DTensorSpec:
+    """Return the table's spec, recut if keeping it would assemble long indices on every rank."""
+    axes = lookup.clashes(table, indices)
+    limit = min(cost.GATHER_BYTES, table.nbytes // table.mesh.parts(axes))
+    return lookup.deepened(table, axes) if sum(i.nbytes for i in indices) > limit else table
+
+
+@operator("gather")
+def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept) -> Plan:
+    """Read ``x`` at the positions that one integer tensor for each dim not ``kept`` gives."""
+    lookup = Lookup.of(x.shape, kept, broadcast_shape([index.shape for index in indices]))
+    table = _working(lookup, x, indices)
+    axes = [*(axis for index in indices for axis in index.tiling.axes), *lookup.owners(table)]
+    splits = list(table.splits)
+    for dim, r in enumerate(kept):  # A replicated table follows an index that spans a kept dim.
+        for split in (index.splits[r] for index in indices if r in lookup.varying):
+            taken = {axis for other in splits for axis in other.axes}
+            if split.extent == x.shape[dim] and not (splits[dim].axes or taken & {*split.axes}):
+                splits[dim] = split
+    result = lookup.selected(table.replace(splits=splits), indices, axes)
+    if x.size <= result.largest_block and x.nbytes <= cost.GATHER_BYTES:
+        # A table that is smaller than a rank's share of the result is cheaper to send than to ask.
+        splits = [
+            Split.whole(s.extent) if r is None else s for s, r in zip(splits, kept, strict=True)
+        ]
+    table = table.replace(splits=splits)
+    router = _Router(lookup, table, result, lookup.owners(table))
+    peers, dims = router.peers, [*lookup.varying, *lookup.carried]
+    shape, back = [result.local_shape[r] for r in dims], np.argsort(dims).tolist()
+    # Ranks that ask for the same positions can't tell from their own that all of them are at home.
+    distinct = set(lookup.owners(table)) <= set(result.tiling.axes)
+    axis = lookup.indexed[0]
+    in_place = len(indices) == 1 and lookup.varying == tuple(range(axis, axis + len(lookup.listed)))
+    in_place = in_place and lookup.carried == [r for r in kept if r is not None]
+    row = math.prod(result.splits[r].longest for r in lookup.carried) * x.dtype.itemsize
+    most = math.prod(result.splits[r].longest for r in lookup.varying)
+    step = max(ROUND_BYTES // (row + 8), 1)
+
+    def kernel(block: Array, *given: Array) -> Array:
+        positions, local = router.check(given)
+        local = peers.size == 1 or (local and distinct)
+        offsets, members = router.locate(positions, local)
+        if local and in_place and axis and block.size:
+            return np.take(block, offsets, axis).reshape(result.local_shape)
+        if local:
+            return router.read(block, offsets).reshape(shape).transpose(back)
+        rows = x.mesh.backend.empty((len(offsets), *shape[len(lookup.varying) :]), x.dtype)
+        for start in range(0, most, step):
+            turn = slice(start, start + step)
+            order, counts = router.grouped(members[turn])
+            asked, sent = peers.all_to_all(offsets[turn][order], counts)
+            rows[turn][order], _ = peers.all_to_all(router.read(block, asked), sent, counts)
+        return rows.reshape(shape).transpose(back)
+
+    return Plan(kernel, result, [table, *(aligned(i, result) for i in indices)])
+
+
+@operator("scatter")
+def SCATTER(
+    x: DTensorSpec,
+    values: DTensorSpec | None,
+    *indices: DTensorSpec,
+    kept: Kept,
+    combine: np.ufunc | None = None,
+) -> Plan:
+    """Write values where ``GATHER`` would read, or ``combine`` them with what is there.
+
+    The values have the selected tensor's dims and broadcast to it; a unary ``combine`` has none.
+    Positions take effect in row-major order, so of several plain writes the last one stays.
+    """
+    lookup = Lookup.of(x.shape, kept, broadcast_shape([index.shape for index in indices]))
+    given = [*([] if values is None else [values]), *indices]
+    if combine is not None:  # NumPy's error for these dtypes, on ranks without rows too.
+        combine.at(np.ones(1, x.dtype), [0], *(np.ones(1, v.dtype) for v in given[: -len(indices)]))
+    table = _working(lookup, x, indices)
+    selected, listing, replicas = _updates(lookup, table, given, min(cost.GATHER_BYTES, x.nbytes))
+    sums = combine is np.add and given[0].dtype == x.dtype and x.dtype.char not in "e?" and replicas
+    if not sums:  # The replicas share out the rows for now, and then collect them.
+        table = lookup.deepened(table, replicas)
+    router = _Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
+    write = _writer(router, selected, values, combine)
+    if sums:
+        write = _summing(write, table, AxisGroup(x.mesh, replicas))
+    if table is not x:
+        write = _recutting(write, x, table)
+    return Plan(write, None, [x, *(aligned(spec, selected) for spec in given)])
+
+
+@operator("scatter")
+def SCATTER_SUM(values: DTensorSpec, *indices: DTensorSpec, kept: Kept, spec: DTensorSpec) -> Plan:
+    """Add values into zeros with a spec. Where its replicas get different ones, the result is Partial."""
+    lookup = Lookup.of(spec.shape, kept, broadcast_shape([index.shape for index in indices]))
+    table, given = _working(lookup, spec, indices), [values, *indices]
+    # The sum of a small table costs next to nothing, since it travels with other gradients.
+    few = cost.GATHER_BYTES * (spec.nbytes > cost.GATHER_BYTES)
+    selected, listing, replicas = _updates(lookup, table, given, few)
+    router = _Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
+    write = _writer(router, selected, values, np.add)
+
+    def kernel(*blocks: Array) -> Array:
+        total = table.mesh.backend.empty(table.local_shape, table.dtype)
+        total.fill(0)
+        write(total, *blocks)
+        return total
+
+    return Plan(kernel, table.replace(partial=replicas), [aligned(s, selected) for s in given])
+
+
+def _updates(
+    lookup: Lookup, table: DTensorSpec, given: Sequence[DTensorSpec], few: int
+) -> tuple[DTensorSpec, list[int], list[int]]:
+    """Lay out updates. Return their spec, their list's mesh axes, and those that the table lacks."""
+    axes = [axis for spec in given for axis in spec.tiling.axes]
+    if sum(spec.nbytes for spec in given) <= few:
+        # Every replica of the table needs every update, and these are few.
+        axes = [axis for axis in axes if axis in table.tiling.axes]
+    selected = lookup.selected(table, given, axes)
+    listing = [axis for r in lookup.listed for axis in selected.splits[r].axes]
+    return selected, listing, [axis for axis in listing if axis not in table.tiling.axes]
+
+
+Write = Callable[..., None]
+
+
+def _writer(
+    router: _Router, selected: DTensorSpec, values: DTensorSpec | None, combine: np.ufunc | None
+) -> Write:
+    lookup, peers, table = router.lookup, router.peers, router.table
+    dims = [*lookup.varying, *lookup.carried]
+    travels = values is not None and any(values.shape[r] != 1 for r in lookup.varying)
+    cut = [r for r in lookup.listed if selected.splits[r].axes]
+    # Rows that arrive member by member are in row-major order if only the list's first dim is cut.
+    ordered = all(
+        math.prod(lookup.shape[q] for q in lookup.listed if q < r) == 1
+        and selected.splits[r].ascending == sorted(selected.splits[r].ascending)
+        for r in cut
+    )
+    distinct = set(lookup.owners(table)) <= set(selected.tiling.axes)
+    everyone = AxisGroup(table.mesh)
+    update = portable(combine or setitem, router.backend)
+
+    def turns() -> Array:
+        turn: Array = 0
+        for r in lookup.listed:
+            turn = turn * lookup.shape[r] + router.along(r, *selected.box[r])
+        return router.flat(turn)
+
+    def write(block: Array, given: Array, *blocks: Array) -> None:
+        positions, local = router.check(blocks)
+        # At home, all writes to a row come from one rank, in their order.
+        local = not lookup.owners(table) or (local and distinct)
+        offsets, members = router.locate(positions, local)
+        if given is not None:
+            given, lead = given.transpose(dims), len(lookup.varying)
+            row = given.shape[lead:]
+            if travels:
+                given = np.broadcast_to(given, (*(router.shape[r] for r in lookup.varying), *row))
+            given = given.reshape(len(offsets) if travels else 1, *row)
+        if not local:
+            order, counts = router.grouped(members)
+            offsets, expected = peers.all_to_all(offsets[order], counts)
+            if travels:
+                given, _ = peers.all_to_all(given[order], counts, expected)
+                if not ordered and peers.size > 1:
+                    arrived, _ = peers.all_to_all(turns()[order], counts, expected)
+                    order = np.argsort(arrived, kind="stable")
+                    offsets, given = offsets[order], given[order]
+        offsets, given = (
+            a.copy() if a is not None and np.may_share_memory(a, block) else a
+            for a in (offsets, given)
+        )
+        rows, index = router.rows(block, offsets)
+        if combine is None:
+            update(rows, index, given)
+        elif given is None:
+            update.at(rows, index)
+        elif combine is np.power:  # Alone among ufuncs, it fails on some values.
+            with everyone.agreement():
+                update.at(rows, index, given)
+        else:
+            update.at(rows, index, given if given.size != 1 else given.reshape(()))
+
+    return write
+
+
+def _summing(write: Write, table: DTensorSpec, replicas: AxisGroup) -> Write:
+    """Let each replica add up its own updates, so that only their totals travel."""
+    total = replicas.all_reducer(table.local_shape, table.dtype, np.add)
+
+    def add(block: Array, *operands: Array) -> None:
+        # Only -0.0 leaves every float as it is.
+        mine = -table.mesh.backend.xp.zeros(block.shape, block.dtype)
+        write(mine, *operands)
+        block += total(mine)
+
+    return add
+
+
+def _recutting(write: Write, x: DTensorSpec, table: DTensorSpec) -> Write:
+    """Write to a copy in another layout, and bring that back."""
+    there, back = mover(x, table, copy=True), transfer(table.tiling, x.tiling)
+
+    def recut(block: Array, *operands: Array) -> None:
+        part = there(block)
+        write(part, *operands)
+        back(part, block)
+
+    return recut
+
+
+Indices = Sequence[DTensor]
+
+
+def _read(x: DTensor, indices: Indices, kept: Kept) -> Any:
+    return apply(GATHER, x, *indices, kept=kept)
+
+
+def _summed(values: DTensor, indices: Indices, kept: Kept, table: DTensorSpec) -> Any:
+    return apply(
+        SCATTER_SUM, values, *indices, kept=kept, spec=table.replace(dtype=values.dtype, partial=())
+    )
+
+
+def _combined(
+    x: Any, spec: DTensorSpec, values: DTensor, indices: Indices, kept: Kept, combine: Any = None
+) -> Any:
+    result = spread(x, spec)
+    mutate(SCATTER, result, values, *indices, kept=kept, combine=combine)
+    return result
+
+
+def _to_unwritten(g: DTensor, x_spec: DTensorSpec, indices: Indices, kept: Kept) -> Any:
+    zero = spread(0, DTensorSpec.replicated(g.mesh, (1,) * indices[0].ndim, g.dtype))
+    return _combined(g, x_spec, zero, indices, kept)
+
+
+def _to_last_writes(g: DTensor, x_spec: DTensorSpec, indices: Indices, kept: Kept) -> Any:
+    """Write each position's number in place of its row, to see which of them stay."""
+    shape = broadcast_shape([index.shape for index in indices])
+    pairs = zip(x_spec.splits, kept, strict=True)
+    splits = [Split.whole(1) if r is not None and shape[r] == 1 else split for split, r in pairs]
+    turns = arange(math.prod(shape), mesh=g.mesh).reshape(shape)
+    last = _combined(0, x_spec.replace(splits=splits, dtype=turns.dtype), turns, indices, kept)
+    return where(_read(last, indices, kept) == turns, _read(g, indices, kept), 0)
+
+
+def _to_extremes(
+    g: DTensor, x: DTensor, values: DTensor, indices: Indices, kept: Kept, combine: np.ufunc
+) -> Any:
+    """Share the gradient equally among the element and the values that tie."""
+    out = _combined(x, x.spec, values, indices, kept, combine)
+    stays, wins = x == out, values.astype(x.dtype, copy=False) == _read(out, indices, kept)
+    ties = stays + _summed(wins.astype(np.intp), indices, kept, x.spec)
+    share = g / where(ties == 0, np.nan, ties)
+    return where(stays, share, 0), where(wins, _read(share, indices, kept), 0)
+
+
+def _to_factors(g: DTensor, x: DTensor, values: DTensor, indices: Indices, kept: Kept) -> Any:
+    """Multiply by the product of the other factors, without dividing by zero."""
+    zero = values == 0
+    safe = where(zero, 1, values).conj()
+    scaled = _combined(g, x.spec, safe, indices, kept, np.multiply)
+    zeros = _combined(0, x.spec.replace(dtype=np.intp), zero.astype(np.intp), indices, kept, np.add)
+    others = _read(scaled * x.conj(), indices, kept) / safe
+    return where(zeros == 0, scaled, 0), where(_read(zeros, indices, kept) == zero, others, 0)
+
+
+GATHER.differentiate(x=lambda g, x_spec, indices, kept: _summed(g, indices, kept, x_spec))
+SCATTER.differentiate(case={"combine": None}, x=_to_unwritten, values=_to_last_writes)
+SCATTER.differentiate(case={"combine": np.add}, x=lambda g: g, values=_read)
+SCATTER.differentiate(
+    case={"combine": np.subtract},
+    x=lambda g: g,
+    values=lambda g, indices, kept: -_read(g, indices, kept),
+)
+SCATTER.differentiate_jointly(_to_factors, "x", "values", case={"combine": np.multiply})
+for _combine in (np.maximum, np.minimum, np.fmax, np.fmin):
+    SCATTER.differentiate_jointly(_to_extremes, "x", "values", case={"combine": _combine})

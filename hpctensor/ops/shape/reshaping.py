@@ -1,0 +1,165 @@
+"""Reshaping: a view where no element changes rank, and otherwise a copy tied to its base.
+
+That copy takes one transfer, of the elements that change rank.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from hpctensor.comm.job.runtime import DEBUG
+from hpctensor.comm.moves import kind_of, mover
+from hpctensor.comm.transfer import Transfer
+from hpctensor.core.dispatch import apply, plan_for
+from hpctensor.core.observe.divergence import verify
+from hpctensor.core.observe.profile import attributed
+from hpctensor.core.op import Plan, operator
+from hpctensor.core.operands import as_tensor
+from hpctensor.core.table import SPECIALS
+from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.core.views import Alias, alias, as_array, viewable
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.reshape import Rows, detour, reshaped_in_place, resolve_shape
+from hpctensor.layout.routes import route
+from hpctensor.layout.spec import DTensorSpec, as_ints
+from hpctensor.layout.split import Shape, Split, Tiling, box_shape
+from hpctensor.ops.elementwise.casts import memory_order
+from hpctensor_kernels import Array
+
+__all__ = ["ravel", "reshape"]
+
+
+def _recut(
+    spec: DTensorSpec, layout: list[Rows], group: int, new: Rows
+) -> Callable[[Array], Array]:
+    """Plan the change of one group's rows. Blocks have two dims a group: its rows and their parts."""
+    mesh, old = spec.mesh, layout[group]
+    tiling = Tiling(
+        mesh, tuple(s for rows in layout for s in (Split.whole(rows.count), rows.split))
+    )
+    single, dim = tiling.replace(2 * group, Split.whole(1)), 2 * group + 1
+    shape = box_shape(tiling.replace(dim - 1, Split.whole(new.count)).replace(dim, new.split).box)
+    before, width, new_width = (slice(None),) * (dim - 1), old.split.extent, new.split.extent
+    legs: list[tuple[Transfer, Any, Any]] = []
+    for i in range(old.count):
+        for j in range(i * width // new_width, -(-(i + 1) * width // new_width)):
+            have, want = (
+                single.replace(dim, old.split.shifted(i * width)),
+                single.replace(dim, new.split.shifted(j * new_width)),
+            )
+            kind = (
+                "" if legs else "all_to_all" if old.count + new.count > 2 else kind_of(have, want)
+            )
+            carry = Transfer(
+                mesh, route(have, want), kind if mesh.parts(new.split.axes) > 1 else None
+            )
+            legs.append((carry, (*before, slice(i, i + 1)), (*before, slice(j, j + 1))))
+
+    def recut(block: Array) -> Array:
+        result = mesh.backend.empty(shape, spec.dtype)
+        for carry, given, taken in legs:
+            carry(block[given], result[taken])
+        return result
+
+    return recut
+
+
+@operator("reshape", takes_partial=True)
+def RESHAPE(x: DTensorSpec, *, shape: Shape) -> Plan:
+    """Copy a tensor into another shape. A pending sum stays pending if nothing has to move."""
+    x = x if shape and reshaped_in_place(x, shape) else x.replace(partial=())
+    if (kept := reshaped_in_place(x, shape)) is not None:
+        return Plan(lambda block: block.reshape(kept.local_shape), kept, [x], scalar=False)
+    if x.size == 1:
+        whole, result = (DTensorSpec.replicated(x.mesh, s, x.dtype) for s in (x.shape, shape))
+        return Plan(lambda block: block.reshape(shape), result, [whole], scalar=False)
+    start, layout, after, end = detour(x, shape)
+    grouped = [n for rows in layout for n in (rows.count, *box_shape((rows.split.mine(x.mesh),)))]
+    steps = []
+    for group, rows in enumerate(after):
+        if rows != layout[group]:
+            steps.append(_recut(x, layout, group, rows))
+            layout[group] = rows
+
+    def kernel(block: Array) -> Array:
+        block = block.reshape(grouped)
+        for step in steps:
+            block = step(block)
+        return block.reshape(end.local_shape)
+
+    return Plan(kernel, end, [start], scalar=False)
+
+
+RESHAPE.differentiate(x=lambda g, x_spec: g.reshape(x_spec.shape))
+
+
+@lru_cache(maxsize=1024)
+def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -> Alias | None:
+    """Plan the reshape for which NumPy gives a view, if it does."""
+    viewed = geometry.reshape(shape)
+    if viewed is None:
+        return None
+    kept = reshaped_in_place(spec, shape)
+    # Only adding and dropping dims of extent 1 is sure to work on any block.
+    if kept is not None and (
+        dense or [n for n in shape if n != 1] == [n for n in spec.shape if n != 1]
+    ):
+        return Alias(
+            kept, viewed, lambda block: block.reshape(kept.local_shape, copy=False), "reshape"
+        )
+    there = plan_for(RESHAPE, [spec], {"shape": shape})
+    copied = there.result
+    assert isinstance(copied, DTensorSpec)
+
+    def restore(block: Array) -> Array:
+        back = plan_for(RESHAPE, [copied], {"shape": spec.shape})
+        assert isinstance(back.result, DTensorSpec)
+        return mover(back.result, spec)(back.run(block))
+
+    def copy(block: Array) -> Array:
+        if DEBUG and kept is None:
+            verify("reshape", [spec], {"shape": shape})
+        return attributed("reshape", there.run, block)
+
+    return Alias(copied, viewed, copy, "reshape", restore)
+
+
+def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> DTensor:
+    """Return the same elements in another shape: a view wherever NumPy gives one.
+
+    It communicates if the ranks' parts don't form whole slabs of the new shape. Such a view is a
+    copy tied to its base: after a write to either, the next use of the other communicates again.
+    """
+    x = as_tensor(a)
+    shape = resolve_shape(x.size, as_ints(shape))
+    if order not in ("C", None):
+        if str(order).upper() == "K":
+            raise ValueError("order 'K' is not permitted for reshaping")
+        if (x.ndim > 1 and memory_order(x, order)[0]) or str(order).upper() == "F":
+            turned: DTensor = reshape(x.T, shape[::-1], copy=copy).T
+            return turned
+    if not copy:
+        x = viewable(as_array(x) if isinstance(x, Scalar) else x)
+        if (how := _as_view(x.spec, x._geometry, x._buffer.dense, shape)) is not None:
+            return alias(x, how)
+        if copy is not None:
+            raise ValueError(f"reshape: unable to avoid a copy from shape {x.shape} to {shape}")
+    result: DTensor = apply(RESHAPE, x, shape=shape)
+    return result
+
+
+def ravel(a: Any, order: str = "C") -> DTensor:
+    """Return the elements in one dim: a view if the tensor is contiguous. See :func:`reshape`."""
+    x = as_tensor(a)
+    x = x.transpose(memory_order(x, order)) if x.ndim > 1 else x
+    return reshape(
+        x, math.prod(x.shape), copy=None if x._geometry.phantom().flags.c_contiguous else True
+    )
+
+
+def _flatten(x: DTensor, order: str) -> DTensor:
+    return reshape(x.transpose(memory_order(x, order)) if x.ndim > 1 else x, x.size, copy=True)
+
+
+SPECIALS["flatten"] = _flatten

@@ -1,0 +1,61 @@
+"""ZeRO-3 (FSDP) parameters: sharded along a mesh axis to save memory, and all-gathered for each use.
+
+An operator gets such an operand gathered along that axis, so it plans as if that had never been
+sharded. The gathered copy lasts for that one call. The mark is on the buffer, so views have it, and
+so does what autograd saves: backward gathers again.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.core.distribute import RESHARD
+from hpctensor.core.op import Op
+from hpctensor.core.state import GradMode
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import EMPTY, Split
+
+
+class FullySharded(NamedTuple):
+    """The ``reader`` of a buffer that is sharded along ``axis`` only to save memory."""
+
+    axis: int
+
+    def __call__(self, op: Op, operands: tuple[Any, ...], static: dict[str, Any]) -> Any:
+        """Return an operator's operands, gathered. Copies and moves need no gather."""
+        if op is RESHARD or (op.name == "astype" and static["dtype"] == operands[0].dtype):
+            return operands
+        with GradMode(False):
+            found = {id(x): x for x in operands if isinstance(x, DTensor)}
+            found = {key: _gathered(x) for key, x in found.items()}
+        return tuple(found.get(id(x), x) for x in operands)
+
+
+def _gathered(tensor: DTensor) -> DTensor:
+    mark = tensor._buffer.family.reader
+    if not isinstance(mark, FullySharded) or (axis := mark.axis) not in tensor._spec.tiling.axes:
+        return tensor
+    if not tensor._geometry.permuted:
+        return tensor.reshard(_joined(tensor._spec, axis))
+    order = tensor._geometry.order  # A transposed weight travels as it lies in memory.
+    turned = tensor.transpose(order)
+    whole: DTensor = turned.reshard(_joined(turned._spec, axis)).transpose(np.argsort(order))
+    return whole
+
+
+@lru_cache(maxsize=2048)
+def _joined(spec: DTensorSpec, axis: int) -> DTensorSpec:
+    """Return a spec that is replicated along an axis, with the ranges that it had before the cut."""
+    splits = list(spec.splits)
+    dim, split = next((d, s) for d, s in enumerate(splits) if axis in s.axes)
+    others, n = [a for a in split.axes if a != axis], spec.mesh.shape[axis]
+    runs = [
+        [r for r in split.ranges[at : at + n] if r != EMPTY] or [EMPTY]
+        for at in range(0, len(split.ranges), n)
+    ]
+    joined = Split(others, [(min(run)[0], max(run)[1]) for run in runs])
+    adjacent = split.axes[-1] == axis and joined.extent == split.extent
+    splits[dim] = joined if adjacent else Split.balanced(spec.mesh, others, split.extent)
+    return spec.replace(splits=splits)
