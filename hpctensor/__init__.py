@@ -19,7 +19,7 @@ from hpctensor.comm.job.signals import watch_signals
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
 from hpctensor.core import numpy_names as _borrowed
 from hpctensor.core import table as _table
-from hpctensor.core.distribute import from_local, print0, shard_tensor
+from hpctensor.core.distribute import flush, from_local, print0, shard_tensor
 from hpctensor.core.numpy_names import *
 from hpctensor.core.observe.profile import profile
 from hpctensor.core.op import GatherWarning
@@ -94,8 +94,8 @@ __all__ = [
     "DTensor", "DTensorSpec", "DistAttr", "DivergenceError",
     "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
     "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
-    "enable_grad", "from_local", "grad", "init_mesh", "jit", "ndarray", "no_grad", "print0",
-    "profile", "recompute", "shard_tensor", "value_and_grad", "watch_signals",
+    "enable_grad", "flush", "from_local", "grad", "init_mesh", "jit", "ndarray", "no_grad",
+    "print0", "profile", "recompute", "shard_tensor", "value_and_grad", "watch_signals",
 ]  # fmt: skip
 __all__ += sorted([*_table.FUNCTIONS, *_borrowed.__all__])
 globals().update(_table.FUNCTIONS)

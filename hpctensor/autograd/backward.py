@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from hpctensor.autograd.buckets import Buckets
 from hpctensor.autograd.cotangents import Sum, fitted, follow, spread, unwrite
 from hpctensor.autograd.tape import Edge, Leaf, Node, Write, split_off
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import WATCHERS, GradMode
+from hpctensor.core.state import GradMode, explaining
 from hpctensor.core.tensor import DTensor, wrap
 
 Seed = tuple[Edge, DTensor]
@@ -143,7 +146,8 @@ def _run(
     for start, gradient in seeds:
         if start.node in live:
             send(start, gradient, False)
-    for node in nodes:
+
+    def visit(node: Node) -> None:
         totals = sums.pop(node, {})
         if wanted is not None:
             report(node, totals)
@@ -151,7 +155,7 @@ def _run(
         if first is not None:
             places = {i for i, edge in enumerate(node.edges) if edge and edge.node in urgent}
             if (other := split_off(node, places)) is not None:
-                rest += [(Edge(other, i, (), other.specs[i]), g) for i, (g, _) in given.items()]
+                rest.extend((Edge(other, i, (), other.specs[i]), g) for i, (g, _) in given.items())
                 may_own = False
         for edge, (gradient, owned) in zip(node.edges, _step(node, given, may_own), strict=False):
             if edge is not None and gradient is not None and edge.node in live:
@@ -163,6 +167,11 @@ def _run(
                     report(edge.node, sums.pop(edge.node, {}))
         if not retain:
             node.backward, node.saved, node.edges = None, (), ()
+
+    for scope, group in groupby(nodes, attrgetter("scope")):
+        with nullcontext() if scope is None else scope():
+            for node in group:
+                visit(node)
     for node, totals in sums.items():
         report(node, totals)
     return rest
@@ -242,7 +251,7 @@ def other_sources(start: Edge, leaves: Sequence[Edge], since: int) -> list[Edge]
 
 def seed(tensor: DTensor, edge: Edge, gradient: Any) -> Seed:
     """Check the gradient that a user gives for a tensor. None stands for ones."""
-    if gradient is None and not WATCHERS and not (spec := tensor._spec).partial:
+    if gradient is None and not explaining() and not (spec := tensor._spec).partial:
         ones = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
         ones.fill(1)
         return edge, wrap(ones, spec)

@@ -1,4 +1,4 @@
-"""Finding where a function gets the tensors that are not its arguments, to read them on each call."""
+"""Finding where a function gets the tensors that are not its arguments."""
 
 import functools
 import types
@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
-from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import unpack
 
@@ -70,8 +69,8 @@ def tensors_reached(roots: Sequence[Any], *, variables: bool = False) -> list[tu
     """List the tensors within reach of some objects, through closures, globals, attributes and items.
 
     Containers that hold tensors are listed too, before them, since they can be rebound as a whole.
-    So are the floats of a trace, and with ``variables``, every closure variable and global that the
-    functions use, and every attribute that is a number or a flag.
+    With ``variables``, so is every closure variable and global that the functions use, and every
+    attribute that is a number or a flag.
     """
     found, seen, names = list[tuple[Path, Any]](), set[Any](), set[str]()
     queue = deque((Path(root), root) for root in roots)
@@ -79,7 +78,7 @@ def tensors_reached(roots: Sequence[Any], *, variables: bool = False) -> list[tu
         path, value = queue.popleft()
         # A module is searched for the names that the functions met so far use, so again after more.
         visit = (id(value), len(names)) if isinstance(value, types.ModuleType) else id(value)
-        if isinstance(value, DTensor | Symbol):
+        if isinstance(value, DTensor):
             found.append((path, value))
         elif visit not in seen and len(path.links) < _DEPTH:
             seen.add(visit)

@@ -42,7 +42,7 @@ def without_gradient(name: str, result: DTensor, *sources: Any) -> DTensor:
 
 @operator("check")
 def PROVIDED(x: DTensorSpec, holds: DTensorSpec, *, error: type[Exception], message: str) -> Plan:
-    """Copy a tensor if a scalar is true, and otherwise raise. Unlike ``if``, this works under jit."""
+    """Copy a tensor if a scalar is true, and otherwise raise. Unlike ``if``, ht.explain can follow it."""
 
     def kernel(block: Array, holds: Array) -> Array:
         if not holds:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hpctensor.autograd.captures import tensors_reached
-from hpctensor.autograd.tape import Saved, owner_of, protect
+from hpctensor.autograd.tape import Saved, owner_of
 from hpctensor.comm.mesh import known_default
-from hpctensor.core.dispatch import refresh, settle
-from hpctensor.core.state import STATE, GradMode, with_skips
+from hpctensor.core.dispatch import refresh, settle, writable
+from hpctensor.core.state import STATE, GradMode, explaining, need_values, with_skips
 from hpctensor.core.tensor import DTensor
 
 T = TypeVar("T")
@@ -22,12 +22,12 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
     The second call sees its tensors as the first did and draws the same random numbers, and its
     changes to tensors are undone. It must make the same operations, and it repeats their
-    communication. Under ``ht.jit`` this is a plain call.
+    communication.
 
     It also sees its closure variables, its globals and numeric attributes as they were. The
     contents of lists, dicts and NumPy arrays are read anew, unless the array is an argument.
     """
-    if STATE.tracer is not None or not STATE.recording:
+    if explaining() or not STATE.recording:
         return function(*args, **kwargs)
     rerun = _Rerun(function, tuple(map(_kept, args)), {k: _kept(v) for k, v in kwargs.items()})
     with _hooks(rerun.drop, rerun.draws.append, None):
@@ -63,11 +63,19 @@ class _Rerun:
         self._skips = dict(STATE.skips)
         self._bindings = tensors_reached([*self._call, self._skips], variables=True)
         tensors = (value for _, value in self._bindings if isinstance(value, DTensor))
+        owners = {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values()
+        self._meshes = dict.fromkeys(x.mesh for x in owners if not x._spec.is_replicated)
+        self._flush()
         self._inputs = []
-        for owner in {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values():
+        for owner in owners:
             settle(owner)
             refresh(owner)
             self._inputs.append((owner, owner._track, Saved(owner, always_copy=True)))
+
+    def _flush(self) -> None:
+        """Finish recorded work as a whole, since ranks may differ in which tensors they reach."""
+        for mesh in self._meshes:
+            need_values("ht.recompute", mesh)
 
     def drop(self, saved: Saved) -> None:
         """Let go of a value that the first call saves."""
@@ -101,6 +109,7 @@ class _Rerun:
     def _as_at_first(self) -> Iterator[None]:
         """Put the old values, histories and bindings back for a while."""
         bindings, present = [], []
+        self._flush()
         for owner, track, _ in self._inputs:
             refresh(owner)
             present.append((owner, owner._track, Saved(owner, always_copy=True)))
@@ -113,6 +122,7 @@ class _Rerun:
                 path.set(value)
         try:
             yield
+            self._flush()
         finally:
             for path, value in reversed(bindings):
                 if path.get() is not value:
@@ -126,7 +136,5 @@ def _restore(owner: DTensor, saved: Saved) -> None:
     """Write saved values back, if a write has made them a copy."""
     values = saved.get()
     if values._buffer is not owner._buffer:
-        refresh(owner)
-        protect(owner._buffer, None, True)
-        owner._local[...] = values._local
+        writable(owner, "ht.recompute", recorded=True)[...] = values._local
         owner._buffer.written()

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.derivative import Derivative
-from hpctensor.core.state import STATE, GradMode
+from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar, View, wrap
 from hpctensor.core.trees import leaves
+from hpctensor.core.views import derived
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec
 
@@ -45,7 +46,7 @@ class Edge(NamedTuple):
 class Node:
     """One recorded operation. ``backward`` maps its results' gradients to one for each edge."""
 
-    __slots__ = ("backward", "edges", "name", "saved", "serial", "specs")
+    __slots__ = ("backward", "edges", "name", "saved", "scope", "serial", "specs")
 
     def __init__(
         self,
@@ -59,6 +60,9 @@ class Node:
         #: None once a backward pass has used the node up.
         self.backward, self.saved = backward, saved
         self.serial = next(_serials)
+        #: If it was made in a jitted call: gives the context in which its backward is recorded too.
+        active = STATE.recorder if WATCHERS else None
+        self.scope = active and active.call and active.call.backward
 
 
 class Leaf(Node):
@@ -104,14 +108,15 @@ class Saved:
 
     def hold(self, tensor: DTensor) -> None:
         """Keep a tensor's values without its history, which would make a reference cycle."""
-        self.tensor = tensor if tensor._local is None else twin(tensor)
+        self.tensor = twin(tensor)
         buffer = tensor._shared()
         buffer.plain = False
         family = buffer.family
         if family.saved is None:
-            # A trace records its copies, and all ranks must record the same, whatever is collected.
-            family.saved = {} if tensor._local is None else weakref.WeakKeyDictionary()
+            family.saved = weakref.WeakKeyDictionary()
         family.saved[self] = None
+        if buffer.log is not None:
+            buffer.log.saved.add(family)
 
     def get(self) -> DTensor:
         """Return the values as they were."""
@@ -129,7 +134,7 @@ def save(tensor: DTensor) -> Saved:
     if exposed and tensor._local is not None and edge_of(tensor) is None:
         tensor = _snapshot(tensor)
     saved = Saved(tensor, always_copy=STATE.contended)
-    if STATE.keeper is not None and STATE.tracer is None:  # Only a replay saves real values.
+    if STATE.keeper is not None:
         STATE.keeper(saved)
     return saved
 
@@ -138,7 +143,11 @@ def twin(tensor: DTensor) -> DTensor:
     """Return a tensor with the same memory, and neither a history nor a base."""
     view = tensor._view and View(tensor._view.geometry, writeable=tensor._view.writeable)
     kind = Scalar if isinstance(tensor, Scalar) else DTensor
-    return wrap(tensor._local, tensor._spec, kind, tensor._shared(), view)
+    return derived(tensor, _same, tensor._spec, view, kind)
+
+
+def _same(block: Any) -> Any:
+    return block
 
 
 def protect(buffer: Buffer, region: Geometry | None, recorded: bool) -> None:
@@ -150,9 +159,8 @@ def protect(buffer: Buffer, region: Geometry | None, recorded: bool) -> None:
     if not watching:
         return
     copies: dict[Any, DTensor] = {}
-    # Another thread may save meanwhile, and only these two ways of listing are atomic.
-    listed = list(watching) if type(watching) is dict else [ref() for ref in watching.keyrefs()]
-    for saved in filter(None, listed):
+    # Another thread may save meanwhile, and only this way of listing is atomic.
+    for saved in filter(None, [ref() for ref in watching.keyrefs()]):
         tensor = saved.tensor
         if tensor is not None:
             if (
@@ -173,8 +181,7 @@ def protect(buffer: Buffer, region: Geometry | None, recorded: bool) -> None:
 
 def _snapshot(tensor: DTensor) -> DTensor:
     if tensor._local is None:
-        with GradMode(False):
-            return tensor.copy("K")
+        return wrap(None, tensor._spec)
     order = tensor._geometry.order if tensor.mesh.rank is not None else range(tensor._local.ndim)
     turned = tensor._local.transpose(order)
     block = tensor.mesh.backend.empty(turned.shape, turned.dtype)

@@ -11,7 +11,7 @@ from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.tape import Edge, Leaf, Track, attach, edge_of, owner_of, set_track, twin
 from hpctensor.core.dispatch import settle
 from hpctensor.core.operands import SCALARS, as_tensor, mesh_of
-from hpctensor.core.state import STATE, GradMode
+from hpctensor.core.state import STATE, WATCHERS, GradMode, need_values, recorder
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View
 from hpctensor.core.trees import leaves, map_leaves
@@ -32,19 +32,13 @@ def detach(tensor: DTensor) -> DTensor:
     """See :meth:`DTensor.detach`."""
     source = viewable(tensor)
     source._shared().plain = False  # Two tensors now own one buffer.
-    result = twin(source)
-    if source._local is None:
-        if STATE.tracer is None:
-            source._require_values("detach")
-        else:
-            STATE.tracer.record_alias(detach, source, (), result)
-    return result
+    return twin(source)
 
 
 def require_grad(tensor: DTensor, wanted: bool) -> None:
     """See :meth:`DTensor.requires_grad_`."""
-    if STATE.tracer is not None and (tensor._local is not None or tensor.base is not None):
-        raise STATE.tracer.refuse("setting requires_grad")
+    if tensor._local is not None:
+        need_values("setting requires_grad")
     if not wanted:
         if not tensor.is_leaf:
             raise RuntimeError("only a leaf can stop requiring a gradient: use .detach()")
@@ -64,8 +58,8 @@ def require_grad(tensor: DTensor, wanted: bool) -> None:
 
 def leaf_of(tensor: DTensor) -> Leaf | None:
     """Return where a tensor's ``grad`` is kept, if it has one."""
-    if STATE.tracer is not None:
-        raise STATE.tracer.refuse("using .grad or .backward() (ht.value_and_grad does work there)")
+    if WATCHERS:
+        need_values("using .grad or .backward()")
     leaf: Leaf | None = tensor._track and tensor._track.leaf
     return leaf
 
@@ -94,7 +88,7 @@ def set_grad(tensor: DTensor, gradient: Any) -> None:
 
 
 def _edge(tensor: Any, role: str) -> Edge:
-    edge = edge_of(tensor if STATE.tracer is None else STATE.tracer.adopt(tensor))
+    edge = edge_of(tensor if (active := recorder()) is None else active.adopt(tensor))
     if edge is None:
         raise RuntimeError(
             f"{role} does not require a gradient: it must be, or be computed outside ht.no_grad() "

@@ -14,14 +14,16 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.distribute import layout_for
 from hpctensor.core.observe.profile import attributed
+from hpctensor.core.state import unrecorded
 from hpctensor.core.tensor import Scalar, wrap
 from hpctensor.io import npy
-from hpctensor.io.files import PathLike, as_path, mesh_for, read_tensor, refuse_tracing
+from hpctensor.io.files import PathLike, as_path, mesh_for, read_tensor
 from hpctensor.io.staging import led, require_same
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec
 
 
+@unrecorded("checkpoint.load")
 def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = None) -> Any:
     """Return the state in a checkpoint. Collective: each rank verifies and reads its part.
 
@@ -43,7 +45,6 @@ def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = No
     CheckpointError
         If a file is damaged or missing.
     """
-    refuse_tracing("checkpoint.load")
     if placements is None and isinstance(mesh, DistAttr | DTensorSpec):
         mesh, placements = None, mesh
     group = AxisGroup(mesh_for(mesh, placements))

@@ -17,16 +17,19 @@ from hpctensor.checkpoint.tree import Encoding, spell
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import enclosing
+from hpctensor.core.dispatch import readable
 from hpctensor.core.observe.profile import attributed
+from hpctensor.core.state import unrecorded
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.trees import leaves
 from hpctensor.io import npy
-from hpctensor.io.files import PathLike, as_path, make_current, mesh_for, refuse_tracing
+from hpctensor.io.files import PathLike, as_path, mesh_for
 from hpctensor.io.raw import Raw
 from hpctensor.io.staging import agree, led, require_same
 from hpctensor.io.tiles import write_tiles
 
 
+@unrecorded("checkpoint.save")
 def save(folder: PathLike, state: Any, *, mesh: ProcessMesh | None = None) -> None:
     """Save nested state in a folder. Collective: each rank writes its part of every tensor.
 
@@ -44,7 +47,6 @@ def save(folder: PathLike, state: Any, *, mesh: ProcessMesh | None = None) -> No
         The ranks that save together. By default the tensors' mesh (for a sub-mesh, its parent),
         or the default mesh if they have none or several.
     """
-    refuse_tracing("checkpoint.save")
     group = team_for(state, mesh)
     if group.mesh.rank is not None:
         attributed("checkpoint.save", _save, group, as_path(folder), state)
@@ -74,7 +76,7 @@ def _save(group: AxisGroup, folder: Path, state: Any) -> None:
     arrays = [array for _, array in encoding.arrays]
     for array in arrays:
         if isinstance(array, DTensor):
-            make_current(array)
+            readable(array, "checkpoint.save")
     folder = Path(group.share(folder.absolute())[0])
     name = led(group, manifest.begin, folder)
     try:

@@ -106,6 +106,18 @@ class AxisGroup:
             report(kind, 1, block.nbytes, stack.nbytes - block.nbytes)
         return stack if self._seats is None else stack[wire.backend.bring(np.array(self._seats))]
 
+    def union(self, bits: int, nbytes: int) -> int:
+        """Return the bitwise or of the members' ints, which fit ``nbytes`` bytes."""
+        if self.size == 1:
+            return bits
+        if DEBUG or FENCES:
+            self._meet("status", nbytes)
+        module, data = mpi(), bytearray(bits.to_bytes(nbytes))
+        self._comm.Allreduce(module.IN_PLACE, (data, module.BYTE), module.BOR)
+        if LISTENERS:
+            report("status", 1, nbytes, nbytes)
+        return int.from_bytes(data)
+
     def swap(self, entries: Array) -> Array:
         """Give member ``i`` entry ``i`` of a small host array, and return the entry of each for this one."""
         if self.size == 1:

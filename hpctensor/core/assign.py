@@ -8,8 +8,8 @@ import numpy as np
 from hpctensor.comm.moves import transfer
 from hpctensor.core.dispatch import mutate
 from hpctensor.core.op import Plan, Pointwise, operator
-from hpctensor.core.operands import SCALARS, as_tensor, first_symbolic, replicated
-from hpctensor.core.state import Symbol, user_frame
+from hpctensor.core.operands import SCALARS, as_tensor, first_tensor, replicated
+from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
@@ -30,11 +30,11 @@ def assign(target: DTensor, value: Any) -> None:
         if same and target._writeable:
             return  # `x[i] += y` ends by assigning the view that it changed to itself.
     elif not isinstance(value, SCALARS):
-        plain = first_symbolic(value) is None
+        plain = first_tensor(value) is None
         value = (
             replicated(value, target.mesh, target.dtype) if plain else as_tensor(value, target.mesh)
         )
-    elif not isinstance(value, Symbol):
+    else:
         value = as_element(value, target.dtype)
     mutate(ASSIGN, target, castable(value, target.dtype) if isinstance(value, DTensor) else value)
 

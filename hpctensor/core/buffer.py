@@ -35,22 +35,32 @@ class Contents:
 class Buffer:
     """The identity of an array's memory, equal in meaning on all ranks."""
 
-    __slots__ = ("contents", "dense", "foreign", "parent", "plain", "reader", "saved", "tied")
+    # Defaults are the class's, which makes a new buffer cheap.
+    #: The memory belongs to the host code, which may read it or alias it unseen.
+    foreign = False
+    #: Every block is laid out as the global array would be, so it reshapes as that does.
+    dense = True
+    parent: "Buffer | None" = None
+    tied = False
+    #: Whether any operator has written to it.
+    changed = False
+    #: The values that autograd has saved from this family of buffers, as a mapping's keys.
+    saved: Any = None
+    #: If set, ``reader(op, operands, static)`` gives what an operator reads in their place.
+    reader: Any = None
+    #: The recorder's log that has yet to make or change the values. If it makes them: a weak
+    #: reference to the operator's result, and its slot in that log.
+    log: Any = None
+    result: Any = None
+    slot: int
 
     def __init__(self, *, foreign: bool = False, dense: bool = True) -> None:
-        self.contents = Contents()
-        #: The memory belongs to the host code, which may read it or alias it unseen.
-        self.foreign = foreign
-        #: Every block is laid out as the global array would be, so it reshapes as that does.
-        self.dense = dense
-        self.parent: Buffer | None = None
-        self.tied = False
-        #: The values that autograd has saved from this family of buffers, as a mapping's keys.
-        self.saved: Any = None
-        #: If set, ``reader(op, operands, static)`` gives what an operator reads in their place.
-        self.reader: Any = None
         #: Nothing about this buffer needs more than dispatch's fast path.
         self.plain = dense
+        #: Set once the buffer is tied, since only then do its versions matter.
+        self.contents: Contents
+        if foreign or not dense:
+            self.foreign, self.dense = foreign, dense
 
     @property
     def family(self) -> "Buffer":
@@ -59,7 +69,10 @@ class Buffer:
 
     def tie(self, parent: "Buffer", pull: Callable[[], None], push: Callable[[], None]) -> None:
         """Make this buffer a copy, now up to date, of part of another."""
-        self.parent, self.contents.seen = parent, parent.contents.version
+        if not parent.tied:
+            parent.contents = Contents()
+        self.parent, self.contents = parent, Contents()
+        self.contents.seen = parent.contents.version
         self.contents.pull, self.contents.push = pull, push
         self.tied = parent.tied = True
         self.plain = parent.plain = False
@@ -67,7 +80,7 @@ class Buffer:
     @property
     def stale(self) -> bool:
         """Whether a write elsewhere in the family has yet to arrive."""
-        return self.contents.ahead is not None or self._behind
+        return self.tied and (self.contents.ahead is not None or self._behind)
 
     @property
     def _behind(self) -> bool:
@@ -81,17 +94,22 @@ class Buffer:
         if self.parent is not None and self._behind:
             self.parent.refresh()
             self.contents.pull()
+            self.changed = True
             self.contents.version += 1
             self.contents.seen = self.parent.contents.version
         self.contents.collect()
 
     def written(self) -> None:
         """Note a write, which must have followed a ``refresh``."""
+        self.changed = True
+        if not self.tied:
+            return
         self.contents.version += 1
         buffer = self
         while buffer.parent is not None:
             buffer.parent.contents.ahead = buffer.contents
             buffer = buffer.parent
+            buffer.changed = True
         if buffer.foreign:  # The host code reads its array without asking us.
             buffer.contents.collect()
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.comm.debug.counters import LISTENERS
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import mover
 from hpctensor.core.buffer import UNSHARED
 from hpctensor.core.observe.divergence import verify
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.op import Op, Plan
-from hpctensor.core.state import STATE, WATCHERS, Symbol
+from hpctensor.core.state import STATE, WATCHERS, explaining, need_values, recorder
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
@@ -23,9 +24,8 @@ from hpctensor_kernels import Array
 
 def apply(op: Op, *operands: Any, **static: Any) -> Any:
     """Run an operator, and return its new tensor or tuple of tensors."""
-    tracer = STATE.tracer if WATCHERS else None
-    if tracer is not None:
-        operands = tuple(map(tracer.adopt, operands))
+    if WATCHERS and (active := STATE.recorder) is not None and active.dry:
+        operands = tuple(map(active.adopt, operands))
     read, plain = operands, True
     for x in operands:
         if isinstance(x, DTensor) and not x._buffer.plain:
@@ -34,15 +34,12 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
                 read = reader(op, operands, static)
                 break
     plan = prepare(op, read, static)
-    if tracer is not None:
-        made = tracer.record(apply, op, plan, read, static)
-    else:
-        if WATCHERS and DEBUG:
-            verify(op.name, read, static, plan.result)
-        blocks = [x._local if isinstance(x, DTensor) else x for x in read]
+    if not WATCHERS:
         made = results(
-            plan, read, attributed(op.name, plan.run, *blocks) if WATCHERS else plan.run(*blocks)
+            plan, read, plan.run(*[x._local if isinstance(x, DTensor) else x for x in read])
         )
+    elif (made := _recorded(op, plan, read, static)) is None:
+        made = results(plan, read, _run(op, plan, read))
     if not plain and STATE.recording:
         SPECIALS["tape"](op, operands, static, made)
     return made
@@ -55,25 +52,69 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
     """
     if not target._writeable:
         raise ValueError(f"{op.name}: the destination is read-only")
-    tracer = STATE.tracer if WATCHERS else None
-    operands = (
-        (target, *operands) if tracer is None else tuple(map(tracer.adopt, (target, *operands)))
-    )
+    operands = (target, *operands)
+    if WATCHERS and (active := STATE.recorder) is not None and active.dry:
+        operands = tuple(map(active.adopt, operands))
     target, plan = operands[0], prepare(op, operands, static)
     commit = SPECIALS["tape write"](op, operands, static) if STATE.recording else None
     if not target._buffer.plain:
-        SPECIALS["protect"](target._buffer, target._geometry, STATE.recording)
-    if tracer is not None:
-        tracer.record(mutate, op, plan, operands, static)
-    else:
-        if WATCHERS and DEBUG:
-            verify(op.name, operands, static)
-        attributed(
-            op.name, plan.run, *[x._local if isinstance(x, DTensor) else x for x in operands]
-        )
-        target._shared().written()
+        _protect(target, STATE.recording)
+    if not WATCHERS or _recorded(op, plan, operands, static) is None:
+        _run(op, plan, operands)
+    target._shared().written()
     if commit is not None:
         commit()
+
+
+def _recorded(op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any]) -> Any:
+    """Return the pending result of an operator, or None if it is to run now."""
+    active = STATE.recorder
+    if DEBUG and not explaining():
+        verify(op.name, operands, static, plan.result)
+    if active is not None:
+        return active.record(op, plan, operands, static)
+    for x in operands:
+        if isinstance(x, DTensor) and x._buffer.log is not None:
+            x._require_values(op.name)
+    return None
+
+
+def _run(op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
+    blocks = [x._local if isinstance(x, DTensor) else x for x in operands]
+    return attributed(op.name, plan.run, *blocks) if LISTENERS else plan.run(*blocks)
+
+
+def _protect(target: DTensor, recorded: bool) -> None:
+    """Keep a write from changing what autograd has saved. Copying that takes its values."""
+    buffer = target._buffer
+    if buffer.family.saved is None:
+        return
+    if (active := recorder()) is not None:
+        active.before_copies(target)
+    SPECIALS["protect"](buffer, target._geometry, recorded)
+
+
+def readable(tensor: DTensor, action: str) -> Array:
+    """Return a tensor's block with its current values, for work outside dispatch. Collective."""
+    tensor._require_values(action)
+    refresh(tensor)
+    settle(tensor)
+    return tensor._local
+
+
+def writable(tensor: DTensor, action: str, *, recorded: bool = False) -> Array:
+    """Like ``readable``, for a block that will be changed. Call its buffer's ``written`` afterwards.
+
+    The values that autograd has saved from it are copied if ``recorded``, and otherwise spoilt.
+    """
+    if WATCHERS:
+        tensor._require_values(action, write=True)
+    if not tensor._shared().plain:
+        refresh(tensor)
+        _protect(tensor, recorded)
+    if tensor._spec.partial:
+        settle(tensor)
+    return tensor._local
 
 
 def prepare(op: Op, operands: Sequence[Any], static: dict[str, Any]) -> Plan:
@@ -97,9 +138,7 @@ def kind_of(operand: Any) -> Any:
     """Return all that a plan may know of an operand: its spec, or else its type."""
     if isinstance(operand, DTensor):
         return operand._spec
-    return (
-        None if operand is None else operand.kind if isinstance(operand, Symbol) else type(operand)
-    )
+    return None if operand is None else type(operand)
 
 
 def plan_for(op: Op, kinds: Sequence[Any], static: dict[str, Any]) -> Plan:
@@ -113,7 +152,7 @@ def plan_for(op: Op, kinds: Sequence[Any], static: dict[str, Any]) -> Plan:
 
 
 def results(plan: Plan, operands: Sequence[Any], made: Any) -> Any:
-    """Wrap what a plan made. Without blocks, as in a trace, ``made`` is None."""
+    """Wrap what a plan made. Without blocks, as under ht.explain, ``made`` is None."""
     spec = plan.result
     if not isinstance(spec, DTensorSpec):
         assert spec is not None
@@ -121,11 +160,16 @@ def results(plan: Plan, operands: Sequence[Any], made: Any) -> Any:
         return tuple(wrap(block, s, plan.kind_of(s)) for block, s in zip(blocks, spec, strict=True))
     if not spec.ndim and made is not None:
         made = spec.mesh.backend.xp.asarray(made)
-    result = wrap(made, spec, plan.kind)
-    if plan.order is not None and spec.ndim > 1:
-        tensors = [x for x in operands if isinstance(x, DTensor)]
-        if not all(x._buffer.plain for x in tensors):
-            lay_out(result, plan.order(tuple(x._geometry for x in tensors)))
+    return ordered(wrap(made, spec, plan.kind), plan, operands)
+
+
+def ordered(result: DTensor, plan: Plan, operands: Sequence[Any]) -> DTensor:
+    """Give a plan's result the memory order that follows from its operands'."""
+    if plan.order is not None and result._spec.ndim > 1:
+        for x in operands:
+            if isinstance(x, DTensor) and not x._buffer.plain:
+                geometries = tuple([x._geometry for x in operands if isinstance(x, DTensor)])
+                return lay_out(result, plan.order(geometries))
     return result
 
 
@@ -135,6 +179,8 @@ def lay_out(tensor: DTensor, order: Sequence[int]) -> DTensor:
     if geometry.permuted:
         tensor._view = View(geometry)
         tensor._shared().plain = False
+        if tensor._buffer.log is not None:
+            tensor._buffer.log.reorder(tensor._buffer.slot, geometry)
     if tensor._local is not None:
         tensor._local = in_order(
             tensor._local, tensor.spec, order if geometry.permuted else range(tensor.ndim)
@@ -153,14 +199,17 @@ def in_order(block: Array, spec: DTensorSpec, order: Sequence[int]) -> Array:
 
 
 def refresh(tensor: DTensor) -> None:
-    """Make sure that a tensor's block holds its current values."""
+    """Bring a tensor up to date with the copies that it is tied to."""
+    buffer = tensor._buffer
     if tensor._local is None:
-        if STATE.tracer is None:
+        if buffer.log is None and not explaining():
             tensor._require_values("using a tensor")
-    elif tensor._buffer.tied:
-        if DEBUG and tensor._buffer.stale:
+    elif buffer.tied and buffer.stale:
+        if DEBUG:
             verify("updating a reshaped copy", [tensor._spec])
-        attributed("reshape", tensor._buffer.refresh)
+        alone = buffer.family.foreign and tensor._spec.is_replicated  # Logs hold only copies of it.
+        need_values("updating a reshaped copy", None if alone else tensor.mesh)
+        attributed("reshape", buffer.refresh)
 
 
 def settle(tensor: DTensor) -> None:
@@ -169,13 +218,14 @@ def settle(tensor: DTensor) -> None:
     if not spec.partial:
         return
     whole = spec.replace(partial=())
-    if WATCHERS and STATE.tracer is not None:
-        STATE.tracer.settle(tensor)
+    move = mover(spec, whole, copy=True)
+    if (active := recorder()) is not None and active.dry:
+        active.pretend("sum of Partial", tensor, whole, move)
     else:
-        tensor._require_values("using a tensor")
+        tensor._require_values("sum of Partial")
         if DEBUG:
             verify("sum of Partial", [tensor])
-        block = attributed("sum of Partial", mover(spec, whole, copy=True), tensor._local)
+        block = attributed("sum of Partial", move, tensor._local)
         tensor._local = in_order(block, whole, tensor._geometry.order) if tensor._view else block
     tensor._spec = whole
 
@@ -205,11 +255,9 @@ def unary_entry(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
 
 def binary_entry(op: Op, general: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """Return ``general`` with a fast path: one tuple, one look-up, the kernel and a wrap."""
-    cache, plans, new = CACHE, CACHE.plans, object.__new__
+    cache, plans, new, none = CACHE, CACHE.plans, object.__new__, dict[str, Any]()
 
     def entry(a: Any, b: Any) -> Any:
-        if WATCHERS:
-            return general(a, b)
         x, left = a, type(a)
         if left is DTensor and a._buffer.plain:
             x, left = a._local, a._spec
@@ -219,6 +267,13 @@ def binary_entry(op: Op, general: Callable[[Any, Any], Any]) -> Callable[[Any, A
         plan = plans.get((op, left, right))
         if plan is None or plan.run is None or plan.kind is not DTensor:
             return general(a, b)
+        if WATCHERS:
+            active = STATE.recorder
+            if active is None or active.dry or DEBUG:
+                return general(a, b)
+            cache.hits += 1
+            made = active.record(op, plan, (a, b), none)
+            return wrap(_run(op, plan, (a, b)), plan.result) if made is None else made
         cache.hits += 1
         result = new(DTensor)
         result._local = plan.run(x, y)

@@ -10,12 +10,12 @@ from hpctensor.comm.job.runtime import DEBUG, running_mpi
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
 from hpctensor.comm.moves import gather_to, mover
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.dispatch import apply, refresh, settle
+from hpctensor.core.dispatch import apply, readable
 from hpctensor.core.observe.divergence import verify
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import replicated
-from hpctensor.core.state import STATE
+from hpctensor.core.state import need_values, recorder
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.core.views import read_only
@@ -101,7 +101,7 @@ def shard_tensor(
         known = layout.mesh if isinstance(layout, DistAttr | DTensorSpec) else mesh
         home = _mesh_for(known, None)
         # Only this rank's part of a host array goes to its GPU, where the whole might not fit.
-        whole = replicated(array, home if on_gpu(array) or STATE.tracer else home.on("cpu"))
+        whole = replicated(array, home if on_gpu(array) else home.on("cpu"))
         spec = layout_for(mesh, placements, whole.shape, whole.dtype, home)
         result: DTensor = apply(RESHARD, whole, spec=spec)
     else:
@@ -129,8 +129,7 @@ def from_local(
     spec : DTensorSpec, optional
         The exact layout, in place of ``mesh`` and ``placements``.
     """
-    if STATE.tracer is not None:
-        raise STATE.tracer.refuse("from_local")
+    need_values("from_local")
     if spec is not None:
         if mesh is not None or placements is not None or not isinstance(spec, DTensorSpec):
             raise TypeError(
@@ -149,6 +148,7 @@ def from_local(
         mesh, placements = None, mesh
     mesh = _mesh_for(mesh, placements)
     mesh.require_member("from_local without spec=")
+    need_values("from_local", mesh)
     group = AxisGroup(mesh)
     if DEBUG:
         mesh.context.meetings.meet(mesh.ids, "from_local")
@@ -219,7 +219,7 @@ def _split_of(mesh: ProcessMesh, axes: list[int], dim: int, shapes: tuple[Shape,
 
 def to_numpy(tensor: DTensor, root: int | None) -> Any:
     """See :meth:`DTensor.numpy`."""
-    tensor._require_values("reading a tensor's values")
+    need_values("reading a tensor's values")
     mesh = tensor.mesh
     if root is not None and not 0 <= builtin_operator.index(root) < mesh.size:
         raise ValueError(
@@ -228,8 +228,7 @@ def to_numpy(tensor: DTensor, root: int | None) -> Any:
     if root is not None and mesh.rank is None:
         return None
     mesh.require_member("reading a tensor's values")
-    refresh(tensor)
-    settle(tensor)
+    readable(tensor, "reading a tensor's values")
     if DEBUG:
         verify("numpy", [tensor], {"root": root})
     if root is not None:
@@ -239,6 +238,23 @@ def to_numpy(tensor: DTensor, root: int | None) -> Any:
         return host.copy() if host is tensor._local else host
     whole = DTensorSpec.replicated(mesh.on("cpu"), tensor.shape, tensor.dtype)
     return attributed("numpy", mover(tensor._spec, whole, copy=True), tensor._local)
+
+
+def flush(mesh: ProcessMesh | None = None) -> None:
+    """Finish the operators that ``ht.jit`` has recorded on this thread. Collective over their meshes.
+
+    Only raw memory needs it, such as ``.local`` or an array that ``from_local`` wraps. With nothing
+    pending, as outside jitted functions, it does nothing.
+
+    Parameters
+    ----------
+    mesh : ProcessMesh, optional
+        Finish only the work on meshes whose ranks are all in this one.
+    """
+    if mesh is not None and not isinstance(mesh, ProcessMesh):
+        raise TypeError(f"flush: mesh must be a ProcessMesh, not {mesh!r}")
+    if (active := recorder()) is not None:
+        active.flush("ht.flush", mesh)
 
 
 def print0(*values: object, **options: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from hpctensor.core.state import consuming
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 
 if TYPE_CHECKING:
@@ -60,6 +61,16 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _reduction(name: str) -> Callable[..., Any]:
+    """Like ``_method``, for a function that is ``consuming``."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[name].__wrapped__(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"See :func:`hpctensor.{name}`."
+    return consuming(method)
+
+
 class ArrayMethods:
     """The part of DTensor that has NumPy's names."""
 
@@ -89,11 +100,11 @@ class ArrayMethods:
     __abs__, __invert__ = _method("absolute"), _method("invert")
     __getitem__ = _binary("getitem")
 
-    all, any = _method("all"), _method("any")
+    all, any = _reduction("all"), _reduction("any")
     argmax, argmin = _method("argmax"), _method("argmin")
-    max, min, prod = _method("max"), _method("min"), _method("prod")
-    sum = _method("sum")
-    mean, std, var = _method("mean"), _method("std"), _method("var")
+    max, min, prod = _reduction("max"), _reduction("min"), _reduction("prod")
+    sum = _reduction("sum")
+    mean, std, var = _reduction("mean"), _method("std"), _method("var")
     clip, round = _method("clip"), _method("round")
     conj, conjugate = _method("conj"), _method("conjugate")
     dot, ravel = _method("dot"), _method("ravel")

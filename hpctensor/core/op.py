@@ -71,10 +71,14 @@ class Plan:
     order: Callable[[tuple[Geometry, ...]], Sequence[int]] | None = None
     pointwise: Pointwise | None = None
     reduction: Reduction | None = None
+    #: The kernel only allocates its result.
+    allocates: bool = False
 
     #: The kernel with its moves, or None if a Partial operand has to be summed first.
     run: Any = field(init=False)
     kind: type[DTensor] = field(init=False)
+    #: What a recorder has worked out about this plan.
+    memo: Any = field(init=False, default=None)
 
     def kind_of(self, spec: DTensorSpec) -> type[DTensor]:
         """Return the class of a result."""

@@ -6,14 +6,13 @@ import numpy as np
 
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.state import STATE, Symbol
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor_kernels import cuda, on_gpu
 
-SCALARS: tuple[Any, ...] = (int, float, complex, np.number, np.bool_, Symbol)
+SCALARS: tuple[Any, ...] = (int, float, complex, np.number, np.bool_)
 _PYTHON = (bool, int, float, complex)
 
 
@@ -22,23 +21,21 @@ def is_operand(value: object) -> bool:
     return isinstance(value, (DTensor, np.ndarray, list, tuple, range, *SCALARS)) or on_gpu(value)
 
 
-def first_symbolic(value: Any) -> Any:
-    """Return the first tensor in a value or in nested lists, else a traced float, else None."""
-    if isinstance(value, DTensor | Symbol):
+def first_tensor(value: Any) -> DTensor | None:
+    """Return the first tensor in a value or in nested lists, if there is one."""
+    if isinstance(value, DTensor):
         return value
-    found = None
     if isinstance(value, list | tuple) and not set(map(type, value)).issubset(_PYTHON):
         for item in value:
-            if isinstance(inner := first_symbolic(item), DTensor):
-                return inner
-            found = inner if found is None else found
-    return found
+            if (found := first_tensor(item)) is not None:
+                return found
+    return None
 
 
 def mesh_of(*values: Any) -> ProcessMesh:
     """Return the mesh of the first tensor among some values, or else the default mesh."""
-    tensor = first_symbolic(values)
-    return tensor.mesh if isinstance(tensor, DTensor) else default_mesh()
+    tensor = first_tensor(values)
+    return default_mesh() if tensor is None else tensor.mesh
 
 
 def replicated(value: Any, mesh: ProcessMesh, dtype: Any = None) -> DTensor:
@@ -52,12 +49,11 @@ def replicated(value: Any, mesh: ProcessMesh, dtype: Any = None) -> DTensor:
         )
     array = cuda.bring(value) if on_gpu(value) else np.asarray(value, dtype)
     dtype = array.dtype if dtype is None else dtype
-    # A trace keeps what it sees, so neither later changes to the array nor writes may reach it.
-    array = array.astype(as_dtype(dtype), copy=STATE.tracer is not None)
+    array = array.astype(as_dtype(dtype), copy=False)
     spec = DTensorSpec.replicated(mesh, array.shape, array.dtype)
     view = (
         None
-        if getattr(array.flags, "writeable", True) and STATE.tracer is None
+        if getattr(array.flags, "writeable", True)
         else View(Geometry.dense(spec.shape, array.itemsize), writeable=False)
     )
     backend = mesh.backend
@@ -72,7 +68,7 @@ def as_tensor(value: Any, mesh: ProcessMesh | None = None) -> DTensor:
     """Return a tensor as it is, and anything else as replicated on a mesh, by default the default."""
     if isinstance(value, DTensor):
         return value
-    if first_symbolic(value) is not None:
+    if first_tensor(value) is not None:
         tensor: DTensor = FUNCTIONS["asarray"](value, mesh=mesh)
         return tensor
     return replicated(value, mesh or default_mesh())
@@ -91,7 +87,7 @@ def as_operands(*values: Any) -> list[Any]:
         if isinstance(value, DTensor) or value is None or type(value) in _PYTHON:
             continue
         if isinstance(value, SCALARS):
-            if not isinstance(value, np.generic | Symbol):  # A subclass, such as an IntEnum.
+            if not isinstance(value, np.generic):  # A subclass, such as an IntEnum.
                 operands[i] = np.asarray(value)[()]
         else:
             mesh = mesh or mesh_of(*values)

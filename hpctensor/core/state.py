@@ -1,55 +1,51 @@
-"""The state of this thread that dispatch depends on: its tracer, profile and grad mode."""
+"""The state of this thread that dispatch depends on: its recorder, profile and grad mode."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
-from types import NoneType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 from hpctensor.comm.debug.source import user_frame as user_frame
 from hpctensor.comm.job.runtime import DEBUG
 
-
-class Symbol:
-    """A float argument of a function that is being traced. ``kind`` is the type that it will have."""
-
-    kind: type
-
-    def lift(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a version of a function of scalars that the trace records, to run on each call."""
-        raise NotImplementedError
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Tracer(Protocol):
-    """Records the primitives in place of running them."""
+class Recorder(Protocol):
+    """Takes a thread's operators, and may put them off. See ``jit.record.recorder``."""
 
-    #: False while ht.explain follows code that would run eagerly.
-    replays: bool
+    #: Whether it only follows a function on stand-ins without values, as ``ht.explain`` does.
+    dry: bool
+    #: The jitted call that operators are recorded for, or None while they run at once.
+    call: Any
+    #: How many callers will call ``resume`` before the user's code goes on.
+    postponing: int
 
     def adopt(self, tensor: Any) -> Any:
-        """Return the stand-in for a tensor, which becomes an input if it comes from outside."""
+        """Return what operators should use in place of a tensor, which if dry is a stand-in."""
 
-    def settle(self, tensor: Any) -> None:
-        """Record that a Partial tensor is summed in place."""
+    def record(self, op: Any, plan: Any, operands: Any, static: Any) -> Any:
+        """Return an operator's pending result, or None once its operands are ready for it to run."""
 
-    def record(self, primitive: Any, op: Any, plan: Any, operands: Any, static: Any) -> Any:
-        """Record ``primitive(op, *operands, **static)``, and return stand-ins for its results."""
+    def require(self, tensor: Any, action: str, write: bool, alone: bool) -> None:
+        """Finish what must precede a use of a tensor's block. If ``alone``, don't communicate."""
 
-    def record_alias(self, function: Any, source: Any, args: Any, result: Any) -> None:
-        """Record that ``function(source, *args)`` gives ``result``, which aliases ``source``."""
+    def flush(self, action: str, within: Any = None) -> None:
+        """Finish the work on every mesh, or on those whose ranks are all in the mesh ``within``."""
 
-    def defer(self, function: Callable[[], Any], kind: type) -> Symbol:
-        """Record a call that every replay makes anew, such as advancing a random generator."""
+    def before_copies(self, tensor: Any) -> None:
+        """Finish what must precede copying the values that autograd has saved from a tensor."""
 
-    def inline(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Record the call of a jitted function."""
+    def resume(self) -> None:
+        """Do the flushes that were postponed."""
 
-    def assume(self, holds: Callable[[], bool]) -> None:
-        """Record a fact about Python state, without which a call needs another trace."""
+    def pretend(self, name: str, tensor: Any, result: Any, move: Any) -> None:
+        """If dry: note that a tensor's block would go through ``move``, into the spec ``result``."""
 
-    def refuse(self, action: str) -> Exception:
-        """Return the error for something that needs values, which a trace doesn't have."""
+    def need_values(self, action: str) -> None:
+        """Note something that is done outside the log. If dry, that ends the function."""
 
 
 class GradMode(ContextDecorator):
@@ -70,7 +66,7 @@ class GradMode(ContextDecorator):
 
 
 class _State(threading.local):
-    tracer: Tracer | None = None
+    recorder: Recorder | None = None
     #: The operator that is running, while a profile is open.
     operator: str | None = None
     recording = True
@@ -90,20 +86,59 @@ class _State(threading.local):
 
 STATE = _State()
 
-#: Not empty while any thread traces or profiles, or when debugging. The fast paths look at nothing else.
+#: Not empty while any thread records or profiles, or when debugging. The fast paths look at nothing else.
 WATCHERS: list[object] = ["debug"] if DEBUG else []
 
 
+def recorder() -> Recorder | None:
+    """Return this thread's recorder, if it is in a jitted call or has work left from one."""
+    return STATE.recorder if WATCHERS else None
+
+
+def explaining() -> bool:
+    """Tell whether tensors are stand-ins without values."""
+    return bool(WATCHERS) and STATE.recorder is not None and STATE.recorder.dry
+
+
+def need_values(action: str, within: Any = None) -> None:
+    """Begin something that ``ht.explain`` can't follow. If given a mesh, finish the work on it."""
+    if (active := recorder()) is not None:
+        active.need_values(action)
+        if within is not None:
+            active.flush(action, within)
+
+
 @contextmanager
-def tracing(tracer: Tracer | None) -> Iterator[None]:
-    """Send this thread's primitives to a tracer."""
-    previous, STATE.tracer = STATE.tracer, tracer
-    WATCHERS.append(tracer)
+def unrecorded(action: str, within: Any = None) -> Iterator[None]:
+    """Like ``need_values``, and run operators at once meanwhile."""
+    need_values(action, within)
+    if (active := recorder()) is None:
+        yield
+        return
+    call, active.call = active.call, None
     try:
         yield
     finally:
-        WATCHERS.remove(tracer)
-        STATE.tracer = previous
+        active.call = call
+
+
+def consuming(function: F) -> F:
+    """Let a reduction drop its arguments before it flushes, so that a temporary isn't stored."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not WATCHERS or (active := STATE.recorder) is None:
+            return function(*args, **kwargs)
+        active.postponing += 1
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            active.postponing -= 1
+        del args, kwargs  # CPython hands a temporary over to the callee, so this frees it.
+        active.resume()
+        return result
+
+    return cast(F, call)
 
 
 @contextmanager
@@ -117,17 +152,17 @@ def with_skips(skips: dict[Any, Any]) -> Iterator[None]:
 
 
 def eager() -> bool:
-    """Tell whether to take the path of eager execution, where that differs from a replay's."""
-    return STATE.tracer is None or not STATE.tracer.replays
+    """Tell whether operators run at once. If not, forms that fuse are better than single kernels."""
+    return not WATCHERS or STATE.recorder is None or STATE.recorder.call is None
 
 
-def on_each_call(change: Callable[[], Any], kind: type = NoneType) -> Any:
-    """Change some state, such as a random generator's, and return the ``kind`` of value that gives.
+def on_each_call(change: Callable[[], Any], stand_in: Any = None) -> Any:
+    """Change some state, such as a random generator's, and return the value that gives.
 
-    A jitted function does it on each replay. ht.recompute's second call only gets the value again.
+    ht.recompute's second call only gets the value again, and ht.explain gets ``stand_in``.
     """
-    if STATE.tracer is not None:
-        return STATE.tracer.defer(lambda: on_each_call(change, kind), kind)
+    if explaining():
+        return stand_in
     value = change() if STATE.replayed_draws is None else next(STATE.replayed_draws, STATE)
     if value is STATE:
         raise RuntimeError("ht.recompute: the second call draws more random numbers than the first")

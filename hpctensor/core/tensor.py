@@ -12,7 +12,7 @@ from hpctensor.core.buffer import UNSHARED, Buffer
 from hpctensor.core.gradient_methods import GradientMethods
 from hpctensor.core.methods import ArrayMethods
 from hpctensor.core.printing import printed
-from hpctensor.core.state import STATE, WATCHERS
+from hpctensor.core.state import STATE, WATCHERS, explaining
 from hpctensor.core.table import SPECIALS, counterpart
 from hpctensor.layout.dist_attr import Placements
 from hpctensor.layout.geometry import Geometry
@@ -46,7 +46,7 @@ class DTensor(ArrayMethods, GradientMethods):
 
     __slots__ = ("__weakref__", "_buffer", "_local", "_spec", "_track", "_view")
 
-    _local: Array  # None in a stand-in that a trace made.
+    _local: Array  # None in a result that is pending, and in a stand-in of ht.explain.
     _spec: DTensorSpec
     _buffer: Buffer
     _view: View | None
@@ -135,19 +135,25 @@ class DTensor(ArrayMethods, GradientMethods):
             self._buffer = Buffer()
         return self._buffer
 
-    def _require_values(self, action: str) -> None:
-        if WATCHERS and STATE.tracer is not None:
-            raise STATE.tracer.refuse(action)
+    def _require_values(self, action: str, *, write: bool = False, alone: bool = False) -> None:
+        """Finish the recorded work that a use of the block must follow. Collective, unless ``alone``."""
+        if WATCHERS and STATE.recorder is not None:
+            STATE.recorder.require(self, action, write, alone)
+        if (log := self._buffer.log) is not None:  # It is another thread's.
+            log.wait(self._buffer, action)
         if self._local is None:
             raise RuntimeError(
-                f"{action}: this tensor was made while an ht.jit function was traced, and has no "
-                "values. Return it from that function instead of storing it."
+                f"{action}: this tensor has no values, since it was made under ht.explain, or by "
+                "work under ht.jit that failed"
             )
 
     @property
     def local(self) -> Array:
-        """This rank's block, a NumPy or CuPy array, without a copy. Nothing communicates."""
-        self._require_values("reading .local")
+        """This rank's block, a NumPy or CuPy array, without a copy. Nothing communicates.
+
+        Under ``ht.jit``, a sharded tensor with pending work needs :func:`flush` first.
+        """
+        self._require_values("reading .local", write=True, alone=True)
         if self._spec.partial:
             raise ValueError(
                 f"a tensor with placements {list(self.placements)} is a pending sum, so its blocks "
@@ -322,8 +328,10 @@ class DTensor(ArrayMethods, GradientMethods):
     @property
     def _shown(self) -> Array | str:
         """The block, or why it can't be shown without communicating."""
-        if self._local is None:
-            return "<traced>"
+        if self._spec.is_replicated and self._buffer.log is not None and not explaining():
+            self._require_values("printing a tensor", alone=True)
+        if self._local is None or self._buffer.log is not None:
+            return "<pending>"
         if self.mesh.rank is None:
             return "<outside the mesh>"
         if self._spec.partial:

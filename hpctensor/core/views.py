@@ -1,19 +1,22 @@
 """Views: tensors that share a buffer. Making one never moves an element, but for a tied copy."""
 
 from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.dispatch import refresh, settle
-from hpctensor.core.state import STATE, WATCHERS
+from hpctensor.core.dispatch import readable, settle
+from hpctensor.core.state import STATE, WATCHERS, recorder
 from hpctensor.core.tensor import DTensor, Scalar, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.cache import CACHE
 from hpctensor_kernels import Array
+
+_new_tuple = tuple.__new__
 
 
 class _ViewPlan(NamedTuple):
@@ -25,9 +28,9 @@ class _ViewPlan(NamedTuple):
 
 
 def viewable(tensor: DTensor) -> DTensor:
-    """Return the tensor that a view would really be taken of: traced if need be, and not Partial."""
-    if WATCHERS and STATE.tracer is not None:
-        tensor = STATE.tracer.adopt(tensor)
+    """Return the tensor that a view would really be taken of: a stand-in if need be, and not Partial."""
+    if WATCHERS and (active := STATE.recorder) is not None and active.dry:
+        tensor = active.adopt(tensor)
     if tensor._spec.partial:
         settle(tensor)
     return tensor
@@ -57,9 +60,23 @@ def select_by(tensor: DTensor, key: Hashable, make: Callable[[], Selection]) -> 
     buffer = base._shared()
     if plan.permuted:
         buffer.plain = False
-    block = None if base._local is None else plan.block(base._local)
-    described = View(plan.geometry, base, plan.selection, view is None or view.writeable)
-    return wrap(block, plan.spec, DTensor, buffer, described)
+    described = plan.geometry, base, plan.selection, view is None or view.writeable, None
+    return derived(base, plan.block, plan.spec, _new_tuple(View, described))
+
+
+def derived(
+    source: DTensor,
+    block: Callable[[Array], Array],
+    spec: DTensorSpec,
+    view: View | None,
+    kind: type[DTensor] = DTensor,
+) -> DTensor:
+    """Return a tensor in another's buffer, whose block is ``block`` of that one's, once it has one."""
+    whole, buffer = source._local, source._shared()
+    made = wrap(None if whole is None else block(whole), spec, kind, buffer, view)
+    if whole is None and buffer.result is not None:
+        buffer.log.derive(made, source, block)
+    return made
 
 
 def as_array(scalar: DTensor) -> DTensor:
@@ -80,19 +97,23 @@ def read_only(view: DTensor) -> DTensor:
 
 def _plan(base: DTensor, selection: Selection) -> _ViewPlan:
     spec, geometry = selection.spec(base._spec), base._geometry.select(selection)
-    shape, dtype, empty = spec.local_shape, spec.dtype, spec.mesh.backend.empty
-    index, order = selection.local_index(base._spec, spec)
+    return _ViewPlan(spec, geometry, selection, geometry.permuted, selector(base._spec, selection))
 
-    def block(whole: Array) -> Array:
-        return whole[index]
+
+def selector(base: DTensorSpec, selection: Selection) -> Callable[[Array], Array]:
+    """Return the function that gives a view's block, from that of its base."""
+    spec = selection.spec(base)
+    shape, dtype, empty = spec.local_shape, spec.dtype, spec.mesh.backend.empty
+    index, order = selection.local_index(base, spec)
 
     def arranged(whole: Array) -> Array:
         turned = whole[index].transpose(order)
         return turned if turned.shape == shape else spec.mesh.backend.xp.broadcast_to(turned, shape)
 
     simple = order == sorted(order) and all(shape[dim] == 1 for dim in selection.repeated)
-    chosen = (lambda _: empty(shape, dtype)) if 0 in shape else block if simple else arranged
-    return _ViewPlan(spec, geometry, selection, geometry.permuted, chosen)
+    return (
+        (lambda _: empty(shape, dtype)) if 0 in shape else itemgetter(index) if simple else arranged
+    )
 
 
 class Alias(NamedTuple):
@@ -119,20 +140,15 @@ def alias(source: DTensor, how: Alias) -> DTensor:
     if how.geometry.permuted:
         buffer.plain = False
     view = View(how.geometry, source, None, source._writeable, how.again)
-    if source._local is None:
-        if STATE.tracer is None:
-            source._require_values("taking a view")
-        if how.restore is not None:
-            buffer.parent, buffer.plain = origin, False
-        result = wrap(None, how.spec, DTensor, buffer, view)
-        assert STATE.tracer is not None
-        STATE.tracer.record_alias(alias, source, (how,), result)
-        return result
-    whole, make, restore = source._local, how.block, how.restore
+    make, restore = how.block, how.restore
     source.mesh.backend.activate()
     if restore is None:
-        return wrap(make(whole), how.spec, DTensor, buffer, view)
-    refresh(source)
+        return derived(source, make, how.spec, view)
+    if (active := recorder()) is not None and active.dry:
+        active.pretend("reshape", source, how.spec, make)
+        buffer.tie(origin, lambda: None, lambda: None)
+        return wrap(None, how.spec, DTensor, buffer, view)
+    whole = readable(source, "reshape")
     block: Any = make(whole)
     copyto = source.mesh.backend.on_device(source.mesh.backend.xp.copyto)
     buffer.tie(origin, lambda: copyto(block, make(whole)), lambda: copyto(whole, restore(block)))

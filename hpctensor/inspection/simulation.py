@@ -1,4 +1,4 @@
-"""Meshes of ranks that don't exist, and tensors that have no values, for planning on."""
+"""Meshes of ranks that don't exist, for planning on."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,6 @@ import numpy as np
 
 from hpctensor.comm.context import Context, Group
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.layout.grid import axis_names
 from hpctensor.layout.spec import DTensorSpec, as_ints
 from hpctensor.layout.split import Split
@@ -80,8 +79,3 @@ def carried_over(spec: DTensorSpec, mesh: ProcessMesh) -> DTensorSpec:
         return DTensorSpec(mesh, None, spec.shape, spec.dtype)
     splits = [Split.balanced(mesh, split.axes, split.extent) for split in spec.splits]
     return DTensorSpec.of(mesh, splits, spec.dtype, spec.partial)
-
-
-def phantom(spec: DTensorSpec, kind: type[DTensor] = DTensor) -> DTensor:
-    """Return a tensor whose block takes no memory."""
-    return wrap(np.broadcast_to(np.zeros((), spec.dtype), spec.local_shape), spec, kind)

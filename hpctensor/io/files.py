@@ -12,11 +12,11 @@ from typing import Any
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import enclosing
-from hpctensor.core.dispatch import refresh, settle
+from hpctensor.core.dispatch import readable
 from hpctensor.core.distribute import layout_for
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.operands import as_tensors
-from hpctensor.core.state import STATE
+from hpctensor.core.state import need_values, unrecorded
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.io import hdf5, npy, safetensors, zarr
 from hpctensor.io.staging import require_same
@@ -46,6 +46,7 @@ _FOREIGN = {
 }
 
 
+@unrecorded("save")
 def save(
     path: PathLike,
     tensor: Any,
@@ -71,7 +72,6 @@ def save(
     chunks : tuple of int, optional
         For Zarr. By default a chunk is at most 4 MiB.
     """
-    refuse_tracing("save")
     if isinstance(tensor, Mapping) and (name is not None or not tensor):
         raise ValueError("save takes a tensor, or a dict of one or more tensors and no name=")
     named = tensor if isinstance(tensor, Mapping) else {"" if name is None else name: tensor}
@@ -83,7 +83,7 @@ def save(
     if others:
         raise ValueError("tensors that are saved in one file must be on one mesh, or one Pipe's")
     for t in tensors.values():
-        make_current(t)
+        readable(t, "save")
     group, given = AxisGroup(mesh), as_path(path)
     arrays = [(key, t.shape, t.dtype.name) for key, t in tensors.items()]
     require_same(group, "what is saved", (str(given), arrays))
@@ -101,6 +101,7 @@ def save(
         attributed("save", _FORMATS[format].save, group, target, tensors, *options)
 
 
+@unrecorded("load")
 def load(
     path: PathLike,
     mesh: ProcessMesh | None = None,
@@ -124,7 +125,6 @@ def load(
     format : {"npy", "hdf5", "zarr", "safetensors"}, optional
         By default the contents decide.
     """
-    refuse_tracing("load")
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be text, not {name!r}")
     file, group = as_path(path), AxisGroup(mesh_for(mesh, placements))
@@ -180,24 +180,13 @@ def mesh_for(mesh: Any, placements: Any) -> ProcessMesh:
     if isinstance(layout := placements if mesh is None else mesh, DistAttr | DTensorSpec):
         mesh = layout.mesh
     found: ProcessMesh = layout_for(mesh, None, (), bool).mesh
+    need_values("a file", found)
     return found
 
 
 def as_path(path: PathLike) -> Path:
     """Read a path that is given as text, as bytes or as an object."""
     return Path(os.fsdecode(path))
-
-
-def refuse_tracing(action: str) -> None:
-    """Raise inside a function that jit is tracing, whose replays would not touch the file."""
-    if STATE.tracer is not None:
-        raise STATE.tracer.refuse(action)
-
-
-def make_current(tensor: DTensor) -> None:
-    """Make a tensor's block hold its values. Collective if a sum or a tied write is pending."""
-    refresh(tensor)
-    settle(tensor)
 
 
 def _known(format: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""``ht.jit``: trace a function once for each signature, fuse it, and replay it."""
+"""``ht.jit``: record a function's operators while its Python runs, and fuse them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
@@ -12,25 +12,23 @@ def jit(function: F, /, *, static: Static = ()) -> F: ...
 @overload
 def jit(*, static: Static = ()) -> Callable[[F], F]: ...
 def jit(function: Any = None, /, *, static: Static = ()) -> Any:
-    """Fuse a function of tensors into few kernels and halo exchanges, with the same result.
+    """Fuse a function's operators into few kernels and halo exchanges, with the eager result.
 
-    Runs of elementwise operators, slices, slice assignments and trailing reductions become one
-    kernel each. Other operators run, and communicate, as they do eagerly. Tracing and compiling
-    never communicate. Setting ``HPCTENSOR_JIT=0`` leaves functions as they are.
+    It may go on a step, a method, a model or a whole program, whose Python runs as ever.
+    Elementwise operators, slice assignments and reductions are put off until a value is needed or
+    the function returns, and then run fused. The others run, and communicate, as they do eagerly.
 
-    Tensors and floats among the arguments, and tensors that the function reaches through
-    closures, globals or objects, are read on every call. Other arguments select a trace by their
-    value. All other Python state is frozen when the function is traced.
+    Inside, call :func:`flush` before touching raw memory, such as ``.local``. NumPy arrays among
+    the arguments arrive as replicated tensors. ``HPCTENSOR_JIT=0`` leaves functions as they are.
 
     Parameters
     ----------
     function : callable
     static : int, str or iterable of them, optional
-        Positions or names of arguments whose floats and arrays select a trace by value too, so
-        that Python code can branch on them.
+        Positions or names of arguments whose NumPy arrays arrive as they are.
     """
     if function is None:
         return lambda later: jit(later, static=static)
-    from hpctensor.jit.function import jitted
+    from hpctensor.jit.record.function import jitted
 
     return jitted(function, [static] if isinstance(static, int | str) else list(static))

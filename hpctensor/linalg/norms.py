@@ -9,6 +9,7 @@ from numpy.linalg import LinAlgError
 
 from hpctensor.autograd.tape import wanted
 from hpctensor.core.operands import as_tensor
+from hpctensor.core.state import consuming
 from hpctensor.core.tensor import DTensor
 from hpctensor.linalg.solvers import inv, slogdet
 from hpctensor.linalg.stacks import in_double, matrices, rounded
@@ -65,6 +66,7 @@ def _shaped(result: DTensor, dims: tuple[int, ...], keepdims: bool) -> DTensor:
     return expand_dims(result, dims) if keepdims and dims else result
 
 
+@consuming
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> DTensor:
     """Return a vector or matrix norm. Along sharded dims it takes an all-reduce or two.
 
@@ -81,6 +83,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> D
     return _shaped(_of_matrices(x, ord, dims), dims, keepdims)
 
 
+@consuming
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> DTensor:
     """Return the norm over any dims, taken as one vector. Along sharded dims it takes an all-reduce."""
     x = _inexact(x)

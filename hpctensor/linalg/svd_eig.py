@@ -10,7 +10,7 @@ from hpctensor.autograd.tape import wanted
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.state import GradMode
+from hpctensor.core.state import GradMode, need_values
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.linalg.adjoints import H, folded, from_eig, from_eigh, from_pinv, from_svd
@@ -237,7 +237,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> DTensor:
 def _general(name: str, a: Any, vectors: bool) -> list[DTensor]:
     (x,), dtype = in_double(name, matrices(a, name, square=True))
     if dtype.kind != "c":
-        x._require_values(f"{name} of a real matrix, whose dtype depends on the values")
+        need_values(f"{name} of a real matrix, whose dtype depends on the values")
     made = apply(EIG, x, vectors=vectors)
     parts = made if vectors else [made]
     if dtype.kind != "c" and not parts[0].imag.any():

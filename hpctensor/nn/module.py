@@ -10,7 +10,7 @@ from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import STATE
+from hpctensor.core.state import need_values
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.hooks import Hook, RemovableHandle, register
@@ -51,16 +51,12 @@ class Module:
 
     @property
     def training(self) -> bool:
-        """Whether the module is in training mode. A jitted function has a trace for each mode."""
-        mode, tracer = self._training, STATE.tracer
-        if tracer is not None:
-            tracer.assume(lambda: self._training == mode)
-        return mode
+        """Whether the module is in training mode."""
+        return self._training
 
     @training.setter
     def training(self, mode: bool) -> None:
-        if STATE.tracer is not None:
-            raise STATE.tracer.refuse("switching between train and eval")
+        need_values("switching between train and eval")
         self._training = mode
 
     def _undefined(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.assign import assign
 from hpctensor.core.distribute import layout_for
 from hpctensor.core.operands import as_tensor
+from hpctensor.core.state import need_values
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.placements import Replicate
@@ -39,7 +40,7 @@ class Parameter(DTensor):
             data = as_tensor(data, _home(mesh, placements))
             with no_grad():
                 data = data.reshard(state_spec(data.shape, data.dtype, mesh, placements))
-        data._require_values("making a Parameter")
+        need_values("making a Parameter")
         self._track = None
         self._take(data.reshard([Replicate()] * data.mesh.ndim) if type(data) is Scalar else data)
         self.requires_grad = requires_grad
@@ -74,7 +75,7 @@ class Parameter(DTensor):
         """Change the layout or the dtype in place."""
         if spec is self.spec:
             return
-        self._require_values("placing a Parameter")
+        self._require_values("placing a Parameter", write=True)
         leaf = self._track and self._track.leaf
         self._take(converted(self, spec))
         if leaf is not None:
@@ -84,6 +85,7 @@ class Parameter(DTensor):
             set_track(self, Track(leaf, 0, leaf))
 
     def _take(self, tensor: DTensor) -> None:
+        tensor._require_values("making a Parameter")
         twin = tensor.detach()
         self._local, self._spec = twin._local, twin._spec
         self._buffer, self._view = twin._buffer, twin._view

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from hpctensor.autograd.tape import protect
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.dispatch import refresh, settle
+from hpctensor.core.dispatch import readable, writable
 from hpctensor.core.observe.divergence import verify
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.tensor import DTensor
@@ -14,7 +13,7 @@ from hpctensor_kernels.optimizer_update import Update
 
 
 class Batch:
-    """Gives the result of running the updates one by one, with all that ``mutate`` does for a write."""
+    """Gives the result of running the updates one by one."""
 
     def __init__(self) -> None:
         self._sets: dict[tuple[Any, ...], list[list[Array]]] = {}
@@ -39,20 +38,15 @@ class Batch:
         self._gradients.add(read)
         if g._spec is not p._spec or read is mine:
             g = g.reshard(p._spec).copy()
-        settle(g)
         tensors = p, g, *state
-        for x in tensors:
-            if x is not None and (buffer := x._shared()).tied:
-                refresh(x)
-            if x is not None and x is not g:
-                if buffer.saved or buffer.tied:
-                    protect(buffer, x._geometry, False)
-                self._written.append(buffer)
+        blocks = [writable(p, update.name), readable(g, update.name)]
+        blocks += [x if x is None else writable(x, update.name) for x in state]
+        self._written += [x._buffer for x in (p, *state) if x is not None]
         if DEBUG:
             verify(update.name, [*tensors, *options])
         spec = p._spec
         key = update, spec.mesh.backend, options, spec.dtype, *[x is None for x in state]
-        self._sets.setdefault(key, []).append([x if x is None else x._local for x in tensors])
+        self._sets.setdefault(key, []).append(blocks)
 
     def run(self) -> None:
         """Run all that is waiting."""

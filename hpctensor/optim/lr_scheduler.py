@@ -11,7 +11,7 @@ from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
-from hpctensor.core.state import STATE
+from hpctensor.core.state import need_values
 from hpctensor.optim.optimizer import Optimizer
 
 __all__ = [
@@ -64,8 +64,7 @@ class LRScheduler:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def _set(self, rates: Sequence[float]) -> None:
-        if STATE.tracer is not None:  # Replays would leave the rates as they are.
-            raise STATE.tracer.refuse("a schedule's step")
+        need_values("a schedule's step")
         groups = self.optimizer.param_groups
         self._demand(
             len(rates) == len(groups),

@@ -13,7 +13,8 @@ from hpctensor.autograd.transforms import leaf_of, no_grad
 from hpctensor.comm.moves import mover
 from hpctensor.core.assign import assign
 from hpctensor.core.buffer import Buffer
-from hpctensor.core.dispatch import refresh, settle
+from hpctensor.core.dispatch import readable
+from hpctensor.core.state import need_values, unrecorded
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -100,15 +101,14 @@ class _Part(NamedTuple):
 
     @staticmethod
     def of(whole: DTensor, spec: DTensorSpec) -> "_Part":
-        settle(whole)
-        refresh(whole)
+        block = readable(whole, "a sharded step")
         buffer = Buffer(dense=False)
         buffer.saved = whole._shared().family.saved  # So that backward learns of writes.
-        return _Part(whole, wrap(mover(whole.spec, spec)(whole._local), spec, DTensor, buffer))
+        return _Part(whole, wrap(mover(whole.spec, spec)(block), spec, DTensor, buffer))
 
     @property
     def written(self) -> bool:
-        return self.share._buffer.contents.version > 0
+        return self.share._buffer.changed
 
     def publish(self) -> None:
         """Send each rank's share to the others that hold it."""
@@ -160,6 +160,8 @@ class _Sharding:
                     if alike and value.spec.tiling != spec.tiling:
                         state[p][key] = value.reshard(spec)
 
+    # Shares alias their parameters unseen, so nothing on either may be pending.
+    @unrecorded("a sharded step")
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the optimizer's own step on this rank's shares. A closure sees the real parameters."""
         if args and callable(args[0]):
@@ -197,6 +199,7 @@ class _Sharding:
         for group in self._optimizer.param_groups:
             for at, p in enumerate(group["params"]):
                 spec, whole_gradient = self.spec_of(p), p.grad
+                need_values("a sharded step", p.mesh)
                 values = _Part.of(p, spec)
                 gradient = None if whole_gradient is None else _Part.of(whole_gradient, spec)
                 if id(p) not in self._stand_ins:

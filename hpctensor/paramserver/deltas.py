@@ -77,6 +77,7 @@ class Replica:
         self._touched = _marks(block)
 
     def _mine(self, tensor: DTensor) -> Any:
+        tensor._require_values("a trainer's step", write=True)
         refresh(tensor)
         local = tensor.local
         return local[self.block.start : self.block.stop] if local.ndim else local[None]

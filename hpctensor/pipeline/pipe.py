@@ -8,7 +8,7 @@ from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.collectives import AxisGroup, _portable
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import fenced, sections
-from hpctensor.core.state import STATE
+from hpctensor.core.state import STATE, unrecorded
 from hpctensor.core.tensor import DTensor
 from hpctensor.nn import Module, Parameter, Sequential
 from hpctensor.pipeline import norms
@@ -191,10 +191,11 @@ class Pipe(Module):
         return loss
 
     def _step(self, x: Any, y: Any, loss_fn: Any, reduction: Reduction) -> Any:
-        if STATE.tracer is not None:
-            raise STATE.tracer.refuse("running a Pipe (jit its layers instead)")
         self._mesh.require_member("running a Pipe")
-        with fenced(self._mesh, "a Pipe's batch and loss must lie on its mesh"):
+        with (
+            unrecorded("running a Pipe", self._mesh),
+            fenced(self._mesh, "a Pipe's batch and loss must lie on its mesh"),
+        ):
             return self._run(x, y, loss_fn, reduction)
 
     def _run(self, x: Any, y: Any, loss_fn: Any, reduction: Reduction) -> Any:

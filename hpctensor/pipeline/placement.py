@@ -149,7 +149,7 @@ class Loans:
     def check(self) -> None:
         """Raise if a layer has changed a copy, since that would be lost."""
         for module, name, _, copy in self._swaps:
-            if vars(module).get(name) is not copy or copy._buffer.contents.version:
+            if vars(module).get(name) is not copy or copy._buffer.changed:
                 raise RuntimeError(
                     f"{type(module).__name__} changes its {name!r}, of which this stage has only a "
                     "copy: make that a buffer, and keep all layers that share it on one rank"

@@ -34,13 +34,6 @@ class pop(NamedTuple):
     name: str
 
 
-class Stashed(NamedTuple):
-    """A value that waits to be popped, and the trace, if any, that it belongs to."""
-
-    value: Any
-    tracer: Any = None
-
-
 class Skippable(Module):
     """What :func:`skippable` adds to a class."""
 
@@ -118,16 +111,11 @@ def _obey(layer: Skippable, made: Any, stashes: tuple[str, ...], pops: tuple[str
             raise RuntimeError(f"{who} may {verb} {name!r} only once")
         due.remove((kind, name))
         if kind is stash:
-            STATE.skips[layer._key(name)], reply = Stashed(command.tensor, STATE.tracer), None
-        elif (found := STATE.skips.pop(layer._key(name), None)) is None:
+            STATE.skips[layer._key(name)], reply = command.tensor, None
+        elif (key := layer._key(name)) not in STATE.skips:
             raise RuntimeError(f"{who} pops {name!r}, which no layer has stashed")
-        elif found.tracer is not STATE.tracer:
-            raise RuntimeError(
-                f"the skip {name!r} enters or leaves an ht.jit function: jit both of its layers "
-                "together, or only the arithmetic within them"
-            )
         else:
-            reply = found.value
+            reply = STATE.skips.pop(key)
     if due:
         omitted = " and ".join(f"{kind.__name__} {name!r}" for kind, name in due)
         raise RuntimeError(f"{who} has declared that it will {omitted}, but did not")

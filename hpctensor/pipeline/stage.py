@@ -10,7 +10,7 @@ from hpctensor.core.state import with_skips
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves
 from hpctensor.nn import Module, Sequential
-from hpctensor.pipeline.skips import Key, Stashed, connections
+from hpctensor.pipeline.skips import Key, connections
 from hpctensor.random.legacy import GLOBAL
 from hpctensor.random.source import Source
 
@@ -47,14 +47,14 @@ class Stage:
 
     def forward(self, value: Any, popped: dict[Key, Any]) -> tuple[Any, dict[Key, Any]]:
         """Run the layers with the skips from earlier stages. Return their result, and those for later."""
-        skips = {key: Stashed(skip) for key, skip in popped.items()}
+        skips = dict(popped)
         with with_skips(skips):
             for layer in self.layers:
                 value = feed(layer, value)
         keys = [link.key for link in self.outputs if link.key is not None]
         if missing := [key.name for key in keys if key not in skips]:
             raise RuntimeError(f"the layer that stashes {missing[0]!r} was not called")
-        return value, {key: skips[key].value for key in keys}
+        return value, {key: skips[key] for key in keys}
 
     def __str__(self) -> str:
         return f"stage {self.index} ({self._names})"
@@ -74,7 +74,7 @@ class Aliases:
     def onward(self, value: Any, skips: dict[Key, Any]) -> list[tuple[int, str, int]]:
         """Raise if any has been written to. Return the places of those in the stage's result."""
         for tensor, name, _ in self._watched:
-            if (buffer := tensor._shared()).contents.version or buffer.stale:
+            if (buffer := tensor._shared()).changed or buffer.stale:
                 raise RuntimeError(
                     f"a layer writes in place to the tensor that an earlier stage stashed as {name!r}, "
                     "so the result would depend on the balance: stash a copy, or don't write in place"

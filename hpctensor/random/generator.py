@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.core.op import gathers, warn_of_gather
-from hpctensor.core.operands import as_tensor, first_symbolic
+from hpctensor.core.operands import as_tensor, first_tensor
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
@@ -259,7 +259,7 @@ class Generator(Laws):
             warn_of_gather("multivariate_normal", cov.spec)
         given, cov = (
             cov,
-            np.asarray(cov) if first_symbolic(cov) is None else as_tensor(cov, mesh).numpy(),
+            np.asarray(cov) if first_tensor(cov) is None else as_tensor(cov, mesh).numpy(),
         )
         if "c" in (mean.dtype.kind, cov.dtype.kind):
             raise TypeError("multivariate_normal: mean and cov must not be complex")

@@ -14,8 +14,8 @@ from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
 from hpctensor.core.dispatch import apply
 from hpctensor.core.distribute import layout_for, reshard
-from hpctensor.core.operands import as_tensor, first_symbolic, mesh_of
-from hpctensor.core.state import STATE, Symbol, on_each_call
+from hpctensor.core.operands import as_tensor, first_tensor, mesh_of
+from hpctensor.core.state import need_values, on_each_call
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec, as_shape
@@ -80,8 +80,7 @@ class Source:
     @property
     def state(self) -> dict[str, Any]:
         """The key and the number of the next draw, as plain values. It can be set, on any ranks."""
-        if STATE.tracer is not None:
-            raise STATE.tracer.refuse("reading a generator's state")
+        need_values("reading a generator's state")
         if (source := self._serving())._next is None:
             source._agree(default_mesh())
         assert source._next is not None
@@ -137,7 +136,7 @@ class Source:
         spec = layout_for(mesh, placements, shape, dtype, tensors[0].mesh if tensors else None)
         if tensors and tensors[0].mesh is not spec.mesh:
             raise ValueError(f"the parameters are on {tensors[0].mesh}, not on {spec.mesh}")
-        ticket = on_each_call(lambda: self._serving(spec.mesh)._advance(spec.mesh), Ticket)
+        ticket = on_each_call(lambda: self._serving(spec.mesh)._advance(spec.mesh), Ticket(0, 0))
         whole = spec.replace(partial=())
         made: DTensor = apply(DRAW, ticket, *parameters, sampler=sampler, spec=whole)
         if spec.partial:
@@ -169,14 +168,10 @@ def home(mesh: Any, placements: Any, *values: Any) -> ProcessMesh:
 
 
 def parameter(value: Any, dtype: Any, mesh: ProcessMesh) -> Any:
-    """Read a parameter as a Python scalar, a traced one, or a tensor. None means any integer dtype."""
-    if isinstance(value, Symbol):
-        if dtype is not float:
-            raise TypeError("this parameter must be an integer, not a float")
-        return value + np.float64(0)  # type: ignore[operator]
+    """Read a parameter as a Python scalar or a tensor. None means any integer dtype."""
     if dtype is None and isinstance(value, int | np.integer | float):
         return int(value)
-    if first_symbolic(value) is None and not np.ndim(value):
+    if first_tensor(value) is None and not np.ndim(value):
         return np.asarray(value).astype(dtype or int, casting="same_kind").item()
     tensor = as_tensor(value, mesh)
     if dtype is None and tensor.dtype.kind in "iu":

@@ -14,7 +14,7 @@ import numpy as np
 from hpctensor.autograd.tape import edge_of
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.messaging.rpc_transport import INLINE_BYTES
-from hpctensor.core.dispatch import refresh, settle
+from hpctensor.core.dispatch import readable
 from hpctensor.core.state import STATE
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor, wrap
@@ -76,8 +76,7 @@ class _Packer(pickle.Pickler):
                 f"rpc can't send a tensor on {tensor.mesh}: make it on rpc.local_mesh(), or send "
                 "t.local, or t.numpy() after calling that on every rank"
             )
-        refresh(tensor)
-        settle(tensor)
+        values = readable(tensor, "sending a tensor")
         history: Claim | str | None = None
         if (edge := edge_of(tensor)) is not None:
             if STATE.recording and SCOPE.context is not None:
@@ -86,7 +85,7 @@ class _Packer(pickle.Pickler):
                 history = _LEAF
             elif STATE.recording:
                 history = _CUT_OFF
-        block = np.asarray(self.mesh.backend.to_host(tensor.local), order="C")
+        block = np.asarray(self.mesh.backend.to_host(values), order="C")
         return _tensor, (type(tensor), block, tensor.placements[0], history)
 
 

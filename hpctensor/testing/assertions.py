@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.core.operands import as_tensors, first_symbolic
+from hpctensor.core.operands import as_tensors, first_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.elementwise.comparisons import isclose
 from hpctensor.ops.elementwise.operators import (
@@ -84,7 +84,7 @@ def _has_tensor(value: Any) -> bool:
         isinstance(x, Mapping | list | tuple) for x in value
     ):
         return any(map(_has_tensor, value))
-    return first_symbolic(value) is not None
+    return first_tensor(value) is not None
 
 
 def assert_allclose(

@@ -252,7 +252,6 @@ def test_wrong_uses_are_clear_errors(line, square):
         (lambda: square(x).requires_grad_(False), RuntimeError, "only a leaf"),
         (lambda: ht.grad(square)(x), TypeError, "scalar"),
         (lambda: ht.grad(ht.grad(square))(2.0), NotImplementedError, "again"),
-        (ht.jit(lambda: square(x).backward()), RuntimeError, "value_and_grad"),
     ]:
         with pytest.raises(error, match=text):
             wrong()

@@ -1,4 +1,4 @@
-"""What ht.jit fuses, sends, traces again and refuses."""
+"""What ht.jit fuses, sends and compiles."""
 
 import dataclasses
 import math
@@ -90,21 +90,18 @@ def test_independent_work_does_not_end_a_run(line):
 def test_floats_and_extents_compile_nothing(line):
     from hpctensor_kernels.cpu import compiler
 
-    traces = []
-
     @ht.jit
     def decay(x, dt):
-        traces.append(x.shape)
         return x - dt / 2 * np.sqrt(dt) * x
 
     decay(ht.ones(9), 0.5)
     known = len(compiler._loaded)
     for n, dt in [(9, 0.25), (9, 4.0), (23, 0.1)]:
         assert_matches(decay(ht.ones(n), dt), np.ones(n) - dt / 2 * np.sqrt(dt), exact=True)
-    assert len(compiler._loaded) == known and traces == [(9,), (23,)]
+    assert len(compiler._loaded) == known
 
 
-def test_aliasing_is_part_of_the_signature(line):
+def test_arguments_may_alias(line):
     @ht.jit
     def smooth(u, v):
         v[1:] = u[:-1] + u[1:]
@@ -185,9 +182,10 @@ def test_results_are_new_on_every_call(line):
         lambda x, dt: x.numpy(),
     ],
 )
-def test_needing_a_value_names_the_line(line, function):
-    with pytest.raises(RuntimeError, match=f"test_jit.py, line {function.__code__.co_firstlineno}"):
-        ht.jit(function)(ht.ones(3), 0.5)
+def test_values_may_be_read(line, function):
+    for sign in (1, -1, 1):
+        x, dt = sign * ht.arange(3.0), 0.5 + sign / 4
+        assert_matches(ht.asarray(ht.jit(function)(x, dt)), ht.asarray(function(x, dt)).numpy())
 
 
 def test_static_arguments_may_be_branched_on(line):
@@ -197,11 +195,10 @@ def test_static_arguments_may_be_branched_on(line):
         ht.jit(lambda x: x, static="dt")
 
 
-def test_a_stand_in_that_escapes_says_so(line):
-    kept = queue.SimpleQueue()  # A place that jit can't see into.
+def test_a_result_may_be_stored_anywhere(line):
+    kept = queue.SimpleQueue()
     ht.jit(lambda x: kept.put(x + 1))(ht.ones(3))
-    with pytest.raises(RuntimeError, match="was traced"):
-        kept.get() + 1
+    assert (kept.get() + 1).tolist() == [3] * 3
 
 
 def test_jit_can_be_turned_off(monkeypatch):

@@ -82,7 +82,9 @@ def _facts(subject: str, value: Any) -> Iterator[Fact]:
     if spec.tiling.axes and spec.size:
         offset, strides = value._geometry.offset, value._geometry.strides
         yield Fact(f"the view that {subject} is", f"byte offset {offset}, strides {strides}")
-    if mesh.rank is not None and mesh.parts(cutting) < mesh.size:
+    if spec.is_replicated and value._buffer.log is not None:
+        value._require_values("comparing replicas")
+    if mesh.rank is not None and mesh.parts(cutting) < mesh.size and value._buffer.log is None:
         replicas = (mesh.ids[0], mesh.part(cutting))
         yield Fact(
             f"the replicated values of {subject}",

@@ -84,6 +84,8 @@ class Profile:
         For each operator's name, its calls, seconds, messages, bytes_sent and bytes_received.
     lines : dict
         The same for each pair of an operator's name and a source line.
+    flushes : collections.Counter
+        How often ``ht.jit`` ended a segment, by the jitted call's name, the source line and the reason.
     """
 
     def __init__(self, max_events: int = 100_000) -> None:
@@ -94,6 +96,7 @@ class Profile:
         self.messages = self.bytes_sent = self.bytes_received = 0
         self.collectives: Counter[str] = Counter()
         self.operators: dict[str, Usage] = defaultdict(Usage)
+        self.flushes: Counter[tuple[str, Line, str]] = Counter()
         self._thread: int | None = None
 
     def __enter__(self) -> "Profile":
@@ -187,7 +190,7 @@ class Profile:
             timeline.save(path, mesh, timeline.Track(list(self._spans), dropped, opened))
 
     def summary(self) -> str:
-        """Return this rank's table, with a row for each operator, slowest first."""
+        """Return this rank's table, with a row for each operator, slowest first, and for each flush."""
         width = max([8, *map(len, self.operators)])
         lines = [
             f"{'operator':<{width}}    calls        ms  messages    bytes sent  bytes received"
@@ -197,6 +200,8 @@ class Profile:
                 f"{name:<{width}} {use.calls:8} {use.seconds * 1e3:9.3f} {use.messages:9} "
                 f"{use.bytes_sent:13} {use.bytes_received:15}"
             )
+        for (name, line, reason), count in self.flushes.most_common():
+            lines.append(f"{name}: {count} x segment ends at {line}, because {reason}")
         return "\n".join(lines)
 
 
@@ -240,6 +245,11 @@ def attributed(name: str, function: Callable[..., Any], *args: Any) -> Any:
         return result
     finally:
         STATE.operator, seconds = None, time.perf_counter() - start
-        for watcher in tuple(WATCHERS):
-            if isinstance(watcher, Profile) and watcher._thread == threading.get_ident():
-                watcher._finish(name, Line.current(), start, seconds)
+        for watcher in open_profiles():
+            watcher._finish(name, Line.current(), start, seconds)
+
+
+def open_profiles() -> list[Profile]:
+    """Return the profiles that are open on this thread."""
+    thread = threading.get_ident()
+    return [w for w in tuple(WATCHERS) if isinstance(w, Profile) and w._thread == thread]

@@ -1,6 +1,6 @@
-"""Turning a run into one kernel, its halo exchanges, and the tensors that it leaves behind."""
+"""Turning a run into one kernel, its halo exchanges, and the blocks that it leaves behind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,19 +8,16 @@ import numpy as np
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.moves import mover
 from hpctensor.comm.transfer import Transfer
-from hpctensor.core.assign import assign
-from hpctensor.core.buffer import Buffer
-from hpctensor.core.dispatch import lay_out, plan_for, refresh
-from hpctensor.core.tensor import DTensor, wrap
+from hpctensor.core.dispatch import in_order, plan_for
+from hpctensor.core.views import selector
 from hpctensor.jit.schedule.fusion import Run, Statement, numbered
 from hpctensor.jit.schedule.halos import Halos
-from hpctensor.jit.schedule.steps import Access, Slots, fetcher
-from hpctensor.jit.symbols import TracedScalar
+from hpctensor.jit.schedule.steps import Access, Slots
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Shape, box_shape
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
-from hpctensor_kernels.expr import Kernel, Store
+from hpctensor_kernels.expr import Expr, Kernel, Store
 from hpctensor_kernels.loops import Nest, Place
 
 _BOUND_LAYOUTS = 16
@@ -35,12 +32,18 @@ class _Output(NamedTuple):
     finish: Callable[[Slots, Array], None]
 
 
-def like_stand_in(tensor: DTensor, model: DTensor) -> DTensor:
-    """Give a step's real result what its stand-in was given after it was recorded."""
-    tensor.__class__ = type(model)
-    if model._view is not None and model._view.base is None and tensor._view is None:
-        lay_out(tensor, model._geometry.order)
-    return tensor
+class Scalars:
+    """The scalar arguments of a kernel."""
+
+    def __init__(self, params: Sequence[Expr]) -> None:
+        self._sources = [(p.value.slot, p.value.converter(p.dtype)) for p in params]
+
+    def read(self, slots: Slots) -> list[Any]:
+        """Return their values in one run."""
+        values = []
+        for slot, convert in self._sources:
+            values.append(slots[slot] if convert is None else convert(slots[slot]))
+        return values
 
 
 def allocator(spec: DTensorSpec, order: tuple[int, ...]) -> Callable[[], Array]:
@@ -53,29 +56,23 @@ def allocator(spec: DTensorSpec, order: tuple[int, ...]) -> Callable[[], Array]:
 
 
 class FusedRun:
-    """The action that does a run. ``escaping`` are the buffers that anything outside it touches."""
+    """The action that does a run. ``escaping`` are the slots that anything outside it touches.
 
-    def __init__(self, run: Run, escaping: set[Buffer]) -> None:
-        fresh = {result.buffer: result for result in run.results}
-        stores = run.kept(escaping)
-        reductions = [(s, value) for s, value in run.reductions if s.target.buffer in escaping]
-        last = (
-            reductions[-1][0].space
-            if reductions
-            else stores[-1][0].spec
-            if stores
-            else run.statements[0].space
-        )
-        self._tiling = run.pinned or last.tiling
-        self._mesh = last.mesh
-        self.idle = not stores and not reductions
+    It exchanges the halos of all its statements, whichever are stored. So ranks that store different
+    results still send the same, unless a result has to move to another layout.
+    """
 
-        loads, params, values = numbered([value for _, value in stores + reductions])
+    def __init__(self, run: Run, escaping: set[int]) -> None:
+        fresh = {result.slot: result for result in run.results}
+        stores, reductions = run.kept(escaping), run.reductions
+        self._tiling, self._mesh = run.tiling, run.statements[0].space.mesh
+        every = numbered([value for _, value in (*run.stores.values(), *reductions)])[0]
+        loads, params, values = numbered([value for _, value in (*stores, *reductions)])
         self._outputs: list[_Output] = []
         targets: list[Access | int] = []
         for target, value in stores:
-            if target.buffer in fresh:
-                targets.append(self._new_tensor(fresh[target.buffer]))
+            if target.slot in fresh:
+                targets.append(self._new_tensor(fresh[target.slot]))
             elif any(load.key != target.key and load.overlaps(target) for load in loads):
                 targets.append(self._deferred(target, value.dtype))
             else:
@@ -91,12 +88,10 @@ class FusedRun:
             targets.append(index)
 
         in_place = [target for target in targets if isinstance(target, Access)]
-        tensors = {access.slot: access for access in (*loads, *in_place)}
+        tensors = {access.slot: access for access in (*every, *in_place)}
         self._slots = list(tensors)
-        self._written = list(dict.fromkeys(target.slot for target in in_place))
-        self._tied = [slot for slot, access in tensors.items() if access.buffer.tied]
         arrays = {slot: i for i, slot in enumerate(tensors)}
-        halos = Halos(self._tiling, loads, arrays, len(arrays) + len(self._outputs))
+        halos = Halos(self._tiling, every, arrays, len(arrays) + len(self._outputs))
         self._exchanges = [
             (Transfer(self._mesh, route, "halo"), arrays[slot], (size,), tensors[slot].spec.dtype)
             for slot, route, size in halos.exchanges
@@ -119,29 +114,23 @@ class FusedRun:
             stores=tuple(kernel_stores),
         )
         self._nests: tuple[list[Nest], list[Nest]] = [], []
-        for cell, places, on_rim in halos.cells():
-            corner = tuple(low for low, _ in cell)
+        numbers = {load.key: at for at, load in enumerate(every)}
+        for cell, found, on_rim in halos.cells() if targets else ():
+            corner, places = tuple(low for low, _ in cell), [found[numbers[a.key]] for a in loads]
             places += [
                 halos.place(t, corner) if isinstance(t, Access) else self._place(t, corner)
                 for t in targets
             ]
             self._nests[on_rim].append(Nest(box_shape(cell), tuple(places)))
-        self._scalars = [None if isinstance(p.value, TracedScalar) else p.value for p in params]
-        self._traced = [
-            (i, p.value.slot)
-            for i, p in enumerate(params, len(self._kernel.arrays))
-            if isinstance(p.value, TracedScalar)
-        ]
+        self._scalars = Scalars(params)
         self._bound: dict[tuple[Any, ...], list[Any]] = {}
 
     def __call__(self, slots: Slots) -> None:
         """Start the exchanges, compute the interior, then the rim."""
-        for slot in self._tied:
-            refresh(slots[slot])
         # Plain loops: at small sizes a comprehension's or a zip's set-up shows.
         arrays, layout = [], []
         for slot in self._slots:
-            arrays.append(block := slots[slot]._local)
+            arrays.append(block := slots[slot])
             layout.append(block.strides)
         for output in self._outputs:
             arrays.append(output.make())
@@ -151,9 +140,7 @@ class FusedRun:
             ghosts, exchanges = prepared = self._new_ghosts()
         arrays += ghosts  # These and the outputs are always laid out alike.
         interior, rim = self._bound.get(tuple(layout)) or self._bind(tuple(layout), arrays)
-        args = arrays + self._scalars
-        for i, slot in self._traced:
-            args[i] = slots[slot]
+        args = arrays + self._scalars.read(slots)
 
         pending = []
         for source, start, wait in exchanges:
@@ -167,15 +154,9 @@ class FusedRun:
 
         if self._keeps_ghosts:
             self._spare_ghosts.append(prepared)
-        for slot in self._written:
-            slots[slot]._shared().written()
         if self._outputs:
             for output, array in zip(self._outputs, arrays[len(self._slots) :], strict=False):
                 output.finish(slots, array)
-
-    def tensors(self, slots: Slots) -> list[DTensor]:
-        """Return the existing tensors that the run reads or writes."""
-        return [slots[slot] for slot in self._slots]
 
     @property
     def finishers(self) -> list[Callable[..., Any]]:
@@ -227,21 +208,25 @@ class FusedRun:
     def _new_tensor(self, result: Access) -> int:
         computed = self._space(result.spec.dtype)
         return self._block(
-            computed, result.base._geometry.order, _keeper(result, computed, lambda block: block)
+            computed, result.base.geometry.order, _keeper(result, computed, lambda block: block)
         )
 
     def _deferred(self, target: Access, dtype: Any) -> int:
         """Write to scratch first, because other points still have to read the target."""
-        spec, fetch = self._space(dtype), fetcher(target)
-        return self._block(
-            spec,
-            tuple(range(spec.ndim)),
-            lambda slots, block: assign(fetch(slots), wrap(block, spec)),
+        spec, slot, view = (
+            self._space(dtype),
+            target.slot,
+            selector(target.base.spec, target.mapping),
         )
+
+        def copy(slots: Slots, block: Array) -> None:
+            view(slots[slot])[...] = block
+
+        return self._block(spec, tuple(range(spec.ndim)), copy)
 
     def _total(self, statement: Statement) -> tuple[int, str]:
         step, space = statement.step, self._space(statement.space.dtype)
-        plan = plan_for(step.args[0], [space], step.static)
+        plan = plan_for(step.op, [space], step.static)
         reduction, computed = plan.reduction, plan.result
         assert reduction is not None and isinstance(computed, DTensorSpec)
         dtype = reduction.dtype
@@ -272,12 +257,13 @@ class FusedRun:
 def _keeper(
     result: Access, computed: DTensorSpec, finish: Callable[[Array], Array]
 ) -> Callable[[Slots, Array], None]:
-    """Return the action that makes a step's result of an array, in the spec that the trace gave it."""
-    slot, spec, model = result.slot, result.spec, result.base
+    """Return the action that makes a step's result of an array, in the layout that its plan gave it."""
+    slot, spec, geometry = result.slot, result.spec, result.base.geometry
     move = None if computed is spec else mover(computed, spec, copy=True)
+    order = geometry.order if geometry.permuted else None
 
     def keep(slots: Slots, array: Array) -> None:
-        block = finish(array)
-        slots[slot] = like_stand_in(wrap(block if move is None else move(block), spec), model)
+        block = finish(array) if move is None else move(finish(array))
+        slots[slot] = block if order is None else in_order(block, spec, order)
 
     return keep

@@ -13,12 +13,9 @@ from typing import Any, NamedTuple
 
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.transfer import Transfer
-from hpctensor.core.buffer import Buffer
-from hpctensor.core.tensor import DTensor, wrap
-from hpctensor.jit.run.fused import allocator, like_stand_in
+from hpctensor.jit.run.fused import Scalars, allocator
 from hpctensor.jit.schedule.chains import FAR, Chain, Field
 from hpctensor.jit.schedule.steps import Slots
-from hpctensor.jit.symbols import TracedScalar
 from hpctensor.layout.routes import route
 from hpctensor.layout.split import EMPTY, Box, Range, Split, Tiling, box_shape
 from hpctensor_kernels import Array
@@ -44,26 +41,25 @@ class _Region(NamedTuple):
 
 
 class TiledChain:
-    """The action that does a chain. ``escaping`` are the buffers that anything outside it touches."""
+    """The action that does a chain. ``escaping`` are the slots that anything outside it touches."""
 
-    def __init__(self, chain: Chain, escaping: set[Buffer]) -> None:
+    def __init__(self, chain: Chain, escaping: set[int]) -> None:
         self._chain, self._mesh, self._depths = chain, chain.mesh, chain.depths
         self._tiler = chain.mesh.backend.tiler()
         fresh = {result.slot: result for result in chain.results}
         # The tiler's temporaries have only the frame's dims, and some stage writes them.
         whole = {s for s, f in chain.fields.items() if None in f.dims or s not in chain.margins}
         self._made = [
-            (slot, result, allocator(result.spec, result.base._geometry.order))
+            (slot, allocator(result.spec, result.base.geometry.order))
             for slot, result in fresh.items()
-            if result.buffer in escaping or slot in whole
+            if slot in escaping or slot in whole
         ]
         self._given = [slot for slot in chain.fields if slot >= 0 and slot not in fresh]
-        self._written = [slot for slot in self._given if slot in chain.margins]
-        self._slots = self._given + [slot for slot, _, _ in self._made if slot in chain.fields]
+        self._slots = self._given + [slot for slot, _ in self._made if slot in chain.fields]
         self._fields = [chain.fields[slot] for slot in self._slots]
         self._numbers = {s: k for k, s in enumerate(dict.fromkeys([*self._slots, *chain.fields]))}
         params = [param for _, param in chain.params.values()]
-        self._scalars, self._dtypes = [p.value for p in params], [p.dtype for p in params]
+        self._scalars, self._dtypes = Scalars(params), [p.dtype for p in params]
         self._reaches = [chain.reach(dim) for dim in range(len(chain.splits))]
         self._rims: list[tuple[_Region, list[Transfer]]] = [
             self._rim(dim, targets) for dim, targets in self._faces()
@@ -72,13 +68,10 @@ class TiledChain:
 
     def __call__(self, slots: Slots) -> None:
         """Fill the windows, run the cores and the windows, and copy the rims and seams back."""
-        for slot, result, make in self._made:
-            slots[slot] = like_stand_in(wrap(make(), result.spec), result.base)
+        for slot, make in self._made:
+            slots[slot] = make()
         if self._mesh.rank is not None:
-            scalars = [slots[x.slot] if isinstance(x, TracedScalar) else x for x in self._scalars]
-            self._run([slots[slot]._local for slot in self._slots], scalars)
-        for slot in self._written:
-            slots[slot]._shared().written()
+            self._run([slots[slot] for slot in self._slots], self._scalars.read(slots))
 
     def _run(self, blocks: list[Array], scalars: list[Any]) -> None:
         backend, tiler, workers = self._mesh.backend, self._tiler, self._tiler.workers()
@@ -115,10 +108,6 @@ class TiledChain:
         jobs = [partial(core, blocks, scalars) for core in cores]
         tiler.run_all(jobs + [partial(compute, k) for k in used])
         tiler.run_all([partial(give_back, k) for k in used])
-
-    def tensors(self, slots: Slots) -> list[DTensor]:
-        """Return the existing tensors that the chain reads or writes."""
-        return [slots[slot] for slot in self._given]
 
     @property
     def finishers(self) -> list[Callable[..., Any]]:

@@ -12,16 +12,11 @@ from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hpctensor.comm.job.runtime import DEBUG
-from hpctensor.core.buffer import Buffer
 from hpctensor.jit.schedule.fusion import Run, Statement, as_statement, numbered
 from hpctensor.jit.schedule.steps import Access, Step
-from hpctensor.jit.symbols import TracedScalar
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Range, Split
-from hpctensor.ops.create.creation import EMPTY
 from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, Store, operands_first
 from hpctensor_kernels.loops import Nest, Place, Stage
 
@@ -92,13 +87,13 @@ class Chain:
         self.fields: dict[int, Field] = {}
         #: For each array that is written, the margins within which it is right so far.
         self.margins: dict[int, Margins] = {}
-        #: The number of each scalar, by its dtype and its value or traced slot.
+        #: The number of each scalar, by its dtype and its slot.
         self.params: dict[Any, tuple[int, Expr]] = {}
         #: The frame's dims, as the first array that is written has them, and those that wrap around.
         self.splits: list[Split] = []
         self.periodic: set[int] = set()
         self.mesh: Any = None
-        self._slots: dict[Buffer, int] = {}
+        self._slots: dict[int, int] = {}
 
     @property
     def depths(self) -> Margins:
@@ -131,7 +126,7 @@ class Chain:
         )
         return any(map(sum, self.depths)) and max(sweeps.values(), default=0) > 1
 
-    def extended(self, unit: Step | Run, escaping: set[Buffer]) -> "Chain | None":
+    def extended(self, unit: Step | Run, escaping: set[int]) -> "Chain | None":
         """Return this chain with one more unit, if that fits."""
         longer = copy(self)
         vars(longer).update({k: copy(v) for k, v in vars(self).items() if k != "mesh"})
@@ -141,12 +136,12 @@ class Chain:
             return None
         return longer
 
-    def _add(self, unit: Step | Run, escaping: set[Buffer]) -> None:
+    def _add(self, unit: Step | Run, escaping: set[int]) -> None:
         self.units.append(unit)
         self.reads += unit.reads
         self.writes += unit.writes
         self.results += unit.results
-        if isinstance(unit, Step) and unit.plan is not None and unit.args[0] is EMPTY:
+        if isinstance(unit, Step) and unit.plan.allocates:
             _require(not DEBUG)  # Which sets new memory, to compare replicas.
             return
         run = unit if isinstance(unit, Run) else _as_run(unit)
@@ -182,7 +177,7 @@ class Chain:
         first = accesses[0]
         space = first.spec.shape
         if not self.splits:
-            self.mesh, spec = first.spec.mesh, first.base_spec
+            self.mesh, spec = first.spec.mesh, first.base.spec
             _require(spec.largest_block * spec.dtype.itemsize >= LARGE_BYTES)
             walks = zip(first.mapping.walks, spec.splits, strict=True)
             self.splits = [split for walk, split in walks if walk.dim is not None]
@@ -192,7 +187,7 @@ class Chain:
         rank = len(self.splits)
         frame: dict[int, int] = {}
         for k, access in enumerate(accesses):
-            plain = range(rank) if k < stores and access.base_spec.ndim == rank else ()
+            plain = range(rank) if k < stores and access.base.spec.ndim == rank else ()
             dims = self.fields[access.slot].dims if access.slot in self.fields else plain
             for walk, at in zip(access.mapping.walks, dims, strict=False):
                 if walk.dim is not None and at is not None:
@@ -212,8 +207,8 @@ class Chain:
 
     def _field(self, access: Access, frame: dict[int, int], shape: Sequence[int]) -> Field:
         """Return an access's array. A new one is centred on the frame."""
-        spec, buffer, walks = access.base_spec, access.buffer, access.mapping.walks
-        _require(self._slots.setdefault(buffer, access.slot) == access.slot and not buffer.tied)
+        spec, buffer, walks = access.base.spec, access.base.buffer, access.mapping.walks
+        _require(self._slots.setdefault(buffer, access.slot) == access.slot)
         if access.slot not in self.fields:
             dims = [None if walk.dim is None else frame[walk.dim] for walk in walks]
             if len(dims) == len(shape) and all(
@@ -269,7 +264,9 @@ class Chain:
         for place in written:
             before = self.margins.get(place.array, none)
             self.margins[place.array] = _widest([before, moved(margins, place, 1)], rank)
-        numbers = (self.params.setdefault(_identity(p), (len(self.params), p))[0] for p in params)
+        numbers = (
+            self.params.setdefault((p.dtype, p.value), (len(self.params), p))[0] for p in params
+        )
         kernel = Kernel(
             (),
             tuple(param.dtype for param in params),
@@ -297,13 +294,6 @@ class Chain:
                 *_, thinnest, slack = self.reach(dim)
                 _require(low + high <= DEEPEST)
                 _require(thinnest >= max(THICKNESS * (low + high + slack), 1))
-
-
-def _identity(param: Expr) -> Any:
-    """Tell constants apart by their bits, since 0.0 equals -0.0."""
-    if isinstance(param.value, TracedScalar):
-        return param.dtype, param.value.slot
-    return param.dtype, np.array(param.value, param.dtype).tobytes()
 
 
 def _widest(margins: Iterable[Margins], rank: int) -> Margins:
@@ -340,7 +330,7 @@ def _reach(held: frozenset[tuple[Split, int]], periodic: bool) -> Reach:
     return Reach(tuple(every), tuple(some), thinnest, slack)
 
 
-def link(units: Sequence[Step | Run], escaping: set[Buffer]) -> list[Step | Run | Chain]:
+def link(units: Sequence[Step | Run], escaping: set[int]) -> list[Step | Run | Chain]:
     """Join consecutive units into chains, where that pays."""
     linked: list[Step | Run | Chain] = []
     at = 0

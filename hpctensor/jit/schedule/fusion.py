@@ -1,14 +1,11 @@
-"""Fusion: grouping a trace's steps into runs that one kernel can do."""
+"""Fusion: grouping a segment's steps into runs that one kernel can do."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from hpctensor.core.assign import as_element
-from hpctensor.core.buffer import Buffer
 from hpctensor.jit.schedule.steps import Access, Step, must_precede
-from hpctensor.jit.symbols import TracedScalar
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Tiling
 from hpctensor.sharding.cost import LATENCY, traffic
@@ -27,7 +24,7 @@ class Statement:
     step: Step
     space: DTensorSpec
     target: Access
-    #: Accesses over the whole space, traced scalars, and constants in the dtype that they act in.
+    #: Accesses over the whole space, and scalars.
     operands: list[Any]
 
 
@@ -72,7 +69,6 @@ class Run:
     def add(self, new: Statement) -> None:
         """Append a statement that the run accepts."""
         plan = new.step.plan
-        assert plan is not None
         if plan.reduction is not None:
             self.reductions.append((new, self._value(new.operands[0], plan.reduction.dtype)))
         else:
@@ -85,10 +81,18 @@ class Run:
         self.results += new.step.results
         self.pinned = self.pinned if new.step.results else new.space.tiling
 
-    def kept(self, escaping: set[Buffer]) -> list[tuple[Access, Expr]]:
+    @property
+    def tiling(self) -> Tiling:
+        """The layout that it is computed in."""
+        return (
+            self.pinned
+            or (self.reductions[-1][0] if self.reductions else self.statements[-1]).space.tiling
+        )
+
+    def kept(self, escaping: set[int]) -> list[tuple[Access, Expr]]:
         """Return the stores that anything outside the run can see, with their values."""
-        unseen = {result.buffer for result in self.results} - escaping
-        return [(s.target, v) for s, v in self.stores.values() if s.target.buffer not in unseen]
+        unseen = {result.slot for result in self.results} - escaping
+        return [(s.target, v) for s, v in self.stores.values() if s.target.slot not in unseen]
 
     def _value(self, operand: Any, dtype: "np.dtype[Any]") -> Expr:
         if not isinstance(operand, Access):
@@ -110,32 +114,18 @@ class Run:
 
 def as_statement(step: Step) -> Statement | None:
     """Return the fusable form of a step, if it has one."""
-    plan = step.plan
-    if plan is None or (plan.pointwise is None and plan.reduction is None):
+    plan, target = step.plan, step.writes[0]
+    if plan.reduction is not None:
+        return Statement(step, step.reads[0].spec, target, step.operands)
+    if plan.pointwise is None:
         return None
-    target, operands = step.writes[0], list(step.args[1 if step.results else 2 :])
-    space = operands[0].spec if plan.reduction else target.spec
-    if (
-        not space.ndim
-        or not space.size
-        or any(a.spec.dtype.char in "egG" for a in step.reads + step.writes)
-    ):
-        return None
-    if plan.pointwise is not None:
-        for i, (operand, dtype) in enumerate(zip(operands, plan.pointwise.dtypes, strict=True)):
-            if isinstance(operand, Access):
-                shifts = plan.pointwise.shifts
-                operands[i] = (
-                    replace(operand, shifts=shifts)
-                    if any(shifts)
-                    else operand.broadcast(space.shape)
-                )
-            elif not isinstance(operand, TracedScalar):
-                try:
-                    operands[i] = as_element(operand, dtype).item()
-                except OverflowError:  # NumPy decides: it may raise, or, in a comparison, not.
-                    return None
-    return Statement(step, space, target, operands)
+    shifts, operands = plan.pointwise.shifts, step.operands[0 if step.results else 1 :]
+    for i, x in enumerate(operands):
+        if isinstance(x, Access):
+            operands[i] = (
+                replace(x, shifts=shifts) if any(shifts) else x.broadcast(target.spec.shape)
+            )
+    return Statement(step, target.spec, target, operands)
 
 
 def fuse(steps: list[Step]) -> list[Step | Run]:

@@ -68,7 +68,7 @@ class Halos:
             have, shifts, origin = (
                 load.spec.tiling,
                 load.shifts or [0] * len(space.splits),
-                load.base_spec.box,
+                load.base.spec.box,
             )
             want = Tiling(
                 space.mesh,
@@ -156,7 +156,7 @@ class Halos:
         index = [w.start + (0 if w.dim is None else w.step * at[w.dim]) for w in walks]
         steps = [[w.step * (w.dim == d) for w in walks] for d in range(len(corner))]
         if ghost is None:
-            start = (i - low for i, (low, _) in zip(index, access.base_spec.box, strict=True))
+            start = (i - low for i, (low, _) in zip(index, access.base.spec.box, strict=True))
             return Place(self._arrays[access.slot], tuple(start), tuple(map(tuple, steps)))
 
         def flat(offsets: Sequence[int]) -> int:

@@ -1,56 +1,79 @@
-"""What a trace consists of: steps, and the parts of buffers that they read and write."""
+"""What a segment consists of: steps, and the parts of arrays that they read and write."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from hpctensor.core.buffer import Buffer
-from hpctensor.core.op import Plan
-from hpctensor.core.tensor import DTensor
-from hpctensor.core.views import select
-from hpctensor.jit.symbols import TracedScalar
+import numpy as np
+
+from hpctensor.core.assign import as_element
+from hpctensor.core.op import Op, Plan
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Shape
 
-#: The values of one replay, by slot.
+#: The blocks and scalars of one run of a segment, by slot.
 Slots = list[Any]
-Action = Callable[[Slots], None]
+
+
+class Base(NamedTuple):
+    """A whole array of a segment: an input, or the result of a step."""
+
+    slot: int
+    spec: DTensorSpec
+    geometry: Geometry
+    #: The first slot that has the same memory, in which geometries can be compared.
+    buffer: int
+    #: Whether the host code owns the memory, and so may have wrapped it twice.
+    foreign: bool = False
+
+
+class Param(NamedTuple):
+    """A scalar operand, whose value is read from its slot on each run."""
+
+    slot: int
+    kind: type
+
+    def converter(self, dtype: "np.dtype[Any]") -> Callable[[Any], Any] | None:
+        """Return what makes the value fit a kernel's parameter, unless it does as it is."""
+        if self.kind in (float, np.float64) and dtype.kind in "fc":
+            return None
+        if self.kind is int and dtype.kind == "f":
+            return float
+        return lambda value: as_element(value, dtype).item()
 
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """A tensor as a step sees it: the stand-in in ``slot``, which then had ``base_spec``, or a view of it."""
+    """A tensor as a step sees it: an array, or a view of one."""
 
-    slot: int
-    base: DTensor
-    base_spec: DTensorSpec
+    base: Base
     selection: Selection | None = None
     #: For a load: how far back it reads along each dim, wrapping around.
     shifts: tuple[int, ...] = ()
 
     @property
-    def buffer(self) -> Buffer:
-        """The stand-in's buffer."""
-        return self.base._shared()
+    def slot(self) -> int:
+        """The array's slot."""
+        return self.base.slot
 
     @cached_property
     def mapping(self) -> Selection:
         """The selection, which may be that of everything."""
-        return self.selection or Selection.everything(self.base_spec.shape)
+        return self.selection or Selection.everything(self.base.spec.shape)
 
     @cached_property
     def spec(self) -> DTensorSpec:
         """The spec of what is accessed."""
-        return self.selection.spec(self.base_spec) if self.selection else self.base_spec
+        return self.selection.spec(self.base.spec) if self.selection else self.base.spec
 
     @cached_property
     def geometry(self) -> Geometry:
         """Where it lies in the buffer, in a form that is equal for equal elements in equal order."""
-        found = self.base._geometry.select(self.mapping)
+        found = self.base.geometry.select(self.mapping)
         return found._replace(
             strides=tuple(s * (n > 1) for s, n in zip(found.strides, found.shape, strict=True))
         )
@@ -58,42 +81,40 @@ class Access:
     @cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal for accesses that touch the same element at every point."""
-        return self.buffer, self.geometry, self.base_spec.dtype, self.shifts
+        return self.base.buffer, self.geometry, self.base.spec.dtype, self.shifts
 
     def broadcast(self, shape: Shape) -> "Access":
         """Return the access that repeats this one to fill a shape."""
         if self.mapping.shape == shape:
             return self
-        wide = self.mapping.then(Selection.broadcast(self.mapping.shape, shape))
-        return Access(self.slot, self.base, self.base_spec, wide)
+        return Access(self.base, self.mapping.then(Selection.broadcast(self.mapping.shape, shape)))
 
     def overlaps(self, other: "Access") -> bool:
         """Tell whether a write to one may change the other."""
-        if self.buffer is other.buffer:
-            return self.geometry.overlaps(other.geometry)
-        return self.buffer.family is other.buffer.family
+        return self.base.buffer == other.base.buffer and self.geometry.overlaps(other.geometry)
 
 
 @dataclass(eq=False)
 class Step:
-    """One recorded call: ``function(*args, **static)``, whose results go to the slots of ``results``.
+    """One recorded operator. It makes a new array in its own slot, or writes to its first operand."""
 
-    ``writes`` includes the results.
-    """
+    op: Op
+    plan: Plan
+    static: dict[str, Any]
+    operands: list[Access | Param]
+    #: Until the step runs, this holds NumPy's error state as it was at the call, or None.
+    slot: int
+    results: list[Access]
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    static: dict[str, Any] = field(default_factory=dict)
-    results: list[Access] = field(default_factory=list)
-    writes: list[Access] = field(default_factory=list)
-    plan: Plan | None = None
-    #: Whether gradients were being recorded, which decides what a write does to saved values.
-    recorded: bool = True
+    @cached_property
+    def reads(self) -> list[Access]:
+        """The tensors among the operands."""
+        return [x for x in self.operands if isinstance(x, Access)]
 
     @property
-    def reads(self) -> list[Access]:
-        """The tensors among the arguments."""
-        return [arg for arg in self.args if isinstance(arg, Access)]
+    def writes(self) -> list[Access]:
+        """What it makes or changes."""
+        return self.results or self.reads[:1]
 
 
 class Unit(Protocol):
@@ -111,7 +132,9 @@ def must_precede(first: Unit, second: Unit) -> bool:
     """Tell whether two units, recorded in this order, would give another result in the other."""
 
     def meet(writes: Iterable[Access], others: list[Access]) -> bool:
-        return any(write.overlaps(other) for write in writes for other in others)
+        buffers = {other.base.buffer for other in others}
+        near = (write for write in writes if write.base.buffer in buffers)
+        return any(write.overlaps(other) for write in near for other in others)
 
     touched = second.reads + second.writes
     defined = {result.slot for result in first.results}
@@ -122,19 +145,7 @@ def must_precede(first: Unit, second: Unit) -> bool:
     )
 
 
-def shared(units: Iterable[Unit], outputs: Iterable[Buffer]) -> set[Buffer]:
-    """Return the buffers that are outputs, or that more than one of some units touches."""
-    users = Counter(b for u in units for b in {a.buffer for a in u.reads + u.writes + u.results})
-    return {*outputs, *(buffer for buffer, count in users.items() if count > 1)}
-
-
-def fetcher(arg: Any) -> Callable[[Slots], Any]:
-    """Return the function that gives an argument's real value in a replay."""
-    if not isinstance(arg, Access | TracedScalar):
-        return lambda slots: arg
-    slot, selection = arg.slot, getattr(arg, "selection", None)
-    return (
-        (lambda slots: slots[slot])
-        if selection is None
-        else (lambda slots: select(slots[slot], selection))
-    )
+def shared(units: Iterable[Unit], outputs: Iterable[int]) -> set[int]:
+    """Return the slots that are outputs, or that more than one of some units touches."""
+    users = Counter(slot for u in units for slot in {a.slot for a in u.reads + u.writes})
+    return {*outputs, *(slot for slot, count in users.items() if count > 1)}

@@ -10,7 +10,6 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensors
-from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.contract.panels import product_plan
@@ -76,8 +75,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:
     That result is Partial, bias included, so its sum can still be taken as a reduce-scatter.
     """
     x, weight = as_tensors(input, weight)
-    # Under jit, a sum of its own can fuse with the activation that follows.
-    inside = isinstance(bias, DTensor) and bias.shape == weight.shape[:1] and STATE.tracer is None
+    inside = isinstance(bias, DTensor) and bias.shape == weight.shape[:1]
     if not inside and bias is not None and np.shape(bias) not in (weight.shape[:1], (1,), ()):
         raise ValueError(
             f"linear: a bias of shape {np.shape(bias)} doesn't fit a weight of shape {weight.shape}"

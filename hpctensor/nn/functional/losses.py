@@ -8,7 +8,6 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.functional.exponentials import log_softmax
@@ -65,8 +64,7 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
             "to broadcast, use ht.broadcast_to"
         )
     y = y if y.dtype.kind in "fc" else y.astype(x.dtype)
-    # Under jit, the separate steps fuse with their neighbours.
-    plain = x.dtype == y.dtype and x.dtype.char in "fd" and STATE.tracer is None
+    plain = x.dtype == y.dtype and x.dtype.char in "fd"
     if reduction != "none" and plain and (count := x.size):
         made = apply(_TOTAL_ERROR, x, y, 1 / count if reduction == "mean" else 1.0)
     else:

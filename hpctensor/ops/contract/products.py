@@ -11,7 +11,7 @@ from hpctensor.autograd.cotangents import rearranged
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator, ruled
 from hpctensor.core.operands import as_tensors, is_operand
-from hpctensor.core.state import eager
+from hpctensor.core.state import consuming, eager
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.selection import Selection
@@ -146,6 +146,7 @@ def dot(a: Any, b: Any, out: Any = None) -> DTensor:
     return deliver(result, out, "dot")
 
 
+@consuming
 def vdot(a: Any, b: Any, /) -> DTensor:
     """Return the dot product of the flattened operands, conjugating the first. One all-reduce."""
     a, b = as_tensors(a, b)

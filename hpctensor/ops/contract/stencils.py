@@ -11,7 +11,6 @@ from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_operands, as_tensor, as_tensors, mesh_of
-from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -259,7 +258,7 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.
     """Remove jumps of a period from a phase. It communicates as :func:`diff` and cumsum do."""
     x = as_tensor(p)
     steps = diff(x, axis=axis)
-    dtype = np.result_type(steps.dtype, period.kind(0) if isinstance(period, Symbol) else period)
+    dtype = np.result_type(steps.dtype, period)
     whole = dtype.kind in "iu"
     half = period // 2 if whole else period / 2
     folded = (steps + half) % period - half

@@ -15,8 +15,7 @@ from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.distribute import layout_for, reshard, shard_tensor
 from hpctensor.core.op import Plan, operator
-from hpctensor.core.operands import SCALARS, as_tensor, first_symbolic, mesh_of
-from hpctensor.core.state import Symbol
+from hpctensor.core.operands import SCALARS, as_tensor, first_tensor, mesh_of
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import as_array
 from hpctensor.layout.placements import Replicate
@@ -41,7 +40,7 @@ def EMPTY(*, spec: DTensorSpec) -> Plan:
             block.fill(0)
         return block
 
-    return Plan(allocate, spec, scalar=False, trusted=True)
+    return Plan(allocate, spec, scalar=False, trusted=True, allocates=True)
 
 
 @operator("create")
@@ -91,8 +90,6 @@ def _dtype_of(value: Any) -> Any:
     return (
         value.dtype
         if isinstance(value, DTensor)
-        else value.kind
-        if isinstance(value, Symbol)
         else (value if on_gpu(value) else np.asarray(value)).dtype
     )
 
@@ -276,7 +273,7 @@ def asarray(
         if placements is None and isinstance(a, (list, tuple, range, *SCALARS)):
             mesh = mesh or mesh_of(a)
             placements = [Replicate()] * getattr(mesh, "ndim", 0)
-        if first_symbolic(a) is None:
+        if first_tensor(a) is None:
             if isinstance(a, np.ma.MaskedArray):
                 raise TypeError("masked arrays are not supported: pass its .filled(value)")
             made = shard_tensor(a if on_gpu(a) else np.asarray(a, dtype), mesh, placements)

@@ -12,7 +12,6 @@ import numpy as np
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
-from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -183,9 +182,8 @@ class _Concatenator:
         axis, ndmin, position = *given, *self._defaults[len(given) :]
         mesh = mesh_of(items)
         items = [spaced(item, mesh) if isinstance(item, slice) else item for item in items]
-        samples = [item.kind(0) if isinstance(item, Symbol) else item for item in items]
         dtype = np.result_type(
-            *(x if np.isscalar(x) else as_tensor(x, mesh).dtype for x in samples or [0.0])
+            *(x if np.isscalar(x) else as_tensor(x, mesh).dtype for x in items or [0.0])
         )
 
         def raised(item: Any) -> DTensor:

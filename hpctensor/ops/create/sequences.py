@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.operands import as_operands, as_tensors, mesh_of
-from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import arange, asarray, mesh_or_device, ones
 from hpctensor.ops.elementwise.operators import cos, log10, power, sign
@@ -38,10 +37,7 @@ def linspace(
     mesh = _mesh(mesh_or_device(mesh, device), placements, start, stop)
     with mesh:
         start, stop = as_operands(start, stop)
-    samples = (
-        x.dtype if isinstance(x, DTensor) else x.kind(0) if isinstance(x, Symbol) else x
-        for x in (start, stop)
-    )
+    samples = (x.dtype if isinstance(x, DTensor) else x for x in (start, stop))
     work = np.result_type(*samples, 1.0)
     start, stop = (
         x.astype(work) if isinstance(x, DTensor) else np.add(x, 0, dtype=work)

@@ -7,8 +7,7 @@ import numpy as np
 from hpctensor.core.assign import assign, castable, converts_exactly
 from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.op import Plan, Pointwise, operator
-from hpctensor.core.operands import SCALARS, as_operands, as_tensor, first_symbolic
-from hpctensor.core.state import Symbol
+from hpctensor.core.operands import SCALARS, as_operands, as_tensor, first_tensor
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import Alias, alias, read_only, viewable
@@ -135,8 +134,6 @@ SPECIALS["astype"] = _astype
 
 def _type_of(value: Any) -> Any:
     """Return what stands for a value in NumPy's rules of promotion."""
-    if isinstance(value, Symbol):
-        return value.kind(0)
     return value.dtype if isinstance(value, DTensor | np.ndarray) else value
 
 
@@ -162,14 +159,14 @@ def iinfo(int_type: Any) -> Any:
 
 def isscalar(element: Any) -> bool:
     """Tell whether a value is a scalar, as the result of a full reduction is. Nothing communicates."""
-    return isinstance(element, Scalar | Symbol) or np.isscalar(element)
+    return isinstance(element, Scalar) or np.isscalar(element)
 
 
 def iscomplexobj(x: Any) -> bool:
     """Tell whether the dtype is complex. Nothing communicates."""
-    if isinstance(x, list | tuple) and first_symbolic(x) is not None:
+    if isinstance(x, list | tuple) and first_tensor(x) is not None:
         return any(map(iscomplexobj, x))
-    return result_type(x).kind == "c" if isinstance(x, DTensor | Symbol) else np.iscomplexobj(x)
+    return result_type(x).kind == "c" if isinstance(x, DTensor) else np.iscomplexobj(x)
 
 
 def isrealobj(x: Any) -> bool:

@@ -13,7 +13,7 @@ from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, binary_entry, kind_of, mutate, plan_for, unary_entry
 from hpctensor.core.op import Op, Plan, Pointwise
 from hpctensor.core.operands import as_operands, as_tensor, is_operand
-from hpctensor.core.state import Symbol, eager
+from hpctensor.core.state import eager
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.layout.geometry import result_order
@@ -189,10 +189,7 @@ class Ufunc:
             operands = as_operands(*args)
             if any(isinstance(x, DTensor) for x in operands):
                 return apply(self.op, *operands, **static)
-            symbol = next((x for x in operands if isinstance(x, Symbol)), None)
-            return (self.function if symbol is None else symbol.lift(self.function))(
-                *operands, **static
-            )
+            return self.function(*operands, **static)
         if out is None:
             *operands, mask = as_operands(*args, where)
             mask = as_tensor(mask, next((x.mesh for x in operands if isinstance(x, DTensor)), None))
@@ -203,10 +200,14 @@ class Ufunc:
         target = output(out, self.__name__)
         _, *operands = as_operands(target, *args)
         mask = None if where is True else as_tensor(where, target.mesh)
-        if eager() and self._native and not tape.wanted(target, *operands):
+        if (
+            (eager() or self._scalar is None or not target.ndim)
+            and self._native
+            and not tape.wanted(target, *operands)
+        ):
             mutate(self._into, target, mask, *operands, **static)
             return target
-        # Traces and the tape see the plain operator and an assignment. The plan is for its checks.
+        # The recorder and the tape see the plain operator and an assignment. The plan is for its checks.
         kinds = [
             k.replace(partial=()) if isinstance(k, DTensorSpec) else k
             for k in map(kind_of, (target, mask, *operands))

@@ -7,8 +7,7 @@ import numpy as np
 
 from hpctensor.core.assign import as_element, assign, castable
 from hpctensor.core.dispatch import apply, mutate
-from hpctensor.core.operands import SCALARS, as_tensor, first_symbolic, replicated
-from hpctensor.core.state import STATE, Symbol
+from hpctensor.core.operands import SCALARS, as_tensor, first_tensor, replicated
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.lookup import Kept, Lookup
@@ -87,7 +86,7 @@ def padded(x: DTensor, before: int, after: int = 0) -> DTensor:
 
 def as_array(item: Any, x: DTensor) -> Any:
     """Read an array beside ``x``. One without tensors stays NumPy's, so a trace knows its values."""
-    if first_symbolic(item) is not None:
+    if first_tensor(item) is not None:
         return as_tensor(item, x.mesh)
     array = np.asarray(item)
     return array if array.size or isinstance(item, np.ndarray) else array.astype(np.intp)
@@ -95,9 +94,9 @@ def as_array(item: Any, x: DTensor) -> Any:
 
 def as_values(value: Any, x: DTensor) -> DTensor:
     """Convert what is assigned to elements of ``x`` to a tensor of its dtype."""
-    if isinstance(value, SCALARS) and not isinstance(value, Symbol):
+    if isinstance(value, SCALARS):
         value = as_element(value, x.dtype)
-    if first_symbolic(value) is None:
+    if first_tensor(value) is None:
         return replicated(value, x.mesh, x.dtype)
     return castable(as_tensor(value, x.mesh), x.dtype).astype(x.dtype, copy=False)
 
@@ -121,7 +120,7 @@ def _item(item: Any, x: DTensor) -> Any:
         raise IndexError(
             f"arrays used as indices must be of integer or boolean type, not {array.dtype}"
         )
-    if array.ndim or array.dtype.kind == "b" or (isinstance(array, DTensor) and STATE.tracer):
+    if array.ndim or array.dtype.kind == "b":
         return array
     return array.__index__()
 

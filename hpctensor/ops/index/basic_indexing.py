@@ -8,7 +8,6 @@ import numpy as np
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
-from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import select_by
@@ -77,19 +76,9 @@ def _is_point(x: DTensor, key: tuple[Any, ...]) -> bool:
     )
 
 
-def _traced_point(x: DTensor, index: Any) -> bool:
-    """Tell whether tensors without values name one element. With dims left, NumPy gives a view."""
-    items = index if type(index) is tuple else (index,)
-    return (
-        len(items) == x.ndim
-        and any(isinstance(item, DTensor) for item in items)
-        and all(isinstance(item, int | np.integer | DTensor) for item in items)
-    )
-
-
 def getitem(x: DTensor, index: Any) -> Any:
     """Do ``x[index]``. One element is a scalar, which its owner sends to all."""
-    key = None if WATCHERS and STATE.tracer and _traced_point(x, index) else basic_key(index)
+    key = basic_key(index)
     if key is None:
         return SPECIALS["advanced getitem"](x, index)
     if not _is_point(x, key):
@@ -100,7 +89,7 @@ def getitem(x: DTensor, index: Any) -> Any:
 
 def setitem(x: DTensor, index: Any, value: Any) -> None:
     """Do ``x[index] = value``."""
-    key = None if WATCHERS and STATE.tracer and _traced_point(x, index) else basic_key(index)
+    key = basic_key(index)
     if key is None:
         SPECIALS["advanced setitem"](x, index, value)
         return

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.core.operands import as_tensor, as_tensors, first_symbolic, mesh_of
+from hpctensor.core.operands import as_tensor, as_tensors, first_tensor, mesh_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import as_ints, as_shape
 from hpctensor.layout.split import Box
@@ -26,7 +26,7 @@ def ix_(*args: Any) -> tuple[DTensor, ...]:
     """Return index arrays that select a cross product. Only masks communicate, to count."""
     mesh, arrays = mesh_of(*args), []
     for dim, given in enumerate(args):
-        if first_symbolic(given) is None:
+        if first_tensor(given) is None:
             (given,) = np.ix_(given)
         line = as_tensor(given, mesh)
         if line.ndim != 1:

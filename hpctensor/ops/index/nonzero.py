@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.core.dispatch import refresh, settle
+from hpctensor.core.dispatch import readable
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.operands import as_tensor
+from hpctensor.core.state import need_values
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.layout.split import EMPTY, Split
 from hpctensor.ops.create.creation import empty_like
@@ -26,12 +27,11 @@ def flattened(x: DTensor) -> DTensor:
 
 def positions(name: str, line: DTensor, find: Callable[[Array], Array]) -> DTensor:
     """Join the ascending positions that ``find`` lists for each block of a 1-D tensor."""
-    line._require_values(name)
+    need_values(name)
     line.mesh.require_member(name)
-    refresh(line)
-    settle(line)
+    block = readable(line, name)
     (split,) = line.spec.splits
-    found = find(line._local)
+    found = find(block)
     found += line.spec.box[0][0]
     counts = attributed(
         name, AxisGroup(line.mesh, split.axes).all_gather, np.intp(len(found))
@@ -58,7 +58,6 @@ def flatnonzero(a: Any) -> DTensor:
     They also exchange a one-byte mask if dims after the first are sharded.
     """
     x = as_tensor(a)
-    x._require_values("finding the elements that a mask selects")
     return positions("nonzero", flattened(x.astype(bool, copy=False)), np.flatnonzero)
 
 

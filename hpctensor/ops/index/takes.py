@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_operands, as_tensor, mesh_of
-from hpctensor.core.state import STATE, Symbol
+from hpctensor.core.state import explaining
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import arange, asarray, empty_like, ones
@@ -172,9 +172,7 @@ def _promoted(name: str, index: DTensor, choices: list[Any]) -> list[DTensor]:
     if not choices:
         raise ValueError(f"{name}: there must be at least one choice")
     _, *operands = as_operands(index, *choices)
-    dtype = np.result_type(
-        *(x.kind(0) if isinstance(x, Symbol) else getattr(x, "dtype", x) for x in operands)
-    )
+    dtype = np.result_type(*(getattr(x, "dtype", x) for x in operands))
     return [as_tensor(x, index.mesh).astype(dtype, copy=False) for x in operands]
 
 
@@ -294,7 +292,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> DTensor:
         shape = (*x.shape[: axis + 1], times, *x.shape[axis + 1 :])
         copies = broadcast_to(expand_dims(x, axis + 1), shape)
         return reshape(copies, _resized(x, axis, extent * times), copy=True)
-    if STATE.tracer is not None and not isinstance(counts, DTensor):
+    if explaining() and not isinstance(counts, DTensor):
         return along(x, [np.repeat(np.arange(extent), counts)], axis).get()
     if x.spec.splits[axis].axes or not isinstance(counts, DTensor):
         counts = asarray(counts, placements=_line(x, axis, np.intp))

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from hpctensor.autograd.custom_gradients import without_gradient
-from hpctensor.core.operands import as_tensor, as_tensors, first_symbolic
-from hpctensor.core.state import eager, user_frame
+from hpctensor.core.operands import as_tensor, as_tensors, first_tensor
+from hpctensor.core.state import eager, explaining, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import full
 from hpctensor.ops.elementwise.operators import where
@@ -67,7 +67,7 @@ def _count(lines: DTensor, skip_nan: bool) -> Any:
     if not skip_nan or lines.dtype.kind not in "fc":
         return lines.shape[-1]
     count = (lines == lines).sum(-1, keepdims=True)
-    if eager() and lines.mesh.rank is not None and (count == 0).any():
+    if (eager() or not explaining()) and lines.mesh.rank is not None and (count == 0).any():
         warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=user_frame()[1])
     return np.maximum(count, 1)
 
@@ -157,7 +157,7 @@ def _quantile(
     name: str, a: Any, q: Any, axis: Any, out: Any, method: str, keepdims: bool, weights: Any
 ) -> DTensor:
     x, skip_nan = as_tensor(a), name.startswith("nan")
-    given, q = q, q if first_symbolic(q) is None else as_tensor(q, x.mesh).numpy()
+    given, q = q, q if first_tensor(q) is None else as_tensor(q, x.mesh).numpy()
     dims = reduced_dims(axis, x.ndim)
     # NumPy checks the arguments and picks the dtype, on one element.
     probe = np.ones([min(n, 1) for n in x.shape], x.dtype)

@@ -14,7 +14,7 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, gathers, operator
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.state import GradMode
+from hpctensor.core.state import GradMode, need_values
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.creation import arange, empty_like, full_like, zeros_like
@@ -242,7 +242,7 @@ def unique(
     With ``axis``, it takes one sort for each element of a slice.
     """
     x = as_tensor(ar)
-    x._require_values("unique")
+    need_values("unique")
     axis = None if axis is None else normalize_axis_index(axis, x.ndim)
     if axis is None or x.ndim == 1:
         items, shape = flat(x), x.shape

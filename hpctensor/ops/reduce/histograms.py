@@ -12,7 +12,7 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
-from hpctensor.core.state import user_frame
+from hpctensor.core.state import need_values, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -86,7 +86,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> DTensor:
     Counts too many to replicate are sharded instead, and go to their owners in an all-to-all.
     """
     x = as_tensor(x, mesh_of(x, weights))
-    x._require_values("bincount")
+    need_values("bincount")
     if x.ndim != 1 or builtin_operator.index(minlength) < 0:
         raise ValueError("bincount: x must have one dim, and minlength must not be negative")
     x = x.astype(np.intp, casting="same_kind", copy=False)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
-from hpctensor.core.state import eager, user_frame
+from hpctensor.core.state import consuming, eager, explaining, user_frame
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.elementwise import operators
@@ -32,6 +32,7 @@ def _quotient(total: DTensor, count: Any) -> DTensor:
     return quotient.astype(total.dtype, copy=False)
 
 
+@consuming
 def mean(
     a: Any,
     axis: Any = None,
@@ -121,8 +122,8 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> An
 
 
 def _holds(condition: DTensor) -> bool:
-    """Tell whether a fault occurs anywhere. A trace has no values, and leaves it to give NaN."""
-    return eager() and bool(condition.any())
+    """Tell whether a fault occurs anywhere. ht.explain has no values, and leaves it to give NaN."""
+    return (eager() or not explaining()) and bool(condition.any())
 
 
 def _aligned(weights: DTensor, x: DTensor, dims: tuple[int, ...] | None) -> DTensor:

@@ -18,6 +18,7 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply, unary_entry
 from hpctensor.core.op import Op, Plan, Reduction, operator
 from hpctensor.core.operands import as_tensor, as_tensors
+from hpctensor.core.state import consuming
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -228,6 +229,7 @@ MAX.op.differentiate(x=to_extremes)
 MIN.op.differentiate(x=to_extremes)
 
 
+@consuming
 def sum(
     a: Any,
     axis: Any = None,
@@ -241,6 +243,7 @@ def sum(
     return SUM(a, axis, dtype, out, keepdims, initial, where)
 
 
+@consuming
 def prod(
     a: Any,
     axis: Any = None,
@@ -254,6 +257,7 @@ def prod(
     return PROD(a, axis, dtype, out, keepdims, initial, where)
 
 
+@consuming
 def max(
     a: Any,
     axis: Any = None,
@@ -266,6 +270,7 @@ def max(
     return MAX(a, axis, None, out, keepdims, initial, where)
 
 
+@consuming
 def min(
     a: Any,
     axis: Any = None,
@@ -278,6 +283,7 @@ def min(
     return MIN(a, axis, None, out, keepdims, initial, where)
 
 
+@consuming
 def any(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> DTensor:
@@ -285,6 +291,7 @@ def any(
     return ANY(a, axis, None, out, keepdims, None, where)
 
 
+@consuming
 def all(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> DTensor:

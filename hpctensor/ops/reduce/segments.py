@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.core.operands import as_tensors
+from hpctensor.core.state import need_values
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import arange, full_like
@@ -32,7 +33,7 @@ def reduceat(
     starts, axis = starts.astype(np.intp, copy=False), normalize_axis_index(axis, x.ndim)
     dtype = ufunc.function.reduceat(np.zeros(1, x.dtype), [0], dtype=dtype).dtype
     x = moveaxis(x, axis, 0)
-    starts._require_values(name)
+    need_values(name)
     if ((starts < 0) | (starts >= len(x))).any():
         raise IndexError(f"{name}: an index is out of bounds for an axis of size {len(x)}")
 

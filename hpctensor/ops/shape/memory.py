@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.core.operands import as_tensors, first_symbolic, mesh_of, replicated
+from hpctensor.core.operands import as_tensors, first_tensor, mesh_of, replicated
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import Alias, alias, viewable
@@ -44,7 +44,8 @@ def _share(test: Callable[..., bool], a: Any, b: Any, max_work: int | None) -> b
         return test(x._geometry.phantom(), y._geometry.phantom(), **options)
     if not (first.foreign or second.foreign):
         return False
-    x._require_values(test.__name__)
+    for tensor in (x, y):
+        tensor._require_values(test.__name__)
     # Only the blocks know whether the host code's arrays alias each other.
     group = AxisGroup(x.mesh)
     with group.agreement():
@@ -81,7 +82,7 @@ def fromiter(iter: Any, dtype: Any, count: int = -1, **options: Any) -> DTensor:
     if len(items) < count:
         raise ValueError(f"fromiter: the iterable has only {len(items)} of {count} items")
     # NumPy would read tensors as plain numbers, without their history.
-    plain = first_symbolic(items) is None
+    plain = first_tensor(items) is None
     return asarray(np.fromiter(items, dtype) if plain else items, dtype, **options)
 
 

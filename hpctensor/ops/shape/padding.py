@@ -14,7 +14,6 @@ from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, Pointwise, operator
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import Symbol
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.geometry import result_order
@@ -224,8 +223,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> DT
         raise ValueError("pad: stat_length can't contain negative values")
     if mode == "constant":  # NumPy reads the values as one array, so a negative one wraps around.
         options = [
-            [v if isinstance(v, DTensor | Symbol) else np.asarray(v)[()] for v in pair]
-            for pair in options
+            [v if isinstance(v, DTensor) else np.asarray(v)[()] for v in pair] for pair in options
         ]
     elif mode != "empty" and any(not n and any(w) for n, w in zip(x.shape, widths, strict=True)):
         raise ValueError(f"pad: mode {mode!r} can't extend an empty axis of shape {x.shape}")

@@ -12,7 +12,7 @@ import numpy as np
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
-from hpctensor.core.operands import as_operands, first_symbolic
+from hpctensor.core.operands import as_operands, first_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.layout.split import Shape, Split
@@ -75,10 +75,10 @@ class CustomOp:
                 f"{self.name}: the rule {self.rule!r} has {len(self._inputs)} operands, but "
                 f"{len(args)} were given. Pass other arguments by keyword."
             )
-        if first_symbolic(list(options.values())) is not None:
+        if first_tensor(list(options.values())) is not None:
             raise TypeError(
-                f"{self.name}: keyword arguments are static, so they can't be tensors or traced "
-                "floats. Make those operands, with an empty term in the rule for a scalar."
+                f"{self.name}: keyword arguments are static, so they can't be tensors. "
+                "Make those operands, with an empty term in the rule for a scalar."
             )
         operands = as_operands(*args)
         if not any(isinstance(x, DTensor) for x in operands):

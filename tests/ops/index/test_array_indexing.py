@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.jit.tracer import TraceError
 from hpctensor.ops.index import gather
 from tests.support.layouts import place, random_spec
 from tests.support.memory import assert_scales
@@ -118,8 +117,7 @@ def test_under_jit(mesh):
         assert_matches((fused(x, ht.asarray(index), dt), x), (step(a, index, dt), a))
     with pytest.raises(IndexError):
         fused(x, ht.asarray(np.array([0, 1, 2, 5])), 1.0)
-    with pytest.raises(TraceError, match="mask selects"):
-        ht.jit(lambda x: x[x > 0])(x)
+    assert_matches(ht.jit(lambda x: x[x > 0])(x), x.numpy()[x.numpy() > 0])
 
 
 def test_a_masked_write_fuses(line):

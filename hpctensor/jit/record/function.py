@@ -1,0 +1,144 @@
+"""The jitted function: it calls the user's under a recorder, or takes the shortcut."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hpctensor.comm.job.runtime import enabled
+from hpctensor.comm.mesh import known_default
+from hpctensor.core.operands import mesh_of, replicated
+from hpctensor.core.state import STATE, WATCHERS
+from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import refill, repack, unpack
+from hpctensor.jit.record.purity import Proof, prove
+from hpctensor.jit.record.recorder import Call, enter
+from hpctensor.jit.record.shortcut import shortcut
+from hpctensor.jit.run.errstate import ERRSTATE
+
+_MOST_SHORTCUTS = 64
+#: Arguments of these types hold no NumPy array.
+_LEAVES = frozenset({DTensor, float, int, bool, str, type(None)})
+
+
+def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..., Any]:
+    """See :func:`hpctensor.jit`."""
+    if not callable(function):
+        raise TypeError(f"ht.jit takes a function, not {function!r}")
+    fixed = _static_arguments(function, static)
+    if not enabled("HPCTENSOR_JIT"):
+        return function
+    name = f"jit {getattr(function, '__name__', type(function).__name__)}"
+    #: By a pure call's key. False marks one that has been seen once, or that has no shortcut.
+    shortcuts: dict[tuple[Any, ...], Any] = {}
+
+    # A model's own attributes must not be copied, since they would then go out of date.
+    @functools.wraps(function, updated=("__dict__",) * inspect.isroutine(function))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if WATCHERS and STATE.recorder is not None and STATE.recorder.call is not None:
+            return function(*args, **kwargs)
+        if (proof := prove(function, args, kwargs)) is not None:
+            return pure(proof, args, kwargs)
+        if not kwargs and _LEAVES.issuperset(map(type, args)):
+            return _recorded(Call(name), function, args, kwargs)
+        with _Arrays(args, kwargs, fixed) as (args, kwargs):
+            return _recorded(Call(name), function, args, kwargs)
+
+    def pure(proof: Proof, args: Any, kwargs: Any) -> Any:
+        key = (known_default(), ERRSTATE.get(), *proof.key)
+        known = shortcuts.get(key) if proof.repeatable and not WATCHERS else None
+        if known:
+            return known(proof.tensors)
+        this = Call(name, proof.sealed)
+        this.flushes = [] if known is False else None
+        result = _recorded(this, function, args, kwargs)
+        if proof.repeatable and not WATCHERS:
+            if len(shortcuts) >= _MOST_SHORTCUTS:
+                shortcuts.clear()
+            shortcuts[key] = shortcut(this, proof.tensors, result) or False
+        this.flushes = None
+        return result
+
+    return call
+
+
+def _recorded(call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    recorder, ended = enter(call), None
+    try:
+        result = function(*args, **kwargs)
+        ended = "the function returns"
+    finally:
+        recorder.leave(call, ended)
+    return result
+
+
+class _Arrays:
+    """Gives a call's NumPy arrays as replicated tensors. Mutable containers get theirs back afterwards."""
+
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], fixed: set[int | str]
+    ) -> None:
+        self._args, self._kwargs, self._fixed = args, kwargs, fixed
+        self._seen: dict[int, Any] = {}
+        #: By the id of each replacement: that, and what it replaces.
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        self._changed: list[Any] = []
+
+    def __enter__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        fixed, convert = self._fixed, self._convert
+        return (
+            tuple([v if at in fixed else convert(v) for at, v in enumerate(self._args)]),
+            {key: v if key in fixed else convert(v) for key, v in self._kwargs.items()},
+        )
+
+    def __exit__(self, *exception: object) -> None:
+        for container in self._changed:
+            keys, items = unpack(container) or ((), [])
+            refill(container, keys, [self._originals.get(id(x), (x, x))[1] for x in items])
+
+    def _convert(self, value: Any) -> Any:
+        if type(value) in _LEAVES or id(value) in self._seen:
+            return self._seen.get(id(value), value)
+        made = self._seen[id(value)] = value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            made = replicated(value, mesh_of(*self._args, *self._kwargs.values()))
+        elif (contents := unpack(value)) and not _LEAVES.issuperset(map(type, contents[1])):
+            keys, items = contents[0], [self._convert(item) for item in contents[1]]
+            if any(new is not old for new, old in zip(items, contents[1], strict=True)):
+                if isinstance(value, tuple):
+                    made = repack(value, keys, items)
+                else:
+                    self._changed.append(refill(value, keys, items))
+        if made is not value:
+            self._seen[id(value)], self._originals[id(made)] = made, (made, value)
+        return made
+
+
+def _static_arguments(function: Callable[..., Any], static: list[int | str]) -> set[int | str]:
+    """Return both the positions and the names of the static arguments."""
+    if not static:
+        return set()
+    parameters = inspect.signature(function).parameters.values()
+    positional = [
+        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    kinds = {p.kind for p in parameters}
+    for item in static:
+        if isinstance(item, str):
+            known = (
+                any(p.name == item for p in parameters) or inspect.Parameter.VAR_KEYWORD in kinds
+            )
+        else:
+            known = item >= 0 and (
+                item < len(positional) or inspect.Parameter.VAR_POSITIONAL in kinds
+            )
+        if not known:
+            raise ValueError(
+                f"ht.jit: static names {item!r}, which is not an argument of {function}"
+            )
+    return {
+        *static,
+        *(both for pair in enumerate(positional) if set(pair) & set(static) for both in pair),
+    }

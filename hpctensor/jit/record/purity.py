@@ -1,0 +1,203 @@
+"""What a function's bytecode proves about it. Anything that is not listed here proves nothing.
+
+A *pure* call reads only tensors and immutable values, through operators, and stores nothing outside
+itself. Running its operators again is then as good as running it.
+
+A *sealed* call is pure and has no way to choose among tensors: no branch, and no container to index.
+So all ranks keep the same results, and need not ask each other which those are.
+"""
+
+import builtins
+import dis
+import math
+import sys
+from functools import lru_cache
+from types import CodeType, FunctionType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.core import numpy_names
+from hpctensor.core.table import FUNCTIONS
+from hpctensor.core.tensor import DTensor
+
+_STRAIGHT = frozenset("""
+    RESUME NOP NOT_TAKEN CACHE EXTENDED_ARG POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES CALL
+    CALL_KW RETURN_VALUE RETURN_CONST LOAD_CONST LOAD_SMALL_INT LOAD_GLOBAL LOAD_ATTR LOAD_METHOD
+    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW_LOAD_FAST_BORROW
+    STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST DELETE_FAST LOAD_DEREF STORE_DEREF MAKE_CELL
+    LOAD_CLOSURE COPY_FREE_VARS MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE BINARY_OP COMPARE_OP
+    UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT BINARY_SUBSCR STORE_SUBSCR BINARY_SLICE STORE_SLICE
+    BUILD_SLICE BUILD_TUPLE UNPACK_SEQUENCE GET_ITER FOR_ITER END_FOR JUMP_BACKWARD RETURN_GENERATOR
+    YIELD_VALUE
+""".split())  # fmt: skip  # noqa: SIM905
+_CHOOSING = ("POP_JUMP", "JUMP_", "BUILD_LIST", "LIST_", "TO_BOOL", "UNARY_NOT", "IS_OP")
+#: What may take a new tuple in a sealed function: an index, an unpacking or a closure.
+_TAKE_TUPLES = ("BINARY_SUBSCR", "STORE_SUBSCR", "COPY", "UNPACK_SEQUENCE")
+
+_ATTRIBUTES = frozenset({
+    *FUNCTIONS, *(name for name in dir(math) if not name.startswith("_")), "T", "mT", "dtype",
+    "itemsize", "mesh", "fill", "newaxis", "__wrapped__",
+    *(name for name in numpy_names.__all__ if np.dtype in type(getattr(np, name)).__mro__
+      or getattr(np, name) in np.sctypeDict.values()),
+})  # fmt: skip
+_BUILTINS = (
+    abs,
+    bool,
+    complex,
+    enumerate,
+    float,
+    int,
+    len,
+    max,
+    min,
+    range,
+    reversed,
+    slice,
+    sum,
+    zip,
+)
+#: By id: what gives the same result whenever it is called, or is asked for one of ``_ATTRIBUTES``.
+_STEADY = {
+    id(value): value
+    for value in (
+        sys.modules["hpctensor"], np, math, *_BUILTINS, *FUNCTIONS.values(), *np.sctypeDict.values(),
+        *(getattr(math, name) for name in _ATTRIBUTES.intersection(dir(math))),
+    )
+}  # fmt: skip
+_PLAIN = frozenset({int, bool, str, NoneType, type(...)})
+_DEEPEST = 8
+
+
+class _Code(NamedTuple):
+    """Code whose instructions are all harmless."""
+
+    names: tuple[str, ...]
+    straight: bool
+    #: Whether it builds a tuple to return, which only the jitted function itself may if sealed.
+    returns_tuple: bool
+    #: The parameters that it never reads, by position and by name.
+    unused: frozenset[int | str]
+
+
+@lru_cache(maxsize=1024)
+def _examine(code: CodeType) -> _Code | None:
+    names, straight, returns_tuple, read = list[str](), True, False, set[Any](code.co_cellvars)
+    listed = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    for this, following in zip(listed, [*listed[1:], listed[-1]], strict=True):
+        name, value = this.opname, this.argval
+        if name not in _STRAIGHT:
+            if not name.startswith(_CHOOSING):
+                return None
+            straight = False
+        elif (name in ("LOAD_ATTR", "LOAD_METHOD") and value not in _ATTRIBUTES) or (
+            name == "STORE_DEREF" and value in code.co_freevars
+        ):
+            return None
+        elif name == "LOAD_GLOBAL":
+            names.append(value)
+        elif "LOAD_FAST" in name:
+            read.update(value if isinstance(value, tuple) else [value])
+        elif name == "BUILD_TUPLE":
+            returns_tuple |= (returned := following.opname == "RETURN_VALUE")
+            closure = isinstance(following.argval, CodeType)
+            straight &= (
+                returned or closure or following.opname in _TAKE_TUPLES or following.argrepr == "[]"
+            )
+        elif isinstance(value, CodeType):
+            if (inner := _examine(value)) is None:
+                return None
+            names += inner.names
+            straight &= inner.straight and not inner.returns_tuple
+    parameters = code.co_varnames[: code.co_argcount]
+    unused = {key for pair in enumerate(parameters) if pair[1] not in read for key in pair}
+    return _Code(tuple(dict.fromkeys(names)), straight, returns_tuple, frozenset(unused))
+
+
+class Proof:
+    """All that a pure call depends on: ``key``, and the values of ``tensors``."""
+
+    __slots__ = ("key", "repeatable", "sealed", "tensors")
+
+    def __init__(self) -> None:
+        self.key: list[Any] = []
+        self.tensors: list[DTensor] = []
+        self.sealed = True
+        #: Whether the key tells all about the tensors: they have no base, history or ties.
+        self.repeatable = True
+
+    def _function(self, function: Any, depth: int) -> _Code | None:
+        if type(function) is not FunctionType or depth > _DEEPEST:
+            return None
+        if function.__dict__ or (code := _examine(function.__code__)) is None:
+            return None
+        self.key.append(function)
+        if not code.straight or (depth and code.returns_tuple):
+            self.sealed = False
+        if code.names or function.__closure__ or function.__defaults__ or function.__kwdefaults__:
+            scope = function.__globals__
+            try:
+                reached = [scope[n] if n in scope else getattr(builtins, n) for n in code.names]
+                reached += [cell.cell_contents for cell in function.__closure__ or ()]
+            except (AttributeError, ValueError):  # A name or a cell is not set.
+                return None
+            reached += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            if not self._values(reached, depth):
+                return None
+        return code
+
+    def _values(self, values: Any, depth: int) -> bool:
+        key, tensors = self.key, self.tensors
+        for value in values:
+            kind = type(value)
+            if isinstance(value, DTensor):
+                view, buffer, twin = value._view, value._buffer, 0
+                if not buffer.plain or (view is not None and view.base is not None):
+                    self.repeatable = False
+                for twin, other in enumerate(tensors, 1):  # noqa: B007
+                    if other is value:
+                        break
+                else:
+                    twin = 0
+                key += (kind, value._spec, view and view[::3], buffer.foreign, twin)
+                tensors.append(value)
+            elif kind is float:
+                key += (kind, value or str(value))  # The text tells -0.0 from 0.0.
+            elif kind in _PLAIN:
+                key += (kind, value)
+            elif isinstance(value, np.number | np.bool_):
+                key += (kind, value.tobytes())
+            elif kind is complex or isinstance(value, np.dtype):
+                key += (kind, repr(value))
+            elif kind is tuple:
+                key += (kind, len(value))
+                if depth and any(isinstance(item, tuple | FunctionType) for item in value):
+                    self.sealed = False
+                if depth > _DEEPEST or not self._values(value, depth + 1):
+                    return False
+            elif id(value) in _STEADY:
+                key.append(id(value))
+            elif kind is not FunctionType or not self._function(_unwrapped(value), depth + 1):
+                return False
+        return True
+
+
+def _unwrapped(function: Any) -> Any:
+    """Return the function behind a jitted one, which is all that it calls inside another."""
+    jitted = function.__code__.co_qualname == "jitted.<locals>.call"
+    ours = jitted and function.__globals__.get("__package__") == __package__
+    return function.__wrapped__ if ours and len(function.__dict__) == 1 else function
+
+
+def prove(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proof | None:
+    """Return the proof that a call is pure, if there is one."""
+    proof = Proof()
+    if (code := proof._function(function, 0)) is None:
+        return None
+    proof.key.append(len(args))
+    if code.unused:
+        args = tuple(value for at, value in enumerate(args) if at not in code.unused)
+    if kwargs:
+        proof.key += kwargs
+        args += tuple(value for name, value in kwargs.items() if name not in code.unused)
+    return proof if proof._values(args, 0) else None

@@ -1,0 +1,355 @@
+"""The recorder: which of a thread's operators are put off, and when their logs are flushed.
+
+A flush of sharded work communicates. So it happens only in calls that all ranks of its mesh make, and
+for reasons that they all see. Work on replicated tensors has a local log, which any rank may flush.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpctensor.comm.debug.counters import LISTENERS
+from hpctensor.comm.debug.source import Line
+from hpctensor.comm.job.runtime import DEBUG
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.core.assign import as_element
+from hpctensor.core.dispatch import ordered
+from hpctensor.core.observe.profile import open_profiles
+from hpctensor.core.op import Op, Plan
+from hpctensor.core.state import STATE, WATCHERS
+from hpctensor.core.tensor import DTensor
+from hpctensor.jit.record.log import Log
+from hpctensor.jit.run.errstate import ERRSTATE, is_strict
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.expr import APPROXIMATE, Expr, operands_first
+
+#: A log is flushed once it may be all that keeps this many bytes a rank alive.
+HELD_BYTES = 64 << 20
+
+
+class Call:
+    """One call of a jitted function.
+
+    It is ``sealed`` if its code proves that all ranks keep the same tensors: see ``purity``.
+    """
+
+    #: Its flushes, as a shortcut needs them, or None if it has done anything else too.
+    flushes: list[Any] | None = None
+
+    def __init__(self, name: str, sealed: bool = False) -> None:
+        self.name, self.sealed = name, sealed
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Record the backward pass of this call's operators, unless that is in a jitted call itself."""
+        if STATE.recorder is not None and STATE.recorder.call is not None:
+            yield
+            return
+        recorder, ended = enter(call := Call(self.name)), None
+        try:
+            yield
+            ended = "its backward pass ends"
+        finally:
+            recorder.leave(call, ended)
+
+
+class _Route(NamedTuple):
+    """What follows from a plan alone."""
+
+    #: The key of the log that it may join: its mesh, or for the local log a tuple of that.
+    log: Any
+    #: Whether it makes a replicated result of sharded operands, which any rank may then read alone.
+    gathers: bool = False
+    #: The operands that are Python ints, by position, each with the dtype that it must fit.
+    ints: tuple[tuple[int, Any], ...] = ()
+    #: The positions of the replicated operands.
+    replicas: tuple[int, ...] = ()
+    #: The bytes of a rank's part of its sharded results.
+    nbytes: int = 0
+
+
+class Recorder:
+    """One thread's logs. See ``core.state.Recorder`` for the methods that the library calls."""
+
+    dry = False
+
+    def __init__(self) -> None:
+        self.logs: dict[Any, Log] = {}
+        self.call: Call | None = None
+        self.postponing = self.depth = 0
+        self._owed: list[Log] = []
+        self._errstate, self._strict = None, False
+
+    def adopt(self, tensor: Any) -> Any:
+        """Return a tensor as it is."""
+        return tensor
+
+    def record(self, op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any]) -> Any:
+        """Return an operator's pending result, or None once its operands are ready for it to run."""
+        route = plan.memo or _route(plan, operands)
+        key, errstate = route.log, ERRSTATE.get()
+        if errstate is not self._errstate:
+            self._errstate, self._strict = errstate, is_strict()
+        if key is None or self.call is None or self._strict:
+            return self._at_once(op, plan, operands)
+        if (route.ints or route.replicas or route.gathers) and not self._admits(route, operands):
+            return self._at_once(op, plan, operands)
+        log = self.logs.get(key)
+        if log is not None and (log.due or log.held > HELD_BYTES or log.call is not self.call):
+            self._flush(log, log.due or "the log holds too much memory")
+            log = None
+        if log is None:
+            log = self._open(key)
+        if plan.result is None and log.local and (main := self.logs.get(log.mesh)):
+            main.copy_replicas(operands[0]._shared().family)
+        made = log.append(op, plan, operands, static, errstate)
+        if made is None:
+            self._flush(log, f"{op.name} reads a reshaped or detached result")
+            for x in operands:
+                if isinstance(x, DTensor):
+                    self._ready(x, op.name)
+            return self.record(op, plan, operands, static)
+        if self.dry:
+            self._appended(log)
+        if plan.order is not None:
+            ordered(made, plan, operands)
+        if route.gathers:
+            log.due = f"{op.name} makes a replicated result"
+            self._owed.append(log)
+            self.resume()
+        return made
+
+    def _open(self, key: Any) -> Log:
+        local = type(key) is tuple
+        log = self.logs[key] = Log(key[0] if local else key, local, self.call)
+        return log
+
+    def _admits(self, route: _Route, operands: Sequence[Any]) -> bool:
+        """Tell whether a plan that can be recorded should be, given its operands."""
+        for place, dtype in route.ints:
+            if not 0 <= operands[place] < 128:
+                try:
+                    with np.errstate(over="ignore"):
+                        as_element(operands[place], dtype)
+                except OverflowError:  # NumPy decides: it may raise, or, in a comparison, not.
+                    return False
+        local = type(route.log) is tuple
+        for place in route.replicas:
+            buffer = (x := operands[place])._buffer
+            if buffer.family.foreign and (local or x._spec.nbytes > HELD_BYTES):
+                return False  # The host code may change it at any time, and a copy would not pay.
+            if not local and buffer.log is not None:
+                self._complete(x, "sharded work")
+        return not route.gathers or operands[0]._buffer.log is not None
+
+    def _at_once(self, op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
+        if self.call is not None:
+            self.call.flushes = None
+        for place, x in enumerate(operands):
+            if isinstance(x, DTensor):
+                self._ready(x, op.name, plan.result is None and not place)
+        self._hold(plan)
+        return None
+
+    def _ready(self, tensor: DTensor, action: str, write: bool = False) -> None:
+        tensor._require_values(action, write=write)
+
+    def _appended(self, log: Log) -> None:
+        """Only a dry recorder is told this."""
+
+    def _hold(self, plan: Plan) -> None:
+        """Count a new array, which later operators in the log may be all that keeps alive."""
+        if plan.memo.nbytes and self.logs:
+            result = plan.result[0] if isinstance(plan.result, tuple) else plan.result
+            if log := self.logs.get(result and result.mesh):
+                if log.held > HELD_BYTES:
+                    self._flush(log, "the log holds too much memory")
+                else:
+                    log.held += plan.memo.nbytes
+
+    def require(self, tensor: DTensor, action: str, write: bool, alone: bool) -> None:
+        """Finish what must precede a use of a tensor's block. If ``alone``, don't communicate."""
+        if self.call is not None:
+            self.call.flushes = None
+        if self.logs:
+            self._complete(tensor, action, write, alone)
+
+    def _complete(
+        self, tensor: DTensor, action: str, write: bool = False, alone: bool = False
+    ) -> None:
+        buffer, spec = tensor._buffer, tensor._spec
+        main, marked = self.logs.get(spec.mesh), buffer.log
+        if spec.is_replicated:
+            log = self.logs.get((spec.mesh,))
+            if write and main is not None:
+                main.copy_replicas(buffer.family)
+            if marked is not None and marked is main:  # A reduction is still to return it.
+                log = main
+        else:
+            log = main
+        if log is not None and (
+            marked is log
+            or buffer in (log.buffers if write else log.written)
+            or (not alone and log.due)
+            or (not alone and (buffer.foreign or log.foreign) and (write or log.written))
+        ):
+            if alone and not log.local:
+                raise RuntimeError(
+                    f"{action}: {log.call.name} has pending work on this tensor, and finishing that "
+                    "communicates: call ht.flush() on every rank first"
+                )
+            self._flush(log, log.due or f"{action} needs values")
+        if buffer.log is not None:  # It is another thread's, which may be waiting for this one.
+            for log in [log for log in self.logs.values() if log.local or log.mesh.size == 1]:
+                self._flush(log, f"{action} waits for another thread")
+
+    def before_copies(self, tensor: DTensor) -> None:
+        """Finish what must precede copying the values that autograd has saved from a tensor.
+
+        Which of those are alive differs between ranks, so this asks only whether any was pending.
+        """
+        family, mesh = tensor._buffer.family, tensor.mesh
+        log = self.logs.get((mesh,) if tensor._spec.is_replicated else mesh)
+        if log is not None and family in log.saved:
+            self._flush(log, "a write would change values that backward needs")
+
+    def flush(self, action: str, within: ProcessMesh | None = None) -> None:
+        """Finish the work on every mesh, or on those whose ranks are all in the mesh ``within``."""
+        for log in list(self.logs.values()):
+            if within is None or _ranks(log.mesh) <= _ranks(within):
+                self._flush(log, f"{action} needs values")
+
+    def resume(self) -> None:
+        """Do the flushes that were postponed."""
+        while self._owed and not self.postponing:
+            log = self._owed.pop(0)
+            if self.logs.get(log.mesh) is log:
+                self._flush(log, log.due or "")
+
+    def pretend(self, name: str, tensor: Any, result: Any, move: Any) -> None:
+        """Only a dry recorder is asked this."""
+        raise NotImplementedError
+
+    def need_values(self, action: str) -> None:
+        """Note something that is done outside the log."""
+        if self.call is not None:
+            self.call.flushes = None
+
+    def _flush(self, log: Log, reason: str) -> None:
+        del self.logs[(log.mesh,) if log.local else log.mesh]
+        try:
+            if log.node.length:
+                self._run(log, reason)
+        except BaseException:
+            for buffer in log.made:
+                buffer.plain = False  # So that using a result without values is noticed.
+            raise
+        finally:
+            log.close()
+            if not self.depth:
+                self._retire()
+
+    def _run(self, log: Log, reason: str) -> None:
+        call, values, mesh = log.call, log.values, log.mesh
+        if DEBUG and not log.local and mesh.size > 1 and mesh.rank is not None:
+            mesh.context.meetings.meet(mesh.ids, f"a flush of {call.name}")
+        if LISTENERS:
+            for profile in open_profiles():
+                profile.flushes[call.name, Line.current(), reason] += 1
+        segment, windows = log.node.lowered or log.node.lower()
+        live, waiting = log.waiting()
+        if call.flushes is not None:
+            call.flushes.append(
+                (log, values.copy(), live, [(id(t), s) for t, s, f in waiting if not f])
+            )
+        for slot, window in windows:
+            values[slot] = window(values[slot])
+        segment.run(values, live, call.name, call.sealed)
+        for tensor, slot, block in waiting:
+            tensor._local = values[slot] if block is None else block(values[slot])
+            if tensor._view and not tensor._view.writeable and type(tensor._local) is np.ndarray:
+                tensor._local = tensor._local.view()
+                tensor._local.flags.writeable = False
+
+    def leave(self, call: Call, ended: str | None) -> None:
+        """End a call, for a reason or else with an exception, which may be this rank's alone.
+
+        That sends nothing: what it leaves pending is done in its mesh's next collective call.
+        """
+        self.call = None
+        try:
+            for log in list(self.logs.values()):
+                if log.call is call and ended:
+                    self._flush(log, ended)
+        finally:
+            for log in self.logs.values():
+                if log.call is call:
+                    log.due = log.due or "an exception left it pending"
+                    call.sealed = False  # The traceback keeps the function's variables.
+            self.depth -= 1
+            if not self.depth:
+                self._retire()
+
+    def _retire(self) -> None:
+        """Give the thread its fast paths back, unless work is left."""
+        if not self.logs and STATE.recorder is self:
+            STATE.recorder = None
+            WATCHERS.remove(self)
+
+
+def enter(call: Call) -> Recorder:
+    """Begin a call on this thread's recorder, which is made if there is none."""
+    recorder: Recorder = STATE.recorder  # type: ignore[assignment]
+    if recorder is None:
+        recorder = STATE.recorder = Recorder()
+        WATCHERS.append(recorder)
+    recorder.call = call
+    recorder.depth += 1
+    return recorder
+
+
+@cache
+def _ranks(mesh: ProcessMesh) -> frozenset[int]:
+    return frozenset(mesh.context.world_ranks[rank] for rank in mesh.ids)
+
+
+def _route(plan: Plan, operands: Sequence[Any]) -> _Route:
+    results = plan.result if isinstance(plan.result, tuple) else (plan.result,)
+    made = [spec for spec in results if spec is not None]
+    nbytes = sum(s.largest_block * s.dtype.itemsize for s in made if not s.is_replicated)
+    route = _Route(None, nbytes=nbytes)
+    if plan.pointwise or plan.reduction or plan.allocates:
+        given = [x._spec for x in operands if isinstance(x, DTensor)]
+        target = (made or given)[0]
+        if (key := _log_for(plan, given, target)) is not None:
+            dtypes = plan.pointwise.dtypes if plan.pointwise else ()
+            typed = zip(range(len(operands))[::-1], dtypes[::-1], strict=False)
+            ints = tuple((at, dtype) for at, dtype in typed if type(operands[at]) is int)
+            tensors = [(at, x) for at, x in enumerate(operands) if isinstance(x, DTensor)]
+            replicas = tuple(at for at, x in tensors if x._spec.is_replicated)
+            route = _Route(key, key is target.mesh and target.is_replicated, ints, replicas, nbytes)
+    plan.memo = route
+    return route
+
+
+def _log_for(plan: Plan, given: list[DTensorSpec], target: DTensorSpec) -> Any:
+    """Return the key of the log that a plan of a kind that fuses can join, if any."""
+    space = given[0] if plan.reduction else target
+    if not space.ndim or not space.size or any(s.dtype.char in "egG" for s in (*given, target)):
+        return None
+    if not space.is_replicated:
+        return space.mesh
+    # Ranks may cut a local log differently, so only what fuses to NumPy's own bits can join it.
+    if plan.reduction or not all(spec.is_replicated for spec in given):
+        return None
+    if plan.pointwise:
+        value = plan.pointwise.build(*(Expr("load", d, value=0) for d in plan.pointwise.dtypes))
+        seen = set[Expr]()
+        for node in operands_first([value], seen):
+            seen.add(node)
+        if any(node.op in APPROXIMATE for node in seen):
+            return None
+    return (space.mesh,)

@@ -1,0 +1,134 @@
+"""The trie of all logs so far. A log is a path in it, and a node remembers its segment.
+
+So recording an operator that has come at this point before takes one look-up.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hpctensor.core.op import Op, Plan
+from hpctensor.jit.record import cuts
+from hpctensor.jit.record.windows import narrowed
+from hpctensor.jit.run.segment import Segment
+from hpctensor.jit.schedule.steps import Access, Base, Param, Step
+from hpctensor.layout.geometry import Geometry
+from hpctensor.layout.selection import Selection
+
+#: Beyond this many nodes, or segments, they are forgotten.
+MOST_NODES, MOST_SEGMENTS = 50_000, 512
+
+
+class Operand(NamedTuple):
+    """A tensor in a log: a view of the array in a slot. ``new`` describes an input at its first use."""
+
+    slot: int
+    selection: Selection | None = None
+    new: Base | None = None
+
+
+class Entry(NamedTuple):
+    """An operator in a log."""
+
+    op: Op
+    plan: Plan
+    static: dict[str, Any]
+    operands: tuple[Operand | Param, ...]
+    slot: int
+
+
+class Reorder(NamedTuple):
+    """In a log: the result in a slot is not C-ordered."""
+
+    slot: int
+    geometry: Geometry
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """The log that ends with ``entry``."""
+
+    parent: "Node | None" = None
+    entry: Entry | Reorder | None = None
+    #: The number of operators so far, and the number at which the log is cut.
+    length: int = 0
+    limit: int = cuts.LONGEST
+    children: dict[Any, "Node"] = field(default_factory=dict)
+    #: The segment, and for each window a slot and the function that gives it from that slot's block.
+    lowered: tuple[Segment, list[tuple[int, Any]]] | None = None
+
+    def path(self) -> list[Entry | Reorder]:
+        """Return the log's entries."""
+        entries, node = [], self
+        while node.parent is not None and node.entry is not None:
+            entries.append(node.entry)
+            node = node.parent
+        return entries[::-1]
+
+    def extend(self, key: Any, entry: Entry | Reorder) -> "Node":
+        """Add and return a child."""
+        child = Node(self, entry, self.length + isinstance(entry, Entry), self.limit)
+        if (
+            child.length > self.length
+            and child.length in cuts.CHECKS
+            and self.limit == cuts.LONGEST
+        ):
+            child.limit = cuts.limit(list(_steps(child.path())))
+        self.children[key] = child
+        TRIE.grown()
+        return child
+
+    def lower(self) -> tuple[Segment, list[tuple[int, Any]]]:
+        """Find or make the segment. Logs that differ only in where they slice an array share one."""
+        steps, windows = narrowed(list(_steps(self.path())))
+        key = tuple(
+            (s.plan, *[(x.base, x.selection) if type(x) is Access else x for x in s.operands + s.results])
+            for s in steps
+        )  # fmt: skip
+        segments = TRIE.segments
+        segment = segments.get(key) or Segment(steps)
+        if len(segments) >= MOST_SEGMENTS:
+            TRIE.clear()
+        TRIE.segments[key] = segment
+        self.lowered = segment, windows
+        return self.lowered
+
+
+def _steps(entries: Sequence[Entry | Reorder]) -> Iterator[Step]:
+    orders = {entry.slot: entry.geometry for entry in entries if isinstance(entry, Reorder)}
+    bases: dict[int, Base] = {}
+    for entry in entries:
+        if isinstance(entry, Reorder):
+            continue
+        op, plan, static, given, slot = entry
+        bases.update((x.slot, x.new) for x in given if isinstance(x, Operand) and x.new)
+        operands = [
+            Access(bases[x.slot], x.selection) if isinstance(x, Operand) else x for x in given
+        ]
+        results = []
+        if spec := plan.result:
+            assert not isinstance(spec, tuple)
+            geometry = orders.get(slot) or Geometry.dense(spec.shape, spec.dtype.itemsize)
+            bases[slot] = Base(slot, spec, geometry, slot)
+            results.append(Access(bases[slot]))
+        yield Step(op, plan, static, operands, slot, results)
+
+
+class Trie:
+    """The root, and the segments by their steps. Forgetting either only costs time."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self.root, self.size, self.segments = Node(), 0, dict[Any, Segment]()
+
+    def grown(self) -> None:
+        """Count a new node."""
+        self.size += 1
+        if self.size > MOST_NODES:
+            self.root, self.size = Node(), 0
+
+
+TRIE = Trie()

@@ -1,0 +1,21 @@
+"""NumPy's floating-point error state, read and set far more quickly than ``np.errstate`` does."""
+
+from contextvars import ContextVar, copy_context
+from typing import Any
+
+import numpy as np
+
+
+def _variable() -> ContextVar[Any]:
+    """Return the context variable that NumPy keeps the state in: the one that ``errstate`` changes."""
+    before = copy_context()
+    with np.errstate(all="ignore"):
+        return next(v for v, value in copy_context().items() if before.get(v) is not value)
+
+
+ERRSTATE = _variable()
+
+
+def is_strict() -> bool:
+    """Tell whether a floating-point error would now raise, or call the user's code."""
+    return not {"ignore", "warn"}.issuperset(np.geterr().values())
