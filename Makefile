@@ -120,7 +120,7 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 
 # Each side of a row gets a job and an environment of its own, without a pinned OpenBLAS core type.
-# ARGS="--table FILE.md --chart FILE.svg" saves the results.
+# ROWS=programs runs only the table of whole programs. ARGS="--table FILE.md --chart FILE.svg" saves the results.
 bench: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m compileall -q hpctensor kernels
 	$(BIN)/python -m tests.benchmarks $(ROWS) $(ARGS)

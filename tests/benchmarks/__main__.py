@@ -1,4 +1,4 @@
-"""Runs the rows and prints them as a Markdown table. A missed target is marked; a wrong result fails."""
+"""Prints the rows and the programs as Markdown tables. A missed target is marked; a wrong result fails."""
 
 import argparse
 import importlib
@@ -12,7 +12,7 @@ import mpi4py
 mpi4py.rc.initialize = False  # A process that has started MPI can't launch every mpirun.
 
 from tests import benchmarks  # noqa: E402
-from tests.benchmarks import driver, harness, report  # noqa: E402
+from tests.benchmarks import driver, harness, programs, report  # noqa: E402
 
 
 def selected(words):
@@ -31,32 +31,45 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     parser.add_argument("words", nargs="*", help="run the lines that have all of these words")
     parser.add_argument("--list", action="store_true", help="name the lines, and run nothing")
-    parser.add_argument("--table", type=Path, help="also write the table to this file")
+    parser.add_argument("--table", type=Path, help="also write the tables to this file")
     parser.add_argument("--chart", type=Path, help="draw the lines with a target in this SVG file")
     args = parser.parse_args()
-    rows = list(selected(args.words))
-    if not rows:
+    rows, cases = list(selected(args.words)), list(programs.selected(args.words))
+    if not rows and not cases:
         parser.error(f"no line has the words {' '.join(args.words)}: see --list")
     if args.list:
-        print(*(f"{r.work} | {b.name}" for _, r in rows for b in r.baselines), sep="\n")
+        names = [f"{r.work} | {b.name}" for _, r in rows for b in r.baselines]
+        print(*names, *(programs.title(*case) for case in cases), sep="\n")
         return
-    lines, failed, head = [], [], f"{report.hardware()}\n\n{report.HEADER}"
-    print(head, flush=True)
+    lines, failed, shown = [], [], []
+
+    def show(text):
+        shown.append(text)
+        print(text, flush=True)
+
+    show(report.hardware())
+    if rows:
+        show(f"\n{report.HEADER}")
     for module, row in rows:
         try:
             for line in driver.measure(module, row):
                 lines.append(line)
-                print(report.table_row(line), flush=True)
+                show(report.table_row(line))
         except (AssertionError, RuntimeError):
             traceback.print_exc(limit=0)
             failed.append(row.work)
-    notes = "".join(f"\n- {note}" for note in harness.NOTES)
-    print(notes)
+    if harness.NOTES:
+        show("".join(f"\n- {note}" for note in harness.NOTES))
+    if cases:
+        show(f"\n{report.PROGRAMS_HEADER}")
+    for line in programs.measure(cases):
+        show(report.program_row(line))
+        if line.failed:
+            failed.append(f"{line.program}, {line.size}")
     if failed:
         sys.exit(f"failed: {'; '.join(failed)}")
     if args.table:
-        text = "\n".join([head, *map(report.table_row, lines), notes])
-        args.table.write_text(text + "\n", encoding="utf-8")
+        args.table.write_text("\n".join(shown) + "\n", encoding="utf-8")
     if args.chart:
         targeted = [line for line in lines if line.target is not None]
         args.chart.write_text(report.chart(targeted), encoding="utf-8")

@@ -35,13 +35,14 @@ class Line(NamedTuple):
     target: float | None
 
 
-def launch(*args, ranks=2, threads=1, tuned=False, **options):
+def launch(*args, ranks=2, threads=1, tuned=False, variables=(), **options):
     """Start Python on ranks with cores of their own, and with no setting unless ``tuned``."""
     settings = ("MALLOC_", "OPENBLAS_", *THREADS)
     env = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
     env["MPIEXEC_TIMEOUT"] = str(TIMEOUT)
     if tuned:
         env |= KEEP_MEMORY | JAX | dict.fromkeys((*THREADS, "JAX_NUM_CPU_DEVICES"), str(threads))
+    env.update(variables)
     command = [*MPIRUN, "-n", str(ranks), "-bind-to", f"core:{threads}", sys.executable, *args]
     return subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.DEVNULL, **options)
 

@@ -9,6 +9,11 @@ from importlib import metadata
 from pathlib import Path
 
 HEADER = "| work | baseline | ours | baseline's | ratio | target |\n|---|---|---|---|---|---|"
+PROGRAMS_HEADER = """\
+Speed over serial NumPy on 2 ranks: higher is faster. The first jitted call has a cold kernel cache.
+
+| program | size | NumPy's step | eager | `ht.jit` on the step | first jitted call |
+|---|---|---|---|---|---|"""
 PACKAGES = ("numpy", "numba", "mpi4py", "mpich", "torch", "jax")
 
 
@@ -24,6 +29,21 @@ def missed(line):
 def table_row(line):
     verdict = "" if line.target is None else f"{line.target}{' (missed)' * missed(line)}"
     cells = *line[:2], duration(line.ours), duration(line.theirs), f"{line.ratio:.2f}", verdict
+    return f"| {' | '.join(cells)} |"
+
+
+def program_row(line):
+    """A run that gave no times has the reason in their place."""
+
+    def cell(run, text):
+        return run if isinstance(run, str) else text(run)
+
+    def speed(run):
+        return f"{line.numpy.step / run.step:.2f}x"
+
+    baseline = cell(line.numpy, lambda run: duration(run.step))
+    first = cell(line.jit, lambda run: duration(run.first))
+    cells = *line[:2], baseline, cell(line.eager, speed), cell(line.jit, speed), first
     return f"| {' | '.join(cells)} |"
 
 
