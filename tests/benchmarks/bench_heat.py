@@ -44,6 +44,24 @@ def with_tensors(shape, update):
     return step, pair[0].local
 
 
+class Plate:
+    """The README's step as a method, which reads its time step from the object."""
+
+    def __init__(self, dt):
+        self.dt = dt
+
+    @ht.jit
+    def step(self, u, v):
+        v[1:-1, 1:-1] = u[1:-1, 1:-1] + self.dt * (
+            u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1]
+        )
+
+
+def with_method(shape):
+    plate = Plate(K)
+    return with_tensors(shape, lambda u, v, k: plate.step(u, v))
+
+
 @numba.njit(nogil=True, error_model="numpy")
 def heat_rows(u, v, k):
     for i in range(1, u.shape[0] - 1):
@@ -172,4 +190,9 @@ row(
     "jit heat step, 256² float64",
     ours(with_tensors, SMALL, example.step),
     peer("mpi4py + Numba", by_hand, SMALL, heat_rows, target=1.4),
+)
+row(
+    "jit heat step as a method that reads self.dt, 256² float64",
+    ours(with_method, SMALL),
+    peer("mpi4py + Numba", by_hand, SMALL, heat_rows, target=2.2),
 )

@@ -1,5 +1,7 @@
 """A step of a column- then row-parallel MLP with Adam, against PyTorch's DTensor and by hand."""
 
+from functools import partial
+
 import numba
 import numpy as np
 from mpi4py import MPI
@@ -22,7 +24,7 @@ def problem(batch, width, hidden):
     return x, y, [rng.standard_normal(s, np.float32) / s[-1] ** 0.5 for s in shapes]
 
 
-def with_tensors(x, y, values):
+def with_tensors(x, y, values, jit=False):
     """Return the step, and the function that gives this rank's blocks of the parameters."""
     nn, (hidden, width) = ht.nn, values[0].shape
     model = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
@@ -39,7 +41,7 @@ def with_tensors(x, y, values):
         optimizer.step()
         return loss.item()
 
-    return step, lambda: [p.local for p in model.parameters()]
+    return ht.jit(step) if jit else step, lambda: [p.local for p in model.parameters()]
 
 
 def pytorch(x, y, values):
@@ -154,8 +156,8 @@ def same_training(mine, theirs):
         assert abs(a - b).mean() < 0.01 * abs(b).mean()
 
 
-def one_all_reduce(*sizes):
-    step, result = trained(with_tensors, *sizes)
+def one_all_reduce(side, *sizes):
+    step, result = trained(side, *sizes)
     with ht.profile() as profile:
         step()
     assert profile.collectives == {"all_reduce": 1}
@@ -165,14 +167,20 @@ def one_all_reduce(*sizes):
 SMALL, LARGE = (64, 256, 1024), (512, 1024, 4096)
 row(
     "MLP step with Adam, batch 64, 256 x 1024 float32",
-    ours(one_all_reduce, *SMALL),
+    ours(one_all_reduce, with_tensors, *SMALL),
     peer("mpi4py + BLAS + Numba", trained, by_hand, *SMALL, target=1.2),
     peer("PyTorch DTensor", trained, pytorch, *SMALL, target=0.4),
     check=same_training,
 )
 row(
+    "jit MLP step with Adam, batch 64, 256 x 1024 float32",
+    ours(one_all_reduce, partial(with_tensors, jit=True), *SMALL),
+    peer("mpi4py + BLAS + Numba", trained, by_hand, *SMALL, target=1.7),
+    check=same_training,
+)
+row(
     "MLP step with Adam, batch 512, 1024 x 4096 float32",
-    ours(one_all_reduce, *LARGE),
+    ours(one_all_reduce, with_tensors, *LARGE),
     peer("mpi4py + BLAS + Numba", trained, by_hand, *LARGE, target=1.05),
     check=same_training,
 )
