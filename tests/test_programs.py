@@ -71,6 +71,6 @@ def test_jit_programs(mesh):
     assert_all_drawn(mesh, drawn)
 
 
-def test_jit_programs_with_several_writes_in_one_trace(mesh):
+def test_jit_programs_with_several_writes_in_one_call(mesh):
     for seed in range(FIRST + 2 * 10**6, FIRST + 2 * 10**6 + 10 * SCALE):
         check_program(mesh, seed, 12, set(), ht.jit, pause_at_writes=False)

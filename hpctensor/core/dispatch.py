@@ -70,7 +70,8 @@ def _recorded(op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any
     """Return the pending result of an operator, or None if it is to run now."""
     active = STATE.recorder
     if DEBUG and not explaining():
-        verify(op.name, operands, static, plan.result)
+        where = f" in {active.call.name}" if active is not None and active.call else ""
+        verify(op.name + where, operands, static, plan.result)
     if active is not None:
         return active.record(op, plan, operands, static)
     for x in operands:

@@ -40,7 +40,8 @@ def with_tensors(shape, update):
         with ht.profile() as p:
             step()
     if update is not eager_step:
-        assert (p.messages, p.bytes_sent) == (1, 8 * np.prod([n - 2 for n in shape[1:]]))
+        (use,) = (use for name, use in p.operators.items() if name != "flush")
+        assert (use.messages, use.bytes_sent) == (1, 8 * np.prod([n - 2 for n in shape[1:]]))
     return step, pair[0].local
 
 

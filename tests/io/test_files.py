@@ -355,7 +355,6 @@ def test_what_a_save_refuses_and_keeps(line, folder, monkeypatch):
         (ValueError, "regular file", lambda: ht.save(folder / "pipe.npy", t)),
         (TypeError, "complex128", lambda: ht.save(folder / "u.safetensors", t * 1j, name="u")),
         (FileNotFoundError, "No such folder", lambda: ht.save(folder / "no" / "u.npy", t)),
-        (Exception, "save", lambda: ht.jit(lambda x: ht.save(path, x))(t)),
     ]:
         with pytest.raises(kind, match=match):
             call()

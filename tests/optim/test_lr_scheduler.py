@@ -93,7 +93,16 @@ def test_wrong_uses(line):
         m.StepLR([], 1)
 
 
-def test_a_step_under_jit_is_refused(line):
-    schedule = lr_scheduler.StepLR(ht.optim.SGD([ht.ones(2)]), 1)
-    with pytest.raises(RuntimeError, match="a schedule's step is not possible"):
-        ht.jit(lambda: schedule.step())()
+def test_a_schedule_steps_under_jit(line):
+    p = ht.ones(2).requires_grad_()
+    schedule = lr_scheduler.StepLR(optimizer := ht.optim.SGD([p], 1.0), 1, 0.5)
+
+    @ht.jit
+    def step():
+        p.grad = ht.ones(2)
+        optimizer.step()
+        schedule.step()
+
+    for _ in range(3):
+        step()
+    assert p.tolist() == [1 - 1.75] * 2

@@ -104,10 +104,9 @@ def test_skips_under_recompute_and_jit(line):
         lambda x: up(down(x)),
         lambda x: ht.recompute(up, ht.recompute(down, x)),
         ht.jit(lambda x: up(down(x))),
+        lambda x: ht.jit(up)(ht.jit(down)(x)),
     ):
         found.append(ht.grad(run(x).sum(), down.linear.weight)[0].numpy())
         np.testing.assert_allclose(found[-1], found[0])
         with pytest.raises(RuntimeError, match="no layer has stashed"):
             up(x)
-    with pytest.raises(RuntimeError, match=r"enters or leaves an ht\.jit function"):
-        ht.jit(lambda x: up(x))(down(x))

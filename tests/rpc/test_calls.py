@@ -194,11 +194,6 @@ def test_a_function_that_the_callee_lacks(monkeypatch):
         (lambda: rpc.RRef(1).to_here("1"), ValueError, "a positive number of seconds"),
         (rpc.init, RuntimeError, "already running"),
         (lambda: rpc.rpc_sync(0, rpc.shutdown), RuntimeError, "inside a remote call"),
-        (
-            lambda: ht.jit(lambda x: rpc.rpc_sync(0, abs, (x,)))(ht.ones(2)),
-            Exception,
-            "remote call",
-        ),
     ],
 )
 def test_misuse_is_explained(call, kind, text):

@@ -5,11 +5,13 @@ Everything up to the machine code is the real thing. Unlike that, it checks each
 
 import ctypes
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from hpctensor.jit.record.trie import TRIE, Trie
 from hpctensor_kernels.cpu import launch, printer, wavefront
 from hpctensor_kernels.formula import interpret
 
@@ -21,17 +23,36 @@ def _view(array, offset, shape, strides, dtype):
 
 
 def _run(kernel, motions, loops, row, arrays, params):
-    assert not any(item.combine for item in kernel.stores)
     views = []
     for k, dtype in enumerate(kernel.accesses):
         array, offset, *outer, inner = row[loops + k * (2 + loops) :][: 2 + loops]
         inner = {printer.UNIT: dtype.itemsize, printer.FIXED: 0}.get(motions[k], inner)
         views.append(_view(arrays[array], offset, row[:loops], (*outer, inner), dtype))
-    interpret(kernel, views, params)
+    # A reduction's values go to a scratch array first. Its own view repeats along the folded dims.
+    totals = {
+        item.access: (views[item.access], item.combine) for item in kernel.stores if item.combine
+    }
+    for access, (view, _) in totals.items():
+        views[access] = np.empty(view.shape, view.dtype)
+    plain = tuple(item._replace(combine=None) for item in kernel.stores)
+    with np.errstate(all="ignore"):
+        interpret(replace(kernel, stores=plain), views, params)
+    for access, (view, combine) in totals.items():
+        dims = tuple(dim for dim, stride in enumerate(view.strides) if not stride)
+        total = view[tuple(slice(1 if dim in dims else None) for dim in range(view.ndim))]
+        fold = getattr(np, combine)
+        total[...] = fold(total, fold.reduce(views[access], dims, view.dtype, keepdims=True))
+
+
+def forget_segments(monkeypatch):
+    """Plan and bind all segments anew, and keep other tests from finding them."""
+    for name, value in vars(Trie()).items():
+        monkeypatch.setattr(TRIE, name, value)
 
 
 def install(monkeypatch):
     """Interpret the kernels that are bound from now on."""
+    forget_segments(monkeypatch)
     stages, now, bind = [], threading.local(), wavefront.bind
 
     def build(source, signature):

@@ -48,7 +48,9 @@ def verify(
     subjects |= {f"the argument {key}": value for key, value in sorted((static or {}).items())}
     subjects |= {f"result {i + 1}": spec for i, spec in enumerate(results)}
     facts = [fact for subject, x in subjects.items() for fact in _facts(subject, x)]
-    if name == "assign":  # Its target isn't read, and this may be how its replicas become equal.
+    if (
+        name.partition(" ")[0] == "assign"
+    ):  # Its target isn't read, and this may be how its replicas become equal.
         facts = [fact for fact in facts if fact.subject != "the replicated values of operand 1"]
     context.meetings.meet(ids, name, facts)
 

@@ -63,7 +63,7 @@ class Log:
             buffer, view = x._buffer, x._view
             if buffer.log is not self and buffer.log is not None:
                 return None
-            if not x._spec.tiling.axes and not self.local:
+            if not x._spec.tiling.axes and not self.local and buffer.result is None:
                 key.append(self._replica(x))
                 continue
             selection = view and view.selection
@@ -197,7 +197,7 @@ def _described(
             slot += 1
             continue
         key, selection = next(remaining), x._view and x._view.selection
-        if x._spec.is_replicated and not local:
+        if x._spec.is_replicated and not local and x._buffer.result is None:
             key, selection = (x._spec, None, slot, False) if key is None else key, None
         elif selection:
             key = key[0]

@@ -1,7 +1,8 @@
 """What a function's bytecode proves about it. Anything that is not listed here proves nothing.
 
-A *pure* call reads only tensors and immutable values, through operators, and stores nothing outside
-itself. Running its operators again is then as good as running it.
+A *pure* call reads only tensors and immutable values, which may be plain attributes of its
+arguments. It uses them only in operators, and stores nothing outside itself. Running its operators
+again is then as good as running it.
 
 A *sealed* call is pure and has no way to choose among tensors: no branch, and no container to index.
 So all ranks keep the same results, and need not ask each other which those are.
@@ -11,15 +12,14 @@ import builtins
 import dis
 import math
 import sys
-from functools import lru_cache
-from types import CodeType, FunctionType, NoneType
+from types import CodeType, FunctionType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.core import numpy_names
 from hpctensor.core.table import FUNCTIONS
-from hpctensor.core.tensor import DTensor
+from hpctensor.core.tensor import DTensor, Scalar
 
 _STRAIGHT = frozenset("""
     RESUME NOP NOT_TAKEN CACHE EXTENDED_ARG POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES CALL
@@ -66,7 +66,8 @@ _STEADY = {
     )
 }  # fmt: skip
 _PLAIN = frozenset({int, bool, str, NoneType, type(...)})
-_DEEPEST = 8
+_GETTERS = ("LOAD_ATTR", "LOAD_METHOD")
+_DEEPEST, _MOST_CODES = 8, 4096
 
 
 class _Code(NamedTuple):
@@ -76,13 +77,17 @@ class _Code(NamedTuple):
     straight: bool
     #: Whether it builds a tuple to return, which only the jitted function itself may if sealed.
     returns_tuple: bool
-    #: The parameters that it never reads, by position and by name.
-    unused: frozenset[int | str]
+    #: The positional parameters that it uses for nothing but some attributes, as ``self`` in
+    #: ``self.dt``, each with those attributes.
+    records: dict[int, tuple[str, ...]]
+    #: Whether any of those attributes is not one of ``_ATTRIBUTES``.
+    reads_records: bool
 
 
-@lru_cache(maxsize=1024)
 def _examine(code: CodeType) -> _Code | None:
-    names, straight, returns_tuple, read = list[str](), True, False, set[Any](code.co_cellvars)
+    names, straight, returns_tuple = list[str](), True, False
+    records = {name: dict[str, None]() for name in code.co_varnames[: code.co_argcount]}
+    escaping, owner = set(code.co_cellvars), None
     listed = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
     for this, following in zip(listed, [*listed[1:], listed[-1]], strict=True):
         name, value = this.opname, this.argval
@@ -90,28 +95,39 @@ def _examine(code: CodeType) -> _Code | None:
             if not name.startswith(_CHOOSING):
                 return None
             straight = False
-        elif (name in ("LOAD_ATTR", "LOAD_METHOD") and value not in _ATTRIBUTES) or (
-            name == "STORE_DEREF" and value in code.co_freevars
-        ):
+        elif name in _GETTERS:
+            if owner in records and not this.is_jump_target:
+                records[owner][value] = None
+            elif value not in _ATTRIBUTES:
+                return None
+            else:
+                escaping.add(owner or "")
+            owner = None
+        elif "_FAST" in name:  # From Python 3.13, one instruction may name two variables.
+            used = list(value) if isinstance(value, tuple) else [value]
+            if following.opname in _GETTERS and name.rfind("LOAD") > name.rfind("STORE"):
+                owner = used.pop()
+            escaping.update(used)
+        elif name == "STORE_DEREF" and value in code.co_freevars:
             return None
         elif name == "LOAD_GLOBAL":
             names.append(value)
-        elif "LOAD_FAST" in name:
-            read.update(value if isinstance(value, tuple) else [value])
         elif name == "BUILD_TUPLE":
             returns_tuple |= (returned := following.opname == "RETURN_VALUE")
-            closure = isinstance(following.argval, CodeType)
-            straight &= (
-                returned or closure or following.opname in _TAKE_TUPLES or following.argrepr == "[]"
-            )
+            index = following.opname in _TAKE_TUPLES or following.argrepr == "[]"
+            straight &= returned or index or isinstance(following.argval, CodeType)
         elif isinstance(value, CodeType):
-            if (inner := _examine(value)) is None:
+            if (inner := _examine(value)) is None or inner.reads_records:
                 return None
             names += inner.names
             straight &= inner.straight and not inner.returns_tuple
-    parameters = code.co_varnames[: code.co_argcount]
-    unused = {key for pair in enumerate(parameters) if pair[1] not in read for key in pair}
-    return _Code(tuple(dict.fromkeys(names)), straight, returns_tuple, frozenset(unused))
+    unlisted = {name for name, read in records.items() if not _ATTRIBUTES.issuperset(read)}
+    if unlisted & escaping:
+        return None
+    kept = {
+        at: tuple(read) for at, (name, read) in enumerate(records.items()) if name not in escaping
+    }
+    return _Code(tuple(dict.fromkeys(names)), straight, returns_tuple, kept, bool(unlisted))
 
 
 class Proof:
@@ -127,11 +143,12 @@ class Proof:
         self.repeatable = True
 
     def _function(self, function: Any, depth: int) -> _Code | None:
-        if type(function) is not FunctionType or depth > _DEEPEST:
+        if type(function) is not FunctionType or function.__dict__ or depth > _DEEPEST:
             return None
-        if function.__dict__ or (code := _examine(function.__code__)) is None:
+        known = _KNOWN.get(id(function.__code__)) or _learn(function.__code__)
+        if (code := known[1]) is None or (depth and code.reads_records):
             return None
-        self.key.append(function)
+        self.key.append(known[2])
         if not code.straight or (depth and code.returns_tuple):
             self.sealed = False
         if code.names or function.__closure__ or function.__defaults__ or function.__kwdefaults__:
@@ -141,7 +158,7 @@ class Proof:
                 reached += [cell.cell_contents for cell in function.__closure__ or ()]
             except (AttributeError, ValueError):  # A name or a cell is not set.
                 return None
-            reached += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            reached += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
             if not self._values(reached, depth):
                 return None
         return code
@@ -150,19 +167,18 @@ class Proof:
         key, tensors = self.key, self.tensors
         for value in values:
             kind = type(value)
-            if isinstance(value, DTensor):
+            if kind is float:
+                key += (kind, value or str(value))  # The text tells -0.0 from 0.0.
+            elif kind is DTensor or kind is Scalar:
                 view, buffer, twin = value._view, value._buffer, 0
                 if not buffer.plain or (view is not None and view.base is not None):
                     self.repeatable = False
-                for twin, other in enumerate(tensors, 1):  # noqa: B007
+                for other in tensors:
                     if other is value:
                         break
-                else:
-                    twin = 0
+                    twin += 1
                 key += (kind, value._spec, view and view[::3], buffer.foreign, twin)
                 tensors.append(value)
-            elif kind is float:
-                key += (kind, value or str(value))  # The text tells -0.0 from 0.0.
             elif kind in _PLAIN:
                 key += (kind, value)
             elif isinstance(value, np.number | np.bool_):
@@ -171,8 +187,6 @@ class Proof:
                 key += (kind, repr(value))
             elif kind is tuple:
                 key += (kind, len(value))
-                if depth and any(isinstance(item, tuple | FunctionType) for item in value):
-                    self.sealed = False
                 if depth > _DEEPEST or not self._values(value, depth + 1):
                     return False
             elif id(value) in _STEADY:
@@ -182,6 +196,16 @@ class Proof:
         return True
 
 
+#: By a code object's id, since hashing one is slow: itself, what it proves, and a token for it.
+_KNOWN: dict[int, tuple[CodeType, _Code | None, object]] = {}
+
+
+def _learn(code: CodeType) -> tuple[CodeType, _Code | None, object]:
+    if len(_KNOWN) >= _MOST_CODES:
+        _KNOWN.clear()
+    return _KNOWN.setdefault(id(code), (code, _examine(code), object()))
+
+
 def _unwrapped(function: Any) -> Any:
     """Return the function behind a jitted one, which is all that it calls inside another."""
     jitted = function.__code__.co_qualname == "jitted.<locals>.call"
@@ -189,15 +213,44 @@ def _unwrapped(function: Any) -> Any:
     return function.__wrapped__ if ours and len(function.__dict__) == 1 else function
 
 
+def _attributes(record: Any, names: tuple[str, ...]) -> tuple[Any, ...] | None:
+    """Return some attributes of an object, unless getting them may run any code."""
+    kind: Any = type(record)
+    if not names:
+        return ()
+    if kind is DTensor or kind is Scalar or id(record) in _STEADY:
+        return (record,) if _ATTRIBUTES.issuperset(names) else None
+    plain = kind.__getattribute__ is object.__getattribute__ or kind is SimpleNamespace
+    if not plain or not kind.__dictoffset__:
+        return None
+    found, own = [], record.__dict__
+    for name in names:
+        for owner in kind.__mro__:  # A dataclass's default is harmless, but a property is not.
+            if name in owner.__dict__ and hasattr(type(owner.__dict__[name]), "__get__"):
+                return None
+        if name not in own:
+            return None
+        found.append(own[name])
+    return tuple(found)
+
+
 def prove(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proof | None:
     """Return the proof that a call is pure, if there is one."""
     proof = Proof()
     if (code := proof._function(function, 0)) is None:
         return None
+    if code.records:
+        read = list(args)
+        for at, names in code.records.items():
+            if at < len(args):
+                read[at] = _attributes(args[at], names)
+                if read[at] is None:
+                    return None
+            elif code.reads_records:
+                return None
+        args = tuple(read)
     proof.key.append(len(args))
-    if code.unused:
-        args = tuple(value for at, value in enumerate(args) if at not in code.unused)
     if kwargs:
         proof.key += kwargs
-        args += tuple(value for name, value in kwargs.items() if name not in code.unused)
+        args += tuple(kwargs.values())
     return proof if proof._values(args, 0) else None

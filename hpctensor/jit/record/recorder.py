@@ -94,6 +94,8 @@ class Recorder:
         if errstate is not self._errstate:
             self._errstate, self._strict = errstate, is_strict()
         if key is None or self.call is None or self._strict:
+            if self._owed and not self._strict and _continues(self._owed[-1], plan, operands):
+                return self._append(self._owed[-1], op, plan, operands, static)
             return self._at_once(op, plan, operands)
         if (route.ints or route.replicas or route.gathers) and not self._admits(route, operands):
             return self._at_once(op, plan, operands)
@@ -120,6 +122,11 @@ class Recorder:
             log.due = f"{op.name} makes a replicated result"
             self._owed.append(log)
             self.resume()
+        return made
+
+    def _append(self, log: Log, op: Op, plan: Plan, operands: Any, static: Any) -> Any:
+        made = log.append(op, plan, operands, static, self._errstate)
+        self._appended(log)
         return made
 
     def _open(self, key: Any) -> Log:
@@ -309,6 +316,13 @@ def enter(call: Call) -> Recorder:
     recorder.call = call
     recorder.depth += 1
     return recorder
+
+
+def _continues(log: Log, plan: Plan, operands: Sequence[Any]) -> bool:
+    """Tell whether a plan is arithmetic on a log's pending totals, such as a mean's division."""
+    tensors = [x for x in operands if isinstance(x, DTensor)]
+    totals = all(x._buffer.log is log and x._view is None and not x.ndim for x in tensors)
+    return bool(plan.pointwise and plan.result and totals)
 
 
 @cache

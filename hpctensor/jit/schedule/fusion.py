@@ -117,7 +117,7 @@ def as_statement(step: Step) -> Statement | None:
     plan, target = step.plan, step.writes[0]
     if plan.reduction is not None:
         return Statement(step, step.reads[0].spec, target, step.operands)
-    if plan.pointwise is None:
+    if plan.pointwise is None or not target.spec.ndim:
         return None
     shifts, operands = plan.pointwise.shifts, step.operands[0 if step.results else 1 :]
     for i, x in enumerate(operands):

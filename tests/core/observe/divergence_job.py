@@ -28,7 +28,7 @@ moved = x.reshard([Shard(0)], mesh=pair)
 if pair.rank is not None:
     assert float(moved.sum()) == 120
 scaled(x, 2.0)
-(ht.jit(scaled.__wrapped__) if odd else scaled)(x, 2.0)  # Only one rank traces.
+(ht.jit(scaled.__wrapped__) if odd else scaled)(x, 2.0)  # Only one rank plans anew.
 ht.empty(9, placements=[Shard(0), Replicate()]).copy()
 apart = whole.copy()
 apart.local[...] = rank

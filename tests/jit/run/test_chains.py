@@ -30,6 +30,7 @@ def tiled(monkeypatch, line):
     """Let small arrays be tiled, in tiny tiles, and list the chains that run."""
     if line.backend.tiler() is None:
         pytest.skip("this device does not tile")
+    interpreter.forget_segments(monkeypatch)
     monkeypatch.setattr(chains, "LARGE_BYTES", 0)
     monkeypatch.setattr(chains, "THICKNESS", 1)
     monkeypatch.setattr(tiling, "SHARE_THICKNESS", 1)

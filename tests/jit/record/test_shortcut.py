@@ -1,0 +1,135 @@
+"""A call skips its Python only where nothing could tell."""
+
+import math
+import sys
+
+import numpy as np
+import pytest
+
+import hpctensor as ht
+from hpctensor.jit.record.purity import prove
+from tests.support.oracle import assert_matches
+
+pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("line", "uncompiled")]
+
+RATE, SETTINGS = 0.5, {"rate": 0.5}
+
+
+def scaled(u):
+    return u * RATE
+
+
+def runs_python(jitted, *args, **kwargs):
+    """Tell whether a call runs the function's own code, once it has been seen a few times."""
+    for _ in range(3):
+        jitted(*args, **kwargs)
+    codes = []
+    sys.setprofile(lambda frame, *_: codes.append(frame.f_code))
+    try:
+        jitted(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+    return jitted.__wrapped__.__code__ in codes
+
+
+@pytest.mark.parametrize(
+    ("function", "skipped"),
+    [
+        (lambda u, k: u[1:] * math.sqrt(k) - ht.maximum(u[:-1], k), True),
+        (lambda u, k: (scaled(u) + k, u, 3), True),
+        (lambda u, k: abs(u - k).max(), True),
+        (lambda u, k: u + k if k > 0 else -u, True),
+        (lambda u, k: sum(u[i : i + 2] * k for i in range(3)), True),
+        (lambda u, k: u * SETTINGS["rate"], False),
+        (lambda u, k: u * np.random.random(), False),
+        (lambda u, k: u + np.ones(8), False),
+        (lambda u, k: ht.sin(u) + k, False),
+        (lambda u, k: u * float((u + k).max()), False),
+        (lambda u, k: (u + k)[1:], False),
+        (lambda u, k: (v := u + k, v), False),
+        (lambda u, k: print(end="") or u + k, False),
+        (lambda u, k: ht.random.seed(0) or u + k, False),
+    ],
+)
+def test_what_is_skipped(function, skipped):
+    jitted = ht.jit(function)
+    assert runs_python(jitted, ht.ones(8), 4.0) != skipped
+    if skipped:
+        u = ht.arange(8.0)
+        expected = function(u, 4.0)
+        numbers = [x.numpy() if isinstance(x, ht.DTensor) else x for x in expected] if type(expected) is tuple else expected.numpy()  # fmt: skip
+        assert_matches(jitted(u, 4.0), numbers, exact=True)
+
+
+def test_whatever_a_pure_function_reads_is_guarded(monkeypatch):
+    offset, weights = 1.0, ht.ones(8)
+
+    def function(u, k, power=1):
+        return (scaled(u) + offset) * weights / k * power
+
+    jitted, u = ht.jit(function), ht.arange(8.0)
+
+    def check(*args, **kwargs):
+        for _ in range(4):
+            assert_matches(jitted(*args, **kwargs), function(*args, **kwargs).numpy(), exact=True)
+
+    check(u, 2.0)
+    assert not runs_python(jitted, u, 2.0)
+    offset = 2.0
+    check(u, 2.0)
+    weights += 1
+    check(u, 2.0)
+    weights = u
+    check(u, 2.0)
+    monkeypatch.setitem(globals(), "RATE", 3)
+    check(u, 2.0)
+    monkeypatch.setitem(globals(), "scaled", lambda u: -u)
+    check(u, 2.0)
+    monkeypatch.setattr(globals()["scaled"], "__code__", (lambda u: u * u).__code__)
+    check(u, 2.0)
+    function.__defaults__ = (2,)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for k in (2.0, 0.0, -0.0, 2, True, np.float32(2), 2j):
+            check(u, k)
+    (
+        check(u, 2.0, power=3),
+        check(u, power=2.0, k=3),
+        check(u[::-1], 2.0),
+        check(u.astype("f4"), 2.0),
+    )
+    x = u.copy().requires_grad_()
+    assert jitted(x, 2.0).requires_grad
+
+
+def test_a_method_may_read_plain_attributes():
+    class Plate:
+        def __init__(self):
+            self.dt, self.u = 0.5, ht.ones(8)
+
+        @ht.jit
+        def step(self, v):
+            v[1:] = self.u[:-1] * self.dt
+
+    plate, v = Plate(), ht.zeros(8)
+    assert not runs_python(Plate.step, plate, v)
+    plate.dt, plate.u = 3.0, ht.arange(8.0)
+    plate.step(v)
+    assert v.tolist() == [0, *range(0, 21, 3)]
+    rates = iter(range(100))
+    Plate.dt = property(lambda self: next(rates))
+    assert runs_python(Plate.step, plate, v) and v.tolist() == [0, *range(0, 21, 3)]
+
+
+@pytest.mark.one_rank
+@pytest.mark.parametrize(
+    ("function", "sealed"),
+    [
+        (lambda u, n: (u[1:, :n] + u[:-1, :n], u), True),
+        (lambda u, n: u + 1 if n else u, False),
+        (lambda u, n: (u, u + 1)[n], False),
+        (lambda u, n: [u, u + 1][n], False),
+        (lambda u, n: (lambda: (u, u + 1))()[n], False),
+    ],
+)
+def test_only_code_that_cannot_choose_among_tensors_is_sealed(function, sealed):
+    assert prove(function, (ht.ones((2, 2)), 1), {}).sealed == sealed
