@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.tensor import DTensor
@@ -34,9 +35,8 @@ def _SUM_TOGETHER(*specs: DTensorSpec) -> Plan:
         flat = reduce(flat)
         return [flat[span].reshape(block.shape) for span, block in zip(spans, blocks, strict=True)]
 
-    return Plan(
-        kernel, tuple(spec.replace(partial=()) for spec in specs), scalar=False, trusted=True
-    )
+    results = tuple(spec.replace(partial=()) for spec in specs)
+    return Plan(with_steps(kernel, LAUNCH, reduce), results, scalar=False, trusted=True)
 
 
 class Buckets:

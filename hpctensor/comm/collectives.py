@@ -15,6 +15,7 @@ from hpctensor.comm.job.runtime import DEBUG, mpi
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import FENCES, require_inside
 from hpctensor.comm.staging import wire_of
+from hpctensor.comm.steps import LAUNCH, OPAQUE, Planned, PlanStep, with_steps
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import Route, route
@@ -53,10 +54,12 @@ class AxisGroup:
         self._comm: Any = mesh.context.group(ordered).private if self.size > 1 else None
         seat = {rank: position for position, rank in enumerate(ordered)}
         self._seats = None if ordered == self.ids else [seat[rank] for rank in self.ids]
+        #: The steps of a kernel that decides as it runs which collectives to call.
+        self.steps = (OPAQUE if self.size > 1 else LAUNCH,)
 
     def all_reducer(
         self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc, *, scratch: bool = False
-    ) -> Callable[[Array], Array]:
+    ) -> Planned:
         """Plan an all-reduce, which gives every member the same bits.
 
         It changes its argument only if that is said to be ``scratch``: a new C-ordered array. In a
@@ -64,7 +67,7 @@ class AxisGroup:
         """
         nbytes = math.prod(shape) * dtype.itemsize
         if self.size == 1 or not nbytes:
-            return lambda block: block
+            return with_steps(lambda block: block)
         small = nbytes * self.size <= _SMALL_BYTES
         vendor = (
             small or ALLREDUCE == "mpi" or (ALLREDUCE == "auto" and not self.mesh.context.one_node)
@@ -75,13 +78,13 @@ class AxisGroup:
             total = (
                 hosted(self._small_sum(dtype, scratch)) if small else self._mpi_sum(shape, dtype)
             )
-            return _costing(total, nbytes, nbytes)
+            return with_steps(total, _one_call(nbytes, nbytes))
         if small or math.prod(shape) == 1:
 
             def fold(block: Array) -> Array:
                 return np.asarray(combine.reduce(self.all_gather(block, "all_reduce"), dtype=dtype))
 
-            return _costing(hosted(fold), nbytes, nbytes * (self.size - 1))
+            return with_steps(hosted(fold), _one_call(nbytes, nbytes * (self.size - 1)))
         return self._scatter_gather(shape, dtype, combine)
 
     def all_reduce(self, block: Array, combine: np.ufunc = np.add) -> Array:
@@ -229,9 +232,7 @@ class AxisGroup:
 
         return total
 
-    def _scatter_gather(
-        self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc
-    ) -> Callable[[Array], Array]:
+    def _scatter_gather(self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc) -> Planned:
         """Each member reduces one slice, then all collect the slices. Within a node this beats MPICH."""
         line, size = Grid([self.size], ids=self.ids, me=self.mesh.me), math.prod(shape)
         whole, cut = (
@@ -240,14 +241,13 @@ class AxisGroup:
         )
         scatter = Transfer(self.mesh, route(whole, cut, summed=[0]), "all_reduce", combine)
         gather = Transfer(self.mesh, route(cut, whole), "")
-        scatter.itemsize = gather.itemsize = dtype.itemsize
         mine = slice(*cut.box[0])
 
         def reduce(block: Array) -> Array:
             result = backend_of(block).empty((size,), dtype)
             return gather(scatter(block.reshape(-1), result[mine]), result).reshape(shape)
 
-        return reduce
+        return with_steps(reduce, scatter.step(dtype), gather.step(dtype))
 
 
 def _through_host(reducer: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -256,10 +256,8 @@ def _through_host(reducer: Callable[[Array], Array]) -> Callable[[Array], Array]
     )
 
 
-def _costing(reducer: T, sent: int, received: int) -> T:
-    """Label an all-reduce that is one call to MPI with its traffic, for ht.explain."""
-    vars(reducer)["event"] = Event("all_reduce", 1, sent, received)
-    return reducer
+def _one_call(sent: int, received: int) -> PlanStep:
+    return PlanStep("all_reduce", Event("all_reduce", 1, sent, received))
 
 
 def _portable(error: Exception | None) -> Exception | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.steps import Planned, with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import route
@@ -14,8 +15,6 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.sharding.cost import traffic
 from hpctensor_kernels import Array, Backend
-
-Move = Callable[[Array], Array]
 
 
 def kind_of(have: Tiling, want: Tiling) -> str | None:
@@ -39,7 +38,7 @@ def transfer(have: Tiling, want: Tiling, periods: Mapping[int, int] | None = Non
 
 
 @lru_cache(maxsize=2048)
-def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Move:
+def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Planned:
     """Plan the move between two specs of one shape and dtype. Planning is local.
 
     Unless ``copy`` is set, the result may be a view of the block that was given.
@@ -54,7 +53,7 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Mo
     settling = [axis for axis in source.partial if axis not in staying]
     # A sum over an axis that will shard the result is taken on the way: a reduce-scatter.
     scattered = [a for a in settling if source.mesh is not target.mesh or a in target.tiling.axes]
-    steps = []
+    steps: list[Callable[[Array], Array]] = []
     if everywhere := [axis for axis in settling if axis not in scattered]:
         group = AxisGroup(source.mesh, everywhere)
         steps.append(group.all_reducer(source.local_shape, source.dtype, np.add))
@@ -71,23 +70,22 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Mo
             block = step(block)
         return block
 
-    return move
+    return with_steps(move, *steps)
 
 
 def _relocation(
     source: DTensorSpec, target: DTensorSpec, summed: tuple[int, ...], copy: bool, backend: Backend
-) -> Move:
+) -> Planned:
     have, want, mesh = source.tiling, target.tiling, source.mesh
     if mesh.context is not target.mesh.context:
         want = Tiling(_seen_from(mesh, target.mesh), want.splits)
     kind = "reduce_scatter" if mesh.parts(summed) > 1 else kind_of(have, want)
     carry = Transfer(mesh, route(have, want, summed=summed), kind, np.add if summed else None)
     shape, dtype, empty = target.local_shape, target.dtype, backend.empty
-    carry.itemsize = dtype.itemsize
     if not copy and not summed and kind is None and carry.kept:
         index = carry.kept[0][0]
-        return lambda block: block[index]
-    return lambda block: carry(block, empty(shape, dtype))
+        return with_steps(lambda block: block[index])
+    return with_steps(lambda block: carry(block, empty(shape, dtype)), carry.step(dtype))
 
 
 def _as_zero_addend(block: Array) -> Array:

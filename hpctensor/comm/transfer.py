@@ -18,6 +18,7 @@ from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import FENCES, require_inside
 from hpctensor.comm.staging import HOST, wire_of
+from hpctensor.comm.steps import LAUNCH, PlanStep
 from hpctensor.layout.routes import Route
 from hpctensor_kernels import Array
 
@@ -56,8 +57,6 @@ class Transfer:
         self.local = not (self._sends or arriving)
         #: Whether profiles leave it out, since it moves nothing between any ranks.
         self.hidden = kind is None
-        #: For ht.explain: the size of the elements, if the planner has said.
-        self.itemsize: int | None = None
         self._sums = _sums(route, me) if combine else []
         # One of a sum's first two terms may arrive in its place, which saves a pass over memory.
         firsts = {min(terms[:2]) for _, terms in self._sums}
@@ -167,6 +166,10 @@ class Transfer:
         return [
             post((raw[at : at + step], self._byte), peer, tag) for at in range(0, raw.size, step)
         ]
+
+    def step(self, dtype: "np.dtype[Any]") -> PlanStep:
+        """Return one run on blocks of a dtype, as a step of a plan."""
+        return LAUNCH if self.hidden else PlanStep("transfer", self.event(dtype.itemsize))
 
     def event(self, itemsize: int) -> Event:
         """Return what one run sends and receives on this rank."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
+from hpctensor.comm.steps import Steps, steps_of, with_steps
 from hpctensor.core.derivative import Derivative
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor, Scalar
@@ -54,8 +55,9 @@ class Plan:
     """The work of an operator for one schema.
 
     Dispatch moves the tensor operands to the specs in ``operands`` (by default, nowhere), and
-    calls ``kernel`` with their blocks, and the other operands as they are. The kernel may
-    communicate. It returns a block for each spec in ``result``; a mutation has none.
+    calls ``kernel`` with their blocks, and the other operands as they are. The kernel returns a
+    block for each spec in ``result``; a mutation has none. One that communicates must say so:
+    ``with_steps(kernel, ...)`` names the movers, reducers, transfers and groups that it calls.
     """
 
     kernel: Callable[..., Any]
@@ -74,6 +76,8 @@ class Plan:
 
     #: The kernel with its moves, or None if a Partial operand has to be summed first.
     run: Any = field(init=False)
+    #: All that ``run`` does on this rank, in order: the moves of operands, then the kernel's steps.
+    steps: Steps = field(init=False, default=())
     kind: type[DTensor] = field(init=False)
 
     def kind_of(self, spec: DTensorSpec) -> type[DTensor]:
@@ -158,6 +162,7 @@ class Op:
             plan.run = _with_moves(
                 self.name, plan.kernel if checked else _checked(self.name, plan), moves
             )
+            plan.steps = steps_of(*(mover(have, want) for _, have, want in moves), plan.kernel)
         if plan.run is not None:
             plan.run = (specs or results)[0].mesh.backend.on_device(plan.run)
         return plan
@@ -190,9 +195,8 @@ def planned(layouts: Layouts, kernel: Callable[..., Array]) -> Plan:
         return Plan(kernel, result, operands)
     total = AxisGroup(result.mesh, result.partial).all_reducer((), result.dtype, np.add)
     asarray = result.mesh.backend.xp.asarray
-    return Plan(
-        lambda *blocks: total(asarray(kernel(*blocks))), result.replace(partial=()), operands
-    )
+    summed = with_steps(lambda *blocks: total(asarray(kernel(*blocks))), kernel, total)
+    return Plan(summed, result.replace(partial=()), operands)
 
 
 def gathers(have: DTensorSpec, want: DTensorSpec) -> bool:

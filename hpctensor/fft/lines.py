@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.moves import transfer
+from hpctensor.comm.steps import with_steps
 from hpctensor.fft.passes import Pass, Step
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -45,7 +46,7 @@ def along_sharded_dim(x: DTensorSpec, work: Pass) -> Step:
             block *= scale
         return block
 
-    return run
+    return with_steps(run, load, transform, store)
 
 
 def _resized(have: DTensorSpec, want: DTensorSpec, dim: int, keep: int) -> Step:
@@ -59,7 +60,7 @@ def _resized(have: DTensorSpec, want: DTensorSpec, dim: int, keep: int) -> Step:
         np.moveaxis(made, dim, 0)[filled[1] - filled[0] :] = 0
         return carry(block, made)
 
-    return copy
+    return with_steps(copy, carry.step(want.dtype))
 
 
 def _roots(powers: Array, order: int, forward: bool, dtype: "np.dtype[Any]") -> Array:
@@ -108,6 +109,8 @@ def _four_step(
         there(block, made.swapaxes(dim, dim + 1))
         return made.reshape(end.local_shape)
 
+    over = there.step(x.dtype)
+    with_steps(run, over, down, back.step(x.dtype), across, over)
     return cut(some_rows.scaled(columns)), run, end
 
 
@@ -137,7 +140,7 @@ def _bluestein(
         np.moveaxis(block, dim, -1)[...] *= chirp
         return block
 
-    return spec, run, spec
+    return spec, with_steps(run, transform_line, transform, inverse), spec
 
 
 def _square_modulo(values: Array, modulus: int) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpctensor.comm.moves import mover
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.tensor import DTensor
@@ -51,7 +52,7 @@ def TRANSFORM(x: DTensorSpec, *, passes: tuple[Pass, ...]) -> Plan:
             block = step(block)
         return block
 
-    return Plan(kernel, x, order=lambda geometries: geometries[0].order)
+    return Plan(with_steps(kernel, *steps), x, order=lambda geometries: geometries[0].order)
 
 
 def _from_transform(g: Any, x_spec: DTensorSpec, passes: tuple[Pass, ...]) -> Any:

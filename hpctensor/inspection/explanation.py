@@ -1,7 +1,7 @@
 """``ht.explain``: trace a function on stand-ins, and show what its plans would do."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -13,6 +13,7 @@ from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.comm.moves import mover
+from hpctensor.comm.steps import OPAQUE, Steps, steps_of
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import mutate, settle
 from hpctensor.core.distribute import print0
@@ -22,7 +23,6 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.core.views import alias, select
 from hpctensor.inspection.simulation import SimulatedMesh, carried_over, phantom, simulated_mesh
-from hpctensor.inspection.traffic import predict
 from hpctensor.jit.bindings import undo_rebinding
 from hpctensor.jit.run.program import lower
 from hpctensor.jit.schedule.chains import Chain, link
@@ -49,10 +49,9 @@ class Stage:
     #: How many sweeps over the block it does together, tile by tile.
     sweeps: int = 1
 
-    def _add(self, function: Any, specs: Iterable[DTensorSpec]) -> None:
-        events, complete = predict(function, {spec.dtype.itemsize for spec in specs})
-        self.exact &= complete
-        for event in sorted(events, key=lambda event: not event.kind):
+    def _add(self, steps: Steps) -> None:
+        self.exact &= OPAQUE not in steps
+        for event in (step.event for step in steps if step.event):
             if not event.kind and self.transfers:  # It is a further leg of another.
                 before = self.transfers.pop()
                 event = Event(before.kind, *map(add, before[1:], event[1:]))
@@ -234,7 +233,7 @@ class _Explainer(Tracer):
             sweeps=len(run.stages) if isinstance(run, Chain) else 1,
         )
         for finish in fused.finishers:
-            stage._add(finish, stage.results)
+            stage._add(steps_of(finish))
         return stage
 
     def _alone(self, step: Step) -> Stage | None:
@@ -242,10 +241,10 @@ class _Explainer(Tracer):
         results = [access.spec for access in step.writes or step.results]
         if step.function is settle:
             stage = Stage(["sum of Partial"], lines, [given[0].replace(partial=())])
-            stage._add(mover(given[0], stage.results[0], copy=True), given)
+            stage._add(mover(given[0], stage.results[0], copy=True).steps)
         elif step.function is alias and step.args[1].restore is not None:
             stage = Stage(["reshape"], lines, results)
-            stage._add(step.args[1].block, given)
+            stage._add(step.args[1].block.steps)
         elif (plan := step.plan) is not None:
             stage = Stage([step.args[0].name], lines, results, exact=not _writes_tied(step))
             if plan.everywhere or (given or results)[0].mesh.rank is not None:
@@ -253,8 +252,7 @@ class _Explainer(Tracer):
                 for move in zip(numbers, given, plan.operands or given, strict=True):
                     if move[1] is not move[2]:
                         stage.moves.append(move)
-                        stage._add(mover(*move[1:]), move[1:])
-                stage._add(plan.kernel, given + results)
+                stage._add(plan.steps)
         else:
             return None  # A view.
         return stage

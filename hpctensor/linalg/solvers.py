@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from hpctensor.comm.steps import OPAQUE, with_steps
 from hpctensor.core.op import Op, Plan, operator
 from hpctensor.core.operands import as_tensors
 from hpctensor.core.tensor import DTensor
@@ -89,7 +90,7 @@ def SOLVE(a: DTensorSpec, b: DTensorSpec) -> Plan:
         return local_plan(_signature(b), [a, b], [a.dtype], np.linalg.solve)
     rows, columns = Rows.cyclic(a.mesh, _axes(a, b), a.shape[0]), _as_columns(b)
     solver, deal, shape = _lu_solver(rows, a, b), rows.dealer(columns), box_shape(columns.box)
-    return Plan(lambda block, given: solver(block, deal(given.reshape(shape))), b)
+    return Plan(with_steps(lambda block, x: solver(block, deal(x.reshape(shape))), OPAQUE), b)
 
 
 @operator("inv")
@@ -106,7 +107,7 @@ def INV(a: DTensorSpec) -> Plan:
         identity[np.arange(len(rows.mine)), rows.mine] = 1
         return solver(block, identity)
 
-    return Plan(kernel, a)
+    return Plan(with_steps(kernel, OPAQUE), a)
 
 
 @operator("slogdet")
@@ -125,6 +126,7 @@ def SLOGDET(a: DTensorSpec) -> Plan:
         signs = np.sign(diagonal) if a.dtype.kind == "c" else np.where(diagonal < 0, -1.0, 1.0)
         return (-1) ** swaps * signs.prod(), np.log(abs(diagonal)).sum()
 
+    with_steps(kernel, OPAQUE)
     return Plan(kernel, tuple(DTensorSpec.replicated(a.mesh, (), dtype) for dtype in dtypes))
 
 
@@ -145,7 +147,7 @@ def CHOLESKY(a: DTensorSpec, *, upper: bool) -> Plan:
         collect(factor, result.transpose(turn))
         return result
 
-    return Plan(kernel, a)
+    return Plan(with_steps(kernel, OPAQUE), a)
 
 
 @operator("solve_triangular")
@@ -183,6 +185,7 @@ def SOLVE_TRIANGULAR(
         panels = rows.substitute(block, deal(given.reshape(shape)), lower=lower, unit=unit)
         return _kept(b, panels, np.arange(rows.extent))
 
+    with_steps(kernel, OPAQUE)
     return Plan(kernel, b, [a.replace(splits=[split, Split.whole(a.shape[1])]), b])
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.operands import as_tensor
@@ -124,4 +125,4 @@ def local_plan(
         with group.agreement():
             return function(*blocks, **options)
 
-    return Plan(kernel, results if len(results) > 1 else results[0], wanted)
+    return Plan(with_steps(kernel, group), results if len(results) > 1 else results[0], wanted)

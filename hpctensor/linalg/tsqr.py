@@ -8,6 +8,7 @@ import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import transfer
+from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.op import GatherWarning, Plan, operator
 from hpctensor.core.state import user_frame
@@ -124,6 +125,7 @@ def QR(a: DTensorSpec, *, mode: str) -> Plan:
         portable(np.matmul, mesh.backend)(leaf, weights, out=result[skipped:])
         return result, r
 
+    with_steps(kernel, fetch_top.step(a.dtype), group)
     return Plan(kernel, square if mode == "r" else (tall, square), [tall])
 
 

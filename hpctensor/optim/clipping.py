@@ -9,6 +9,7 @@ import numpy as np
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.sections import enclosing
+from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.tensor import DTensor
@@ -56,7 +57,7 @@ def _JOINT_NORM(*specs: DTensorSpec, power: float) -> Plan:
         whole = reduce(xp.asarray(total, np.float64))
         return xp.asarray(whole if largest else whole ** (1 / power), dtype)
 
-    return Plan(kernel, DTensorSpec.replicated(mesh, (), dtype))
+    return Plan(with_steps(kernel, LAUNCH, reduce), DTensorSpec.replicated(mesh, (), dtype))
 
 
 def _norm(gradients: list[DTensor], power: float) -> DTensor:

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.state import first_drawn
 from hpctensor.layout.selection import Selection
@@ -102,8 +103,8 @@ def DRAW(ticket: type, *parameters: Any, sampler: Sampler, spec: DTensorSpec) ->
             splits = [Split.whole(1) if w.dim is None else spec.splits[w.dim] for w in walks]
             wanted.append(given.replace(splits=splits))
     # Ranks check different parts of an array, so they must agree on the verdict.
-    checking = AxisGroup(spec.mesh).agreement if any(x.tiling.axes for x in wanted) else nullcontext
-    shape = spec.local_shape
+    group = AxisGroup(spec.mesh) if any(x.tiling.axes for x in wanted) else None
+    checking, shape = group.agreement if group else nullcontext, spec.local_shape
 
     def kernel(ticket: Ticket, *values: Any) -> Array:
         with checking():
@@ -112,4 +113,4 @@ def DRAW(ticket: type, *parameters: Any, sampler: Sampler, spec: DTensorSpec) ->
         made = sampler.sample(_bits(ticket, spec), *flat)
         return made.astype(spec.dtype, copy=False).reshape(shape)
 
-    return Plan(kernel, spec, wanted, scalar=False)
+    return Plan(with_steps(kernel, group or LAUNCH), spec, wanted, scalar=False)

@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.core.dispatch import apply
 from hpctensor.inspection import simulated_mesh
-from tests.support.cases import all_cases
+from hpctensor.nn import functional as F
+from hpctensor.optim.clipping import _JOINT_NORM
+from hpctensor.sharding import cost
+from hpctensor.sharding.cache import CACHE
+from tests.support.cases import all_cases, floats, ints
 from tests.support.layouts import place, random_spec
 
 pytestmark = pytest.mark.mpi
@@ -73,6 +78,70 @@ def test_no_operator_in_the_table_is_wrongly_called_exact(line):
                 wrong.append(f"{row.text}\n{error}")
     assert not wrong, "\n".join(wrong)
     assert exact > len(rows) // 16
+
+
+def backward(function):
+    """Return a function that also takes the gradient of each float operand."""
+
+    def both(*xs):
+        floats = [x for x in xs if x.dtype.kind == "f"]
+        total = ht.value_and_grad(lambda ys: abs(function(*ys, *xs[len(ys) :])).sum())
+        return total(floats)
+
+    return both
+
+
+IMAGE, MATRIX, LINE = floats(2, 3, 7, 6), floats(6, 5), floats(5)
+LABELS, SQUARE = ints(6, low=0, high=5), floats(12, 12) + 12 * np.eye(12)
+#: Each function with its operands, floats first, and whether all layouts must be predicted exactly.
+DIFFERENTIABLE = {
+    "linear": (F.linear, [MATRIX, floats(5, 5), LINE], True),
+    "gelu": (F.gelu, [MATRIX], True),
+    "dropout": (F.dropout, [MATRIX], True),
+    "mse_loss": (F.mse_loss, [MATRIX, MATRIX + 1], True),
+    "conv2d": (lambda x, w: F.conv2d(x, w, padding=1), [IMAGE, floats(4, 3, 3, 3)], True),
+    "avg_pool2d": (lambda x: F.avg_pool2d(x, 3, 2, 1), [IMAGE], True),
+    "max_pool2d": (lambda x: F.max_pool2d(x, 2), [IMAGE], False),
+    "interpolate": (lambda x: F.interpolate(x, scale_factor=2), [IMAGE], False),
+    "softmax": (lambda x: F.softmax(x, 1) + F.log_softmax(x, 0), [MATRIX], False),
+    "attention": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), [IMAGE], False),
+    "layer_norm": (lambda x, w: F.layer_norm(x, 5, w, w) + F.rms_norm(x, 5, w), [MATRIX, LINE], False),
+    "batch_norm": (lambda x, w: F.batch_norm(x, None, None, w, w, True), [MATRIX, LINE], False),
+    "cross_entropy": (F.cross_entropy, [MATRIX, LABELS], False),
+    "embedding": (lambda w, i: F.embedding(i, w), [MATRIX, LABELS], False),
+    "convolve": (ht.convolve, [floats(20), LINE], True),
+    "roll and slices": (lambda x: ht.roll(x, 2, 0)[1:] * x[:-1], [MATRIX], True),
+    "long fft": (lambda x: ht.fft.rfft(x), [floats(4099)], True),
+    "gather": (lambda x, i: x[i], [MATRIX, LABELS], False),
+    "cumsum": (lambda x: x.cumsum(0), [MATRIX], False),
+    "product": (ht.matmul, [SQUARE, SQUARE], True),
+    "solve": (ht.linalg.solve, [SQUARE, SQUARE], False),
+}  # fmt: skip
+PLANNERS = {
+    **DIFFERENTIABLE,
+    **{f"{name} backward": (backward(f), *rest) for name, (f, *rest) in DIFFERENTIABLE.items()},
+    "random": (lambda x: x + ht.random.default_rng(0).random(x.shape), [MATRIX], True),
+    "random with parameters": (lambda x: ht.random.default_rng(0).normal(x, x * x), [MATRIX], False),
+    "clipping": (lambda *grads: apply(_JOINT_NORM, *grads, power=2.0), [MATRIX, LINE], True),
+    "local_map": (ht.local_map(np.add, halo=1, dtype=float), [MATRIX, ints(6, 5, dtype="i2")], False),
+    "custom_op": (ht.custom_op("mk,mk->", np.vdot), [MATRIX, MATRIX], False),
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore::hpctensor.GatherWarning")
+@pytest.mark.parametrize("name", PLANNERS)
+def test_planners_outside_the_table_list_their_steps(mesh, name, monkeypatch):
+    function, arrays, always = PLANNERS[name]
+    if name.startswith(("product", "solve")):  # These then go panel by panel.
+        monkeypatch.setattr(cost, "GATHER_BYTES", 64)
+        monkeypatch.setattr(CACHE, "plans", {})
+    rng = np.random.default_rng(mesh.size)
+    ht.random.seed(0)  # Or the first draw would agree on a seed.
+    for _ in range(6):
+        tensors = [place(a, random_spec(rng, mesh, a.shape, a.dtype)) for a in arrays]
+        predicted, measured = compare(function, *tensors)
+        assert predicted.exact or not always, str(predicted)
+        assert predicted.bytes_sent <= measured.bytes_sent
 
 
 def test_a_mesh_far_larger_than_the_job(line):

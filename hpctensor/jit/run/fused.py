@@ -7,6 +7,7 @@ import numpy as np
 
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.moves import mover
+from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.assign import assign
 from hpctensor.core.buffer import Buffer
@@ -280,4 +281,4 @@ def _keeper(
         block = finish(array)
         slots[slot] = like_stand_in(wrap(block if move is None else move(block), spec), model)
 
-    return keep
+    return with_steps(keep, finish, *filter(None, [move]))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensors
@@ -46,6 +47,7 @@ def LINEAR(x: DTensorSpec, weight: DTensorSpec, bias: DTensorSpec | None) -> Pla
             total += shift
         return total
 
+    with_steps(kernel, product)
     aligned = [] if bias is None else [bias.replace(splits=result.splits[-1:], partial=())]
     return Plan(kernel, result, [*(plan.operands or (x, weight)), *aligned], trusted=True)
 
@@ -130,7 +132,7 @@ def LOOK_UP(table: DTensorSpec, index: DTensorSpec) -> Plan:
         found[held] = block[offsets]
         return found
 
-    return Plan(kernel, result)
+    return Plan(with_steps(kernel, askers), result)
 
 
 @operator("embedding")

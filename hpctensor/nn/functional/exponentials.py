@@ -1,11 +1,11 @@
 """Softmax and its logarithm. Along a sharded dim, ranks exchange only a maximum and a sum per line."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor
@@ -20,7 +20,7 @@ from hpctensor_kernels import Array, softmax_norms
 def SOFTMAX(x: DTensorSpec, *, dim: int, log: bool) -> Plan:
     """Normalise the exponentials along a dim."""
     formula = softmax_norms.LOG_SOFTMAX if log else softmax_norms.SOFTMAX
-    return Plan(partial(Lines(x, [dim]).pooled, formula), x, trusted=True)
+    return Plan(Lines(x, [dim]).kernel(formula), x, trusted=True)
 
 
 @operator("softmax")
@@ -32,14 +32,14 @@ def MASKED_SOFTMAX(x: DTensorSpec, allowed: DTensorSpec | None, *, causal: bool)
         last = xp.arange(*x.box[-2], dtype=np.int64)[:, None] if causal else None
         return lines.pooled(softmax_norms.MASKED_SOFTMAX, block, mask, last)
 
-    return Plan(kernel, x, [x, *lines.aligned(allowed)], trusted=True)
+    return Plan(with_steps(kernel, lines.group), x, [x, *lines.aligned(allowed)], trusted=True)
 
 
 @operator("softmax backward")
 def _BACKWARD(g: DTensorSpec, out: DTensorSpec, *, dim: int, log: bool) -> Plan:
     lines = Lines(out, [dim])
     formula = softmax_norms.LOG_SOFTMAX_BACK if log else softmax_norms.SOFTMAX_BACK
-    return Plan(partial(lines.pooled, formula), out, lines.aligned(g, out), trusted=True)
+    return Plan(lines.kernel(formula), out, lines.aligned(g, out), trusted=True)
 
 
 SOFTMAX.differentiate(x=lambda g, out, dim, log: apply(_BACKWARD, g, out, dim=dim, log=log))

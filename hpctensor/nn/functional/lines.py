@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import Planned, with_steps
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor_kernels import Array
@@ -27,7 +29,7 @@ class Lines:
         self.dropped = spec.replace(
             splits=[s for d, s in enumerate(spec.splits) if d not in self.dims]
         )
-        self._group, self._reducers = AxisGroup(spec.mesh, self.axes), dict[Any, Any]()
+        self.group, self._reducers = AxisGroup(spec.mesh, self.axes), dict[Any, Any]()
 
     def aligned(self, *operands: Any) -> list[DTensorSpec]:
         """Return the specs in which operands broadcast against the tensor's blocks. Others are skipped."""
@@ -51,13 +53,17 @@ class Lines:
     def pooled(self, formula: RowFormula, *operands: Any) -> Any:
         """Run a formula on whole lines. If they are cut, each of its folding passes has an all-reduce."""
         spec, share = self.spec, None
-        if self._group.size > 1:
+        if self.group.size > 1:
             length = math.prod(spec.shape[dim] for dim in self.dims)
             share = Share(spec.box[self.dims[0]][0], length, self._pool)
         return formula(spec.mesh.backend, *operands, dims=self.dims, share=share)
 
+    def kernel(self, formula: RowFormula) -> Planned:
+        """Return the kernel that runs a formula on whole lines."""
+        return with_steps(partial(self.pooled, formula), self.group)
+
     def _pool(self, totals: Array, how: str) -> Array:
         key = totals.shape, totals.dtype, how
         if key not in self._reducers:
-            self._reducers[key] = self._group.all_reducer(*key[:2], getattr(np, how))
+            self._reducers[key] = self.group.all_reducer(*key[:2], getattr(np, how))
         return self._reducers[key](totals)

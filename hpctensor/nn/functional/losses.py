@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
@@ -41,6 +42,7 @@ def _TOTAL_ERROR(x: DTensorSpec, y: DTensorSpec, factor: type) -> Plan:
         total = pool(_SQUARES(backend, a, b, dims=dims).reshape(1))
         return (total * scale).astype(x.dtype).reshape(())
 
+    with_steps(kernel, LAUNCH, pool)
     return Plan(kernel, DTensorSpec.replicated(x.mesh, (), x.dtype), operands, trusted=True)
 
 
@@ -102,6 +104,7 @@ def CROSS_ENTROPY(x: DTensorSpec, target: DTensorSpec, *, ignore_index: int) -> 
         )
         return loss[:, 0], *stats
 
+    with_steps(kernel, holders, lines.group)
     results = (lines.dropped, lines.kept, lines.kept)
     return Plan(kernel, results, [x, lines.dropped.replace(dtype=target.dtype)])
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.autograd.transforms import no_grad
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
@@ -30,6 +31,7 @@ def NORM(x: DTensorSpec, weight: Any, bias: Any, eps: type, *, dims: Dims, centr
             return lines.pooled(softmax_norms.LAYER_NORM, block, scale, shift, small)
         return lines.pooled(softmax_norms.RMS_NORM, block, scale, small)
 
+    with_steps(kernel, lines.group)
     results = (x, lines.kept.replace(dtype=float), *[lines.kept] * centred)
     return Plan(kernel, results, lines.aligned(x, weight, bias), trusted=True)
 
@@ -50,7 +52,7 @@ def _TO_INPUT(
 ) -> Plan:
     lines = Lines(x, dims)
     wanted = lines.aligned(g, x, variance, mean, weight)
-    return Plan(partial(lines.pooled, softmax_norms.NORM_BACK), x, wanted, trusted=True)
+    return Plan(lines.kernel(softmax_norms.NORM_BACK), x, wanted, trusted=True)
 
 
 @operator("norm backward")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hpctensor.comm.moves import transfer
+from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.layout.spec import DTensorSpec
@@ -80,7 +81,7 @@ def PATCHES(x: DTensorSpec, fill: type, *, windows: Windows) -> Plan:
             patches[:, k] = padded[tap].swapaxes(0, 1)
         return patches
 
-    return Plan(kernel, result, trusted=True)
+    return Plan(with_steps(kernel, carry.step(x.dtype), LAUNCH), result, trusted=True)
 
 
 @operator("patches backward")
@@ -109,7 +110,7 @@ def _OVERLAY(g: DTensorSpec, *, windows: Windows, image: DTensorSpec) -> Plan:
         result[target] = padded[source]
         return result
 
-    return Plan(kernel, image, trusted=True)
+    return Plan(with_steps(kernel, carry.step(g.dtype), LAUNCH), image, trusted=True)
 
 
 PATCHES.differentiate(

@@ -12,6 +12,7 @@ import numpy as np
 
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.steps import LAUNCH, PlanStep, with_steps
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
 from hpctensor.core.op import Plan, planned
 from hpctensor.layout.spec import DTensorSpec
@@ -100,7 +101,8 @@ def product_plan(
         return total
 
     kept = (a if n > 1 else b for a, b, n in zip(specs, layouts.operands, growth, strict=True))
-    return planned(Layouts(tuple(kept), result), accumulated if label in summed else assembled)
+    kernel = with_steps(accumulated if label in summed else assembled, *fetches, LAUNCH)
+    return planned(Layouts(tuple(kept), result), kernel)
 
 
 def _panels(
@@ -134,14 +136,14 @@ def _fetch(
 ) -> Fetch:
     """Plan how an operand gets its panel of the factor ``label``, if it has that factor."""
     if label not in labels:
-        return lambda block, step: lambda: block
+        return with_steps(lambda block, step: lambda: block)
     dim, mesh, extents = labels.index(label), have.mesh, want.local_shape
 
     def sliced(block: Array, step: int) -> Callable[[], Array]:
         return lambda: block[(*[slice(None)] * dim, slice(*panels.span(step, extents[dim])))]
 
     if have is want:
-        return sliced
+        return with_steps(sliced)
     dtype = have.dtype
     transfer = _transfers(Stream(have.tiling, want.tiling, dim, panels), mesh, dtype.itemsize)
 
@@ -157,7 +159,7 @@ def _fetch(
 
         return wait
 
-    return received
+    return with_steps(received, transfer)
 
 
 def _transfers(stream: Stream, mesh: ProcessMesh, itemsize: int) -> Callable[[int], Transfer]:
@@ -171,5 +173,5 @@ def _transfers(stream: Stream, mesh: ProcessMesh, itemsize: int) -> Callable[[in
 
     sent, received = (legs.sizes(mesh.me) * itemsize for legs in (stream.sends, stream.receives))
     messages = -(-sent // MESSAGE_BYTES)
-    vars(transfer)["event"] = Event("panel", *(int(n.sum()) for n in (messages, sent, received)))
-    return transfer
+    event = Event("panel", *(int(n.sum()) for n in (messages, sent, received)))
+    return with_steps(transfer, PlanStep("transfer", event))

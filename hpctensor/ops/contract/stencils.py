@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.comm.moves import mover, transfer
+from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
@@ -59,7 +60,7 @@ def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec
             result[skipped : skipped + len(part)] = part
         return result
 
-    return Plan(kernel, spec)
+    return Plan(with_steps(kernel, fetch.step(x.dtype), share, LAUNCH), spec)
 
 
 @operator("convolve")
@@ -78,6 +79,7 @@ def _TO_TAPS(g: DTensorSpec, x: DTensorSpec, *, start: int, count: int) -> Plan:
             return zeros(count, x.dtype)
         return correlate(values, gradient, "valid")[::-1].conj()
 
+    with_steps(kernel, fetch.step(x.dtype), LAUNCH)
     return Plan(kernel, DTensorSpec.of(x.mesh, [Split.whole(count)], x.dtype, g.tiling.axes))
 
 

@@ -70,7 +70,6 @@ def _in_parts(have: DTensorSpec, want: DTensorSpec) -> Callable[[Array], Parts]:
     kept = [[index for peer, index in side if peer == mesh.me] for side in whole]
     remote = Route(*([piece for piece in side if piece[0] != mesh.me] for side in whole))
     carry = Transfer(mesh, remote, "halo")
-    carry.itemsize = have.dtype.itemsize
 
     def fetch(block: Array) -> Parts:
         # Only the edges of this are ever touched.

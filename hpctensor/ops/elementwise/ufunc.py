@@ -9,6 +9,7 @@ import numpy as np
 
 from hpctensor.autograd import tape
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, binary_entry, kind_of, mutate, plan_for, unary_entry
 from hpctensor.core.op import Op, Plan, Pointwise
@@ -300,7 +301,7 @@ class Ufunc:
             with group.agreement():
                 return kernel(*blocks)
 
-        return agreed
+        return with_steps(agreed, group)
 
     def _pointwise(self, kinds: Sequence[Any], result: DType) -> Pointwise | None:
         if self._scalar is None:

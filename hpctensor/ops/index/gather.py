@@ -14,6 +14,7 @@ import numpy as np
 from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover, transfer
+from hpctensor.comm.steps import steps_of, with_steps
 from hpctensor.core.dispatch import apply, mutate
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.tensor import DTensor
@@ -51,7 +52,7 @@ class _Router:
         members = np.full(mesh.size, self.peers.size, self.seat_type)
         for member, rank in enumerate(self.peers.ids if mesh.rank is not None else ()):
             members[mesh.offset(owners, mesh.positions[rank])] = member
-        self.members = members
+        self.members, self.steps = members, steps_of(self.askers, self.peers)
 
     def check(self, blocks: Sequence[Array]) -> tuple[list[Array], bool]:
         """Return non-negative indices, and whether every asker holds all the rows that it names.
@@ -201,7 +202,7 @@ def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept) -> Plan:
             rows[turn][order], _ = peers.all_to_all(router.read(block, asked), sent, counts)
         return rows.reshape(shape).transpose(back)
 
-    return Plan(kernel, result, [table, *(aligned(i, result) for i in indices)])
+    return Plan(with_steps(kernel, router), result, [table, *(aligned(i, result) for i in indices)])
 
 
 @operator("scatter")
@@ -252,6 +253,7 @@ def SCATTER_SUM(values: DTensorSpec, *indices: DTensorSpec, kept: Kept, spec: DT
         write(total, *blocks)
         return total
 
+    with_steps(kernel, write)
     return Plan(kernel, table.replace(partial=replicas), [aligned(s, selected) for s in given])
 
 
@@ -329,7 +331,7 @@ def _writer(
         else:
             update.at(rows, index, given if given.size != 1 else given.reshape(()))
 
-    return write
+    return with_steps(write, router, *[everyone] * (combine is np.power))
 
 
 def _summing(write: Write, table: DTensorSpec, replicas: AxisGroup) -> Write:
@@ -342,7 +344,7 @@ def _summing(write: Write, table: DTensorSpec, replicas: AxisGroup) -> Write:
         write(mine, *operands)
         block += total(mine)
 
-    return add
+    return with_steps(add, write, total)
 
 
 def _recutting(write: Write, x: DTensorSpec, table: DTensorSpec) -> Write:
@@ -354,7 +356,7 @@ def _recutting(write: Write, x: DTensorSpec, table: DTensorSpec) -> Write:
         write(part, *operands)
         back(part, block)
 
-    return recut
+    return with_steps(recut, there, write, back.step(x.dtype))
 
 
 Indices = Sequence[DTensor]

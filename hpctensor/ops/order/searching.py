@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.autograd.custom_gradients import with_gradient
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, gathers, operator
 from hpctensor.core.operands import as_tensor, as_tensors
@@ -43,7 +44,8 @@ def SEARCHSORTED(a: DTensorSpec, v: DTensorSpec, *, side: Any) -> Plan:
         return Plan(lambda table, keys: table.searchsorted(keys, side), result, [whole, v])
     group = AxisGroup(a.mesh, split.axes)
     if group.size == 1 or not set(split.axes) & set(v.tiling.axes):
-        return Plan(lambda table, keys: group.all_reduce(table.searchsorted(keys, side)), result)
+        count = with_steps(lambda x, keys: group.all_reduce(x.searchsorted(keys, side)), group)
+        return Plan(count, result)
     parts, xp = np.array(split.ascending), a.mesh.backend.xp
     bincount = portable(np.bincount, a.mesh.backend)
 
@@ -68,7 +70,7 @@ def SEARCHSORTED(a: DTensorSpec, v: DTensorSpec, *, side: Any) -> Plan:
             found[turn::rounds] = answers(table, keys[turn::rounds], owners[turn::rounds])
         return found.reshape(block.shape)
 
-    return Plan(kernel, result)
+    return Plan(with_steps(kernel, group), result)
 
 
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> DTensor:

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
+from hpctensor.comm.steps import OPAQUE, with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
@@ -153,7 +154,7 @@ def _plan_sort(x: DTensorSpec, axis: int, indices: bool, stable: bool) -> Plan:
             splits=x.tiling.replace(axis, Split.whole(extent)).replace(dim, dealt).splits
         )
         back = mover(turned.replace(dtype=result.dtype), result)
-        return Plan(lambda block: back(local(block)), result, [turned])
+        return Plan(with_steps(lambda block: back(local(block)), local, back), result, [turned])
     sort_line = _line_sorter(even, axis, indices, stable)
 
     def kernel(block: Array) -> Array:
@@ -163,7 +164,7 @@ def _plan_sort(x: DTensorSpec, axis: int, indices: bool, stable: bool) -> Plan:
             targets[at] = sort_line(lines[at])
         return made
 
-    return Plan(kernel if others else sort_line, result, [even])
+    return Plan(with_steps(kernel if others else sort_line, OPAQUE), result, [even])
 
 
 @operator("sort")

@@ -9,6 +9,7 @@ import numpy as np
 
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
@@ -46,9 +47,10 @@ def BINCOUNT(x: DTensorSpec, weights: DTensorSpec | None, *, length: int) -> Pla
 
     if group.size == 1 or length * dtype.itemsize <= cost.GATHER_BYTES:
         whole = DTensorSpec.replicated(x.mesh, (length,), dtype)
-        return Plan(
-            lambda block, given: group.all_reduce(count(block, given, length)), whole, operands
+        total = with_steps(
+            lambda block, given: group.all_reduce(count(block, given, length)), group
         )
+        return Plan(total, whole, operands)
     split = Split.balanced(x.mesh, axes, length)
     stops, (start, stop) = np.cumsum([b - a for a, b in split.ranges]), split.mine(x.mesh)
 
@@ -63,7 +65,7 @@ def BINCOUNT(x: DTensorSpec, weights: DTensorSpec | None, *, length: int) -> Pla
         portable(np.add, backend).at(result, (places,), totals)
         return result
 
-    return Plan(kernel, DTensorSpec.of(x.mesh, [split], dtype), operands)
+    return Plan(with_steps(kernel, group), DTensorSpec.of(x.mesh, [split], dtype), operands)
 
 
 def _to_weights(g: DTensor, cell: DTensor, inside: DTensor) -> Any:
@@ -117,6 +119,7 @@ def HISTOGRAM(x: DTensorSpec, weights: DTensorSpec | None, edges: DTensorSpec) -
         counts = count(block, n if even else bins, span if even else None, weights=given)[0]
         return group.all_reduce(counts)
 
+    with_steps(kernel, group)
     return Plan(kernel, DTensorSpec.replicated(x.mesh, (n,), dtype), [*operands, edges])
 
 

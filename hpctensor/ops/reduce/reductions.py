@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply, unary_entry
 from hpctensor.core.op import Op, Plan, Reduction, operator
 from hpctensor.core.operands import as_tensor, as_tensors
@@ -128,6 +129,8 @@ class Reducer:
             and not x.partial
             and (dtype.kind != "c" or combine is np.add)
         )
+        with_steps(kernel, LAUNCH, in_place)
+        with_steps(finish, across)
         fused = (
             Reduction(dims, self._fused, identity, dtype, finish) if fuses and self._fused else None
         )
@@ -344,7 +347,7 @@ def _arg_extreme(name: str, reducer: Reducer) -> Op:
             # A NaN wins, and of equal values the first does.
             return first(np.where((value == best(value)) | (value != value), index, nowhere))
 
-        return Plan(kernel, result)
+        return Plan(with_steps(kernel, local, best, first), result)
 
     return plan
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor
@@ -80,7 +81,7 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
     # Half precision rounds so coarsely that another grouping gives other answers.
     regroups = combine in ASSOCIATIVE and dtype != np.float16
     kernel = relayed if not regroups else parallel if len(order) > 1 else local
-    return Plan(kernel, x.replace(dtype=dtype))
+    return Plan(kernel if kernel is local else with_steps(kernel, group), x.replace(dtype=dtype))
 
 
 def _scan(combine: np.ufunc, x: DTensor, axis: int, dtype: Any, out: Any) -> DTensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_operands, as_tensor, as_tensors
@@ -105,7 +106,7 @@ def FOLD(
         with group.agreement():  # An integer power refuses negative exponents.
             return fold(portable(function, x.mesh.backend), block, chosen, start)
 
-    return Plan(kernel, result, operands)
+    return Plan(with_steps(kernel, group), result, operands)
 
 
 def _binary(ufunc: Ufunc, method: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
@@ -41,6 +42,7 @@ def ROLL(x: DTensorSpec, *, shifts: tuple[int, ...]) -> Plan:
     def kernel(block: Array) -> Array:
         return carry(block, mesh.backend.empty(x.local_shape, x.dtype))
 
+    with_steps(kernel, carry.step(x.dtype))
     pointwise = Pointwise((x.dtype,), lambda value: value, shifts)
     return Plan(kernel, x, scalar=False, trusted=True, order=result_order, pointwise=pointwise)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import kind_of, mover
+from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import apply, plan_for
 from hpctensor.core.observe.divergence import verify
@@ -62,7 +63,7 @@ def _recut(
             carry(block[given], result[taken])
         return result
 
-    return recut
+    return with_steps(recut, *(carry.step(spec.dtype) for carry, _, _ in legs))
 
 
 @operator("reshape", takes_partial=True)
@@ -88,7 +89,7 @@ def RESHAPE(x: DTensorSpec, *, shape: Shape) -> Plan:
             block = step(block)
         return block.reshape(end.local_shape)
 
-    return Plan(kernel, end, [start], scalar=False)
+    return Plan(with_steps(kernel, *steps), end, [start], scalar=False)
 
 
 RESHAPE.differentiate(x=lambda g, x_spec: g.reshape(x_spec.shape))
@@ -122,7 +123,7 @@ def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -
             verify("reshape", [spec], {"shape": shape})
         return attributed("reshape", there.run, block)
 
-    return Alias(copied, viewed, copy, "reshape", restore)
+    return Alias(copied, viewed, with_steps(copy, there), "reshape", restore)
 
 
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> DTensor:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.operands import as_operands, first_symbolic
@@ -169,6 +170,7 @@ class CustomOp:
                 made[i] = total(made[i])
             return made if several else made[0]
 
+        with_steps(kernel, group, *totals.values())
         return Plan(kernel, results if several else results[0], operands, trusted=True)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import apply, kind_of
 from hpctensor.core.op import Plan, operator
@@ -52,7 +53,7 @@ class _Padding:
         want = Tiling(mesh, tuple(spec.splits[d].widened(*reach[d]) for d in dims))
         periods = {d: spec.shape[d] for d in dims if periodic[d]}
         remote = any(any(halo[d]) and mesh.parts(spec.splits[d].axes) > 1 for d in dims)
-        self._carry = Transfer(
+        self.carry = Transfer(
             mesh, route(spec.tiling, want, periods=periods), "halo" if remote else None
         )
         self._empty, self._fetched = mesh.backend.empty, box_shape(want.box)
@@ -72,7 +73,7 @@ class _Padding:
 
     def exchange(self, block: Array) -> Array:
         """Return a larger copy of a block, with all that other ranks hold of its halos. Collective."""
-        return self._carry(block, self._empty(self._fetched, block.dtype))
+        return self.carry(block, self._empty(self._fetched, block.dtype))
 
     def complete(self, block: Array, fill: Any) -> Array:
         """Fill what lies beyond open boundaries, dim by dim, so that the corners come out right."""
@@ -124,6 +125,7 @@ def LOCAL_MAP(
                 made = user.result_blocks(mapped.name, value, results, cast=cast, trim=trim)
         return made if several else made[0]
 
+    with_steps(kernel, *(padding.carry.step(x.dtype) for x in specs if padding and x.ndim), group)
     return Plan(kernel, results if several else results[0], operands, trusted=True)
 
 

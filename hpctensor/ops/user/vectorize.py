@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors
@@ -92,7 +93,7 @@ def _agreed(kernel: Callable[..., Any], mesh: ProcessMesh, name: str) -> Callabl
         with agreed(group, f"the function of {name}"):
             return kernel(*operands)
 
-    return run
+    return with_steps(run, group)
 
 
 @operator("vectorize")
