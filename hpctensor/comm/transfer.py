@@ -53,8 +53,7 @@ class Transfer:
         taken = [index or (...,) for peer, index in route.receives if peer == me]
         #: The pieces that stay on this rank, as an index into the source and one into the target.
         self.kept = list(zip(given, taken, strict=True))
-        #: Whether this rank exchanges nothing.
-        self.local = not (self._sends or arriving)
+        self._peers = [peer for peer, _ in (*self._sends, *arriving)]
         #: Whether profiles leave it out, since it moves nothing between any ranks.
         self.hidden = kind is None
         self._sums = _sums(route, me) if combine else []
@@ -72,8 +71,8 @@ class Transfer:
 
     def start(self, source: Array, target: Array, tag: int = 0) -> Pending:
         """Post the messages, and copy this rank's own part. Leave both arrays alone until ``wait``."""
-        if FENCES and not self.local:
-            require_inside(self._mesh, [s[0] for s in self._sends] + [r[0] for r in self._receives])
+        if FENCES:
+            require_inside(self._mesh, self._peers)
         out = HOST if type(source) is _ndarray else wire_of(source)
         into = HOST if type(target) is _ndarray else wire_of(target)
         direct = self._combine is None
@@ -150,6 +149,8 @@ class Transfer:
         landings = [((piece, byte), peer) for piece, peer in pieces]
 
         def start(source: Array) -> list[Any]:
+            if FENCES:
+                require_inside(self._mesh, self._peers)
             requests = []
             for message, peer in landings:
                 requests.append(receive(message, peer, 0))

@@ -10,6 +10,8 @@ import hpctensor as ht
 from hpctensor.comm import collectives, transfer
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
+from hpctensor.comm.sections import fenced, sections
+from hpctensor.layout.routes import route
 from tests.support.layouts import all_placements, place, random_spec
 from tests.support.oracle import assert_matches
 
@@ -174,3 +176,14 @@ def test_a_miss_never_communicates(mesh):
 def test_bad_meshes_name_their_cause(line, make, error, text):
     with pytest.raises(error, match=text):
         make()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_both_ways_to_start_a_transfer_stop_at_a_fence(line):
+    mine = ht.DTensorSpec(line, [S0], (line.size,)).tiling
+    shifted = mine.replace(0, mine.splits[0].shifted(1))
+    carry = transfer.Transfer(line, route(mine, shifted, periods={0: line.size}), "halo")
+    source, target = np.zeros(1), np.zeros(1)
+    for start in (lambda block: carry.start(block, target), carry.into(target)[0]):
+        with fenced(sections(line, 0)[line.rank], "why"), pytest.raises(RuntimeError, match="why"):
+            start(source)
