@@ -126,6 +126,10 @@ class Split:
         """Return this split with each range that is not empty extended at both ends."""
         return Split(self.axes, self.table + np.outer(self.lengths > 0, [-before, after]))
 
+    def clipped(self, extent: int) -> "Split":
+        """Return the parts of these ranges that lie in ``[0, extent)``."""
+        return Split(self.axes, self.table.clip(0, extent))
+
     def shifted(self, by: int) -> "Split":
         """Return this split with ``by`` added to every index."""
         return self.widened(-by, by) if by else self

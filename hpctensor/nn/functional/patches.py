@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hpctensor.comm.moves import transfer
+from hpctensor.comm.halo import Halo
 from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.layout.split import EMPTY, Split, Tiling, box_shape
+from hpctensor.layout.split import EMPTY, Split, box_shape
 from hpctensor_kernels import Array
 
 
@@ -68,20 +68,18 @@ def PATCHES(x: DTensorSpec, fill: type, *, windows: Windows) -> Plan:
         for side, w in zip(sides, windows, strict=True)
     ]
     read = [_mapped(split, w.read) for split, w in zip(positions, windows, strict=True)]
-    wanted, empty = Tiling(x.mesh, (batch, channels, *read)), x.mesh.backend.empty
+    halo, empty = Halo(x, (batch, channels, *read)), x.mesh.backend.empty
     taps = list(_taps(windows, box_shape(tuple(split.mine(x.mesh) for split in positions))))
     result = x.replace(splits=(channels, Split.whole(len(taps)), batch, *positions))
-    carry, shape = transfer(x.tiling, wanted), box_shape(wanted.box)
 
     def kernel(block: Array, value: float) -> Array:
-        padded, patches = empty(shape, x.dtype), empty(result.local_shape, x.dtype)
-        padded.fill(value)
-        carry(block, padded)
+        padded = halo.complete(halo.exchange(block), value)
+        patches = empty(result.local_shape, x.dtype)
         for k, tap in enumerate(taps):
             patches[:, k] = padded[tap].swapaxes(0, 1)
         return patches
 
-    return Plan(with_steps(kernel, carry.step(x.dtype), LAUNCH), result, trusted=True)
+    return Plan(with_steps(kernel, halo, LAUNCH), result, trusted=True)
 
 
 @operator("patches backward")
@@ -89,10 +87,12 @@ def _OVERLAY(g: DTensorSpec, *, windows: Windows, image: DTensorSpec) -> Plan:
     """Add each element of the patches to the one that it came from."""
     batch, channels, *sides = image.splits
     readers = [_mapped(side, w.readers) for side, w in zip(sides, windows, strict=True)]
-    wanted = Tiling(g.mesh, (channels, Split.whole(g.shape[1]), batch, *readers))
-    carry, shape, empty = transfer(g.tiling, wanted), box_shape(wanted.box), g.mesh.backend.empty
-    spans = [w.read(*mine) for w, mine in zip(windows, wanted.box[3:], strict=True)]
-    taps, shared = list(_taps(windows, shape[3:])), []
+    halo, empty = (
+        Halo(g, (channels, Split.whole(g.shape[1]), batch, *readers)),
+        g.mesh.backend.empty,
+    )
+    spans = [w.read(*mine) for w, mine in zip(windows, halo.box[3:], strict=True)]
+    taps, shared = list(_taps(windows, halo.shape[3:])), []
     for (start, stop), (first, last) in zip(spans, image.box[2:], strict=True):
         low = max(start, first)
         high = max(min(stop, last), low)
@@ -100,7 +100,7 @@ def _OVERLAY(g: DTensorSpec, *, windows: Windows, image: DTensorSpec) -> Plan:
     source, target = ((..., *index) for index in zip(*shared, strict=True))
 
     def kernel(block: Array) -> Array:
-        patches = carry(block, empty(shape, g.dtype))
+        patches = halo.exchange(block)
         padded = empty((*image.local_shape[:2], *box_shape(tuple(spans))), g.dtype)
         result = empty(image.local_shape, g.dtype)
         padded.fill(0)
@@ -110,7 +110,7 @@ def _OVERLAY(g: DTensorSpec, *, windows: Windows, image: DTensorSpec) -> Plan:
         result[target] = padded[source]
         return result
 
-    return Plan(with_steps(kernel, carry.step(g.dtype), LAUNCH), image, trusted=True)
+    return Plan(with_steps(kernel, halo, LAUNCH), image, trusted=True)
 
 
 PATCHES.differentiate(

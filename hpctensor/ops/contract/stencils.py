@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from hpctensor.comm.moves import mover, transfer
+from hpctensor.comm.halo import Halo
+from hpctensor.comm.moves import mover
 from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
@@ -31,25 +32,23 @@ __all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid", 
 _PANEL = 1024
 
 
-def _reach(result: DTensorSpec, start: int, count: int, length: int) -> tuple[Split, Split]:
-    """Return the ranges of the signal that a result's blocks read, and the parts of them that exist."""
-    reach = result.splits[0].shifted(start).widened(count - 1, 0)
-    return reach, Split(reach.axes, [(max(a, 0), min(b, length)) for a, b in reach.ranges])
+def _reach(result: DTensorSpec, start: int, count: int) -> Split:
+    """Return the ranges of the signal that a result's blocks read, which may lie outside it."""
+    return result.splits[0].shifted(start).widened(count - 1, 0)
 
 
 @operator("convolve")
 def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec) -> Plan:
     """Compute the full convolution from index ``start`` on, which may reach outside it, in ``spec``."""
     count, backend = taps.size, x.mesh.backend
-    empty, convolve = backend.empty, portable(np.convolve, backend)
+    reach, convolve = _reach(spec, start, count), portable(np.convolve, backend)
     # Zeros in place of what lies outside would turn an infinite tap into NaN.
-    reach, window = _reach(spec, start, count, x.size)
-    fetch = transfer(x.tiling, x.tiling.replace(0, window))
+    halo = Halo(x, [reach.clipped(x.size)])
     share = mover(taps, DTensorSpec.replicated(x.mesh, taps.shape, taps.dtype))
-    (low, high), (first, stop) = window.mine(x.mesh), reach.mine(x.mesh)
+    (low, high), (first, stop) = halo.box[0], reach.mine(x.mesh)
 
     def kernel(block: Array, panel: Array) -> Array:
-        values, panel = fetch(block, empty((high - low,), x.dtype)), share(panel)
+        values, panel = halo.exchange(block), share(panel)
         if low < high and (low, high) == (first, stop):
             return convolve(values, panel, "valid")
         result = backend.xp.zeros(spec.local_shape, spec.dtype)
@@ -60,26 +59,23 @@ def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec
             result[skipped : skipped + len(part)] = part
         return result
 
-    return Plan(with_steps(kernel, fetch.step(x.dtype), share, LAUNCH), spec)
+    return Plan(with_steps(kernel, halo, share, LAUNCH), spec)
 
 
 @operator("convolve")
 def _TO_TAPS(g: DTensorSpec, x: DTensorSpec, *, start: int, count: int) -> Plan:
     """Correlate the result's gradient with the signal, at a few lags. Each rank gives an addend."""
-    reach, window = _reach(g, start, count, x.size)
-    fetch = transfer(x.tiling, x.tiling.replace(0, window))
-    (low, high), (first, stop) = window.mine(x.mesh), reach.mine(x.mesh)
-
+    halo = Halo(x, [_reach(g, start, count)])
+    ((first, stop),) = halo.box
     zeros, correlate = x.mesh.backend.xp.zeros, portable(np.correlate, x.mesh.backend)
 
     def kernel(gradient: Array, block: Array) -> Array:
-        values = zeros(stop - first, x.dtype)
-        fetch(block, values[low - first : high - first])
-        if low == high:
+        values = halo.complete(halo.exchange(block), 0)
+        if max(first, 0) >= min(stop, x.size):
             return zeros(count, x.dtype)
         return correlate(values, gradient, "valid")[::-1].conj()
 
-    with_steps(kernel, fetch.step(x.dtype), LAUNCH)
+    with_steps(kernel, halo, LAUNCH)
     return Plan(kernel, DTensorSpec.of(x.mesh, [Split.whole(count)], x.dtype, g.tiling.axes))
 
 

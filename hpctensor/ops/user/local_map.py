@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.halo import MODES, Halo
 from hpctensor.comm.steps import with_steps
-from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import apply, kind_of
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import SCALARS, as_operands
 from hpctensor.core.tensor import DTensor
-from hpctensor.layout.routes import route
 from hpctensor.layout.spec import DTensorSpec, as_ints
-from hpctensor.layout.split import Range, Tiling, box_shape
+from hpctensor.layout.split import Range
 from hpctensor.ops.elementwise.ufunc import DType
 from hpctensor.ops.shape.axes import broadcast_to
 from hpctensor.ops.user import user_function as user
@@ -24,66 +23,6 @@ from hpctensor.sharding.rule import broadcast_rule, broadcast_shape
 from hpctensor_kernels import Array
 
 __all__ = ["local_map"]
-
-
-def _folded(index: Array, period: int, mirror: int) -> Array:
-    return np.minimum(index % period, mirror - index % period)
-
-
-#: For each of ``numpy.pad``'s modes, where indices outside a dim of extent ``n`` read from.
-_MODES: dict[str, Callable[[Array, int], Array]] = {
-    "edge": lambda index, n: np.clip(index, 0, n - 1),
-    "reflect": lambda index, n: _folded(index, max(2 * n - 2, 1), 2 * n - 2),
-    "symmetric": lambda index, n: _folded(index, 2 * n, 2 * n - 1),
-}
-
-
-class _Padding:
-    """Surrounds the blocks of one tiling with halos."""
-
-    def __init__(
-        self, spec: DTensorSpec, halo: Sequence[Range], periodic: Sequence[bool], mode: str | None
-    ) -> None:
-        mesh, dims = spec.mesh, range(spec.ndim)
-        # A mirror reads as far inside the boundary as the halo reaches outside it.
-        reach = [
-            (max(halo[d]),) * 2 if mode in ("reflect", "symmetric") and not periodic[d] else halo[d]
-            for d in dims
-        ]
-        want = Tiling(mesh, tuple(spec.splits[d].widened(*reach[d]) for d in dims))
-        periods = {d: spec.shape[d] for d in dims if periodic[d]}
-        remote = any(any(halo[d]) and mesh.parts(spec.splits[d].axes) > 1 for d in dims)
-        self.carry = Transfer(
-            mesh, route(spec.tiling, want, periods=periods), "halo" if remote else None
-        )
-        self._empty, self._fetched = mesh.backend.empty, box_shape(want.box)
-        self._shape = tuple(spec.local_shape[d] + sum(halo[d]) for d in dims)
-        self._asked = tuple(
-            slice(reach[d][0] - halo[d][0], reach[d][0] - halo[d][0] + self._shape[d]) for d in dims
-        )
-        self._own = tuple(slice(halo[d][0], halo[d][0] + spec.local_shape[d]) for d in dims)
-        #: Indices of the parts beyond open boundaries, and of those that a mode copies into them.
-        self._rims: list[tuple[Any, Any]] = []
-        for d, (start, stop) in enumerate(want.box):
-            n, lead = spec.shape[d], (slice(None),) * d
-            outside = np.r_[start : min(stop, 0), max(start, n) : stop]
-            if outside.size and not periodic[d]:
-                source = mode and (*lead, _MODES[mode](outside, n) - start)
-                self._rims.append(((*lead, outside - start), source))
-
-    def exchange(self, block: Array) -> Array:
-        """Return a larger copy of a block, with all that other ranks hold of its halos. Collective."""
-        return self.carry(block, self._empty(self._fetched, block.dtype))
-
-    def complete(self, block: Array, fill: Any) -> Array:
-        """Fill what lies beyond open boundaries, dim by dim, so that the corners come out right."""
-        for rim, source in self._rims:
-            block[rim] = fill if source is None else block[source]
-        return block[self._asked]
-
-    def trim(self, block: Array) -> Array:
-        """Cut the halos off a result that still has them."""
-        return block[self._own] if block.shape == self._shape else block
 
 
 @operator("local_map")
@@ -104,9 +43,18 @@ def LOCAL_MAP(
     results = tuple(
         layout.replace(dtype=d) for d in (dtype if isinstance(dtype, tuple) else [dtype])
     )
-    padding = _Padding(layout, halo, periodic, mode) if any(map(any, halo)) else None
-    trim = padding.trim if padding else lambda block: block
-    group = AxisGroup(layout.mesh)
+    # A mirror reads as far inside the boundary as the halo reaches outside it.
+    mirrors, wrapped = mode in ("reflect", "symmetric"), [d for d, p in enumerate(periodic) if p]
+    reach = [(max(h),) * 2 if mirrors and not p else h for h, p in zip(halo, periodic, strict=True)]
+    splits = [split.widened(*by) for split, by in zip(layout.splits, reach, strict=True)]
+    padding = Halo(layout, splits, wrapped, mode) if any(map(any, halo)) else None
+    dims, group = list(zip(halo, reach, layout.local_shape, strict=True)), AxisGroup(layout.mesh)
+    asked = tuple(slice(r[0] - h[0], r[0] + n + h[1]) for h, r, n in dims)
+    own = tuple(slice(h[0], h[0] + n) for h, _, n in dims)
+    padded = tuple(n + sum(h) for h, _, n in dims)
+
+    def trim(block: Array) -> Array:
+        return block[own] if padding and block.shape == padded else block
 
     def kernel(mapped: "LocalMap", fill: Any, *blocks: Any) -> Any:
         given = [
@@ -118,7 +66,7 @@ def LOCAL_MAP(
                 made = user.zero_blocks(results)
             else:
                 given = [
-                    padding.complete(x, fill) if padding and field else x
+                    padding.complete(x, fill)[asked] if padding and field else x
                     for x, field in zip(given, fields, strict=True)
                 ]
                 value, cast = mapped.function(*given), mapped.dtype is not None
@@ -147,9 +95,9 @@ class LocalMap:
         self, function: Any, halo: Any, periodic: Any, boundary: Any, dtype: Any, gradient: Any
     ) -> None:
         name = user.name_of(function, "local_map")
-        if not (boundary in _MODES if isinstance(boundary, str) else isinstance(boundary, SCALARS)):
+        if not (boundary in MODES if isinstance(boundary, str) else isinstance(boundary, SCALARS)):
             raise ValueError(
-                f"local_map: boundary must be a number or one of {list(_MODES)}, not {boundary!r}"
+                f"local_map: boundary must be a number or one of {list(MODES)}, not {boundary!r}"
             )
         functools.update_wrapper(self, function, updated=())
         self.name, self.function = f"local_map({name})", function
