@@ -1,20 +1,35 @@
 """``ht.recompute``: drop what a function saves for backward, and run it again when that is needed."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import NoneType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hpctensor.autograd.captures import tensors_reached
-from hpctensor.autograd.tape import Saved, owner_of, protect
+from hpctensor.autograd.tape import SAVING, Saved, owner_of, protect
 from hpctensor.comm.mesh import known_default
 from hpctensor.core.dispatch import refresh, settle
-from hpctensor.core.state import STATE, GradMode, with_skips
+from hpctensor.core.state import STATE, GradMode
 from hpctensor.core.tensor import DTensor
 
 T = TypeVar("T")
+
+#: Thread state of higher layers, which a second call sees as the first did: a function that gives
+#: this thread's dict, and a context manager that puts another in its place.
+THREAD_STATE: list[tuple[Callable[[], dict[Any, Any]], Callable[[dict[Any, Any]], Any]]] = []
+
+
+class _Draws(threading.local):
+    #: Who is told of each random draw in a first call, and the draws that a second call repeats.
+    logs: tuple[Callable[[Any], None], ...] = ()
+    replayed: Iterator[Any] | None = None
+
+
+_DRAWS = _Draws()
 
 
 def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -34,6 +49,21 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return function(*args, **kwargs)
 
 
+def on_each_call(change: Callable[[], Any], kind: type = NoneType) -> Any:
+    """Change some state, such as a random generator's, and return the ``kind`` of value that gives.
+
+    A jitted function does it on each replay. ht.recompute's second call only gets the value again.
+    """
+    if STATE.tracer is not None:
+        return STATE.tracer.defer(lambda: on_each_call(change, kind), kind)
+    value = change() if _DRAWS.replayed is None else next(_DRAWS.replayed, STATE)
+    if value is STATE:
+        raise RuntimeError("ht.recompute: the second call draws more random numbers than the first")
+    for log in _DRAWS.logs:
+        log(value)
+    return value
+
+
 def _kept(argument: Any) -> Any:
     """Copy an array, which the user may refill before backward."""
     return argument.copy() if isinstance(argument, np.ndarray) else argument
@@ -41,16 +71,16 @@ def _kept(argument: Any) -> Any:
 
 @contextmanager
 def _hooks(keeper: Any, log: Any, replayed: Any) -> Iterator[None]:
-    before = STATE.keeper, STATE.draw_logs, STATE.replayed_draws
-    STATE.keeper = keeper
+    before = SAVING.keeper, _DRAWS.logs, _DRAWS.replayed
+    SAVING.keeper = keeper
     if log is None:
-        STATE.draw_logs, STATE.replayed_draws = (), replayed
+        _DRAWS.logs, _DRAWS.replayed = (), replayed
     else:
-        STATE.draw_logs = (*STATE.draw_logs, log)
+        _DRAWS.logs = (*_DRAWS.logs, log)
     try:
         yield
     finally:
-        STATE.keeper, STATE.draw_logs, STATE.replayed_draws = before
+        SAVING.keeper, _DRAWS.logs, _DRAWS.replayed = before
 
 
 class _Rerun:
@@ -60,8 +90,8 @@ class _Rerun:
         self.draws: list[Any] = []
         self._call, self._mesh = (function, args, kwargs), known_default()
         self._dropped: list[tuple[weakref.ref[Saved], Any]] = []
-        self._skips = dict(STATE.skips)
-        self._bindings = tensors_reached([*self._call, self._skips], variables=True)
+        self._states = {install: dict(current()) for current, install in THREAD_STATE}
+        self._bindings = tensors_reached([*self._call, *self._states.values()], variables=True)
         tensors = (value for _, value in self._bindings if isinstance(value, DTensor))
         self._inputs = []
         for owner in {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values():
@@ -81,10 +111,12 @@ class _Rerun:
         with (
             self._as_at_first(),
             _hooks(fresh.append, None, iter(self.draws)),
-            with_skips(dict(self._skips)),
+            ExitStack() as stack,
             GradMode(True),
             self._mesh or nullcontext(),
         ):
+            for install, state in self._states.items():
+                stack.enter_context(install(dict(state)))
             function(*args, **kwargs)
         if [getattr(saved.tensor, "spec", None) for saved in fresh] != [
             spec for _, spec in self._dropped

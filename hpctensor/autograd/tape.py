@@ -5,6 +5,7 @@ it sees every later write to any view of that buffer.
 """
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -121,6 +122,16 @@ class Saved:
         return self.tensor
 
 
+class _Saving(threading.local):
+    #: Who is told of each saved value, while ht.recompute runs a function.
+    keeper: Callable[[Saved], None] | None = None
+    #: Whether other threads may step the weights before this one's backward, as in an rpc context.
+    contended = False
+
+
+SAVING = _Saving()
+
+
 def save(tensor: DTensor) -> Saved:
     """Keep a tensor for a node's backward."""
     buffer = tensor._buffer
@@ -128,9 +139,9 @@ def save(tensor: DTensor) -> Saved:
     exposed = buffer.foreign and not buffer.dense and tensor._spec.is_replicated
     if exposed and tensor._local is not None and edge_of(tensor) is None:
         tensor = _snapshot(tensor)
-    saved = Saved(tensor, always_copy=STATE.contended)
-    if STATE.keeper is not None and STATE.tracer is None:  # Only a replay saves real values.
-        STATE.keeper(saved)
+    saved = Saved(tensor, always_copy=SAVING.contended)
+    if SAVING.keeper is not None and STATE.tracer is None:  # Only a replay saves real values.
+        SAVING.keeper(saved)
     return saved
 
 

@@ -1,10 +1,8 @@
 """The state of this thread that dispatch depends on: its tracer, profile and grad mode."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
-from types import NoneType
 from typing import Any, Protocol
 
 from hpctensor.comm.debug.source import user_frame as user_frame
@@ -74,18 +72,6 @@ class _State(threading.local):
     #: The operator that is running, while a profile is open.
     operator: str | None = None
     recording = True
-    #: For ht.recompute: who is told of each saved value and of each draw, and the draws to repeat.
-    keeper: Callable[[Any], None] | None = None
-    draw_logs: tuple[Callable[[Any], None], ...] = ()
-    replayed_draws: Iterator[Any] | None = None
-    #: Whether other threads may step the weights before this one's backward, as in an rpc context.
-    contended = False
-    #: The rows of its batch that a pipeline's stage is working on.
-    rows: range = range(0)
-
-    def __init__(self) -> None:
-        #: The skip connections that have been stashed and not yet popped.
-        self.skips: dict[Any, Any] = {}
 
 
 STATE = _State()
@@ -106,40 +92,6 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
         STATE.tracer = previous
 
 
-@contextmanager
-def with_skips(skips: dict[Any, Any]) -> Iterator[None]:
-    """Make skippable layers stash in this dict, and pop from it."""
-    previous, STATE.skips = STATE.skips, skips
-    try:
-        yield
-    finally:
-        STATE.skips = previous
-
-
 def eager() -> bool:
     """Tell whether to take the path of eager execution, where that differs from a replay's."""
     return STATE.tracer is None or not STATE.tracer.replays
-
-
-def on_each_call(change: Callable[[], Any], kind: type = NoneType) -> Any:
-    """Change some state, such as a random generator's, and return the ``kind`` of value that gives.
-
-    A jitted function does it on each replay. ht.recompute's second call only gets the value again.
-    """
-    if STATE.tracer is not None:
-        return STATE.tracer.defer(lambda: on_each_call(change, kind), kind)
-    value = change() if STATE.replayed_draws is None else next(STATE.replayed_draws, STATE)
-    if value is STATE:
-        raise RuntimeError("ht.recompute: the second call draws more random numbers than the first")
-    for log in STATE.draw_logs:
-        log(value)
-    return value
-
-
-def first_drawn(shape: tuple[int, ...]) -> int:
-    """Return the place in its stream at which a random tensor starts.
-
-    A micro-batch skips what the rows before it take, and so gets its part of the whole batch's draw.
-    """
-    rows, size = STATE.rows, math.prod(shape)
-    return size // len(rows) * rows.start if rows and shape and not size % len(rows) else 0

@@ -14,11 +14,11 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import default_mesh
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import with_skips
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.nn import Module
 from hpctensor.pipeline.simulation import positive
+from hpctensor.pipeline.skips import with_skips
 from hpctensor.pipeline.stage import feed, generators
 
 

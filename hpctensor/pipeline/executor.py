@@ -22,6 +22,7 @@ from hpctensor.pipeline.results import Result
 from hpctensor.pipeline.schedules import Action
 from hpctensor.pipeline.stage import Aliases, Link, Stage
 from hpctensor.random.source import Source
+from hpctensor.random.stream import BATCH
 
 #: How long a rank whose stage has failed waits to hear the same from the stage's other ranks.
 _GRACE_SECONDS = 10.0
@@ -188,11 +189,11 @@ class Executor:
 
 @contextmanager
 def _working_on(rows: range) -> Iterator[None]:
-    before, STATE.rows = STATE.rows, rows
+    before, BATCH.rows = BATCH.rows, rows
     try:
         yield
     finally:
-        STATE.rows = before
+        BATCH.rows = before
 
 
 def _failed_together(mesh: ProcessMesh, where: str) -> bool:

@@ -1,9 +1,12 @@
 """Skip connections: layers that stash a value under a name, for a later layer to pop."""
 
 import functools
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
+from hpctensor.autograd.recompute import THREAD_STATE
 from hpctensor.core.state import STATE
 from hpctensor.nn import Module, Sequential
 
@@ -39,6 +42,28 @@ class Stashed(NamedTuple):
 
     value: Any
     tracer: Any = None
+
+
+class _Stash(threading.local):
+    def __init__(self) -> None:
+        #: The skips that have been stashed and not yet popped.
+        self.skips: dict[Key, Stashed] = {}
+
+
+_STASH = _Stash()
+
+
+@contextmanager
+def with_skips(skips: dict[Key, Stashed]) -> Iterator[None]:
+    """Make skippable layers stash in this dict, and pop from it."""
+    previous, _STASH.skips = _STASH.skips, skips
+    try:
+        yield
+    finally:
+        _STASH.skips = previous
+
+
+THREAD_STATE.append((lambda: _STASH.skips, with_skips))
 
 
 class Skippable(Module):
@@ -118,8 +143,8 @@ def _obey(layer: Skippable, made: Any, stashes: tuple[str, ...], pops: tuple[str
             raise RuntimeError(f"{who} may {verb} {name!r} only once")
         due.remove((kind, name))
         if kind is stash:
-            STATE.skips[layer._key(name)], reply = Stashed(command.tensor, STATE.tracer), None
-        elif (found := STATE.skips.pop(layer._key(name), None)) is None:
+            _STASH.skips[layer._key(name)], reply = Stashed(command.tensor, STATE.tracer), None
+        elif (found := _STASH.skips.pop(layer._key(name), None)) is None:
             raise RuntimeError(f"{who} pops {name!r}, which no layer has stashed")
         elif found.tracer is not STATE.tracer:
             raise RuntimeError(

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.core.state import with_skips
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves
 from hpctensor.nn import Module, Sequential
-from hpctensor.pipeline.skips import Key, Stashed, connections
+from hpctensor.pipeline.skips import Key, Stashed, connections, with_skips
 from hpctensor.random.legacy import GLOBAL
 from hpctensor.random.source import Source
 

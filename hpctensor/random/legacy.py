@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hpctensor.autograd.recompute import on_each_call
 from hpctensor.comm.mesh import ProcessMesh, known_default
-from hpctensor.core.state import on_each_call
 from hpctensor.core.tensor import DTensor
 from hpctensor.random.generator import Generator
 from hpctensor.random.source import LOCAL_AXES, Source

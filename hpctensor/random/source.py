@@ -9,13 +9,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from hpctensor.autograd.recompute import on_each_call
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
 from hpctensor.core.dispatch import apply
 from hpctensor.core.distribute import layout_for, reshard
 from hpctensor.core.operands import as_tensor, first_symbolic, mesh_of
-from hpctensor.core.state import STATE, Symbol, on_each_call
+from hpctensor.core.state import STATE, Symbol
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec, as_shape

@@ -16,6 +16,7 @@ An element that needs more bits takes the same place in further lanes, as ``samp
 """
 
 import math
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -25,7 +26,6 @@ import numpy as np
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.op import Plan, operator
-from hpctensor.core.state import first_drawn
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -80,13 +80,30 @@ class Sampler(NamedTuple):
     check: Callable[..., None] = lambda *parameters: None
 
 
+class _Batch(threading.local):
+    #: The rows of a batch that this thread is working on, if it takes them a micro-batch at a time.
+    rows = range(0)
+
+
+BATCH = _Batch()
+
+
+def _first_drawn(shape: tuple[int, ...]) -> int:
+    """Return the place in its stream at which a random tensor starts.
+
+    A micro-batch skips what the rows before it take, and so gets its part of the whole batch's draw.
+    """
+    rows, size = BATCH.rows, math.prod(shape)
+    return size // len(rows) * rows.start if rows and shape and not size % len(rows) else 0
+
+
 def _bits(ticket: Ticket, spec: DTensorSpec) -> Bits:
     """Return this rank's share, in runs that are as long as its box allows."""
     shape, local, xp = spec.shape, spec.local_shape, spec.mesh.backend.xp
     if not math.prod(local):
         return Bits(ticket, xp.zeros(0, np.int64), 0)
     last = max((dim for dim in range(spec.ndim) if local[dim] != shape[dim]), default=0)
-    starts = xp.full(1, first_drawn(shape), np.int64)
+    starts = xp.full(1, _first_drawn(shape), np.int64)
     for dim, (start, stop) in enumerate(spec.box[: last + 1]):
         indices = xp.arange(start, stop if dim < last else start + 1)
         starts = (starts[:, None] + indices * math.prod(shape[dim + 1 :])).ravel()

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from hpctensor.autograd.tape import SAVING
 from hpctensor.core.state import STATE
 
 Inherited = tuple[int | None, bool]
@@ -24,4 +25,4 @@ def inherited() -> Inherited:
 
 def adopt(context: int | None, recording: bool) -> None:
     """Give this thread a context and a grad mode."""
-    SCOPE.context, STATE.contended, STATE.recording = context, context is not None, recording
+    SCOPE.context, SAVING.contended, STATE.recording = context, context is not None, recording
