@@ -21,7 +21,7 @@ SIZE = launched_size()[1]
 PATIENCE = float(os.environ.get("HPCTENSOR_TEST_PATIENCE", 20))
 TEST_SECONDS = float(os.environ.get("HPCTENSOR_TEST_SECONDS", 400))
 
-_meeting = None
+_reports = None
 _stderr = None
 
 
@@ -45,13 +45,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_sessionstart(session):
-    global _meeting
+    global _reports
     config = session.config
     if config.getoption("--only-mpi") or config.getoption("--with-mpi"):
         from mpi4py import MPI
 
-        _meeting = MPI.COMM_WORLD.Dup()
-        if _meeting.rank:
+        _reports = MPI.COMM_WORLD.Dup()
+        if _reports.rank:
             config.get_terminal_writer()._file = io.StringIO()  # Rank 0 reports for all.
 
 
@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
             return not config.getoption("--only-mpi")
         if item.get_closest_marker("one_rank") and SIZE > 1:
             return False
-        return _meeting is not None and all(m.kwargs.get("min_size", 1) <= SIZE for m in marks)
+        return _reports is not None and all(m.kwargs.get("min_size", 1) <= SIZE for m in marks)
 
     items[:] = filter(runs, items)
 
@@ -85,17 +85,17 @@ def pytest_runtest_protocol(item):
 def pytest_runtest_makereport(item, call):
     """Meet after each phase, so that a failure anywhere is a failure everywhere."""
     report = yield
-    if _meeting is None or _meeting.size == 1:
+    if _reports is None or _reports.size == 1:
         return report
-    arrival, deadline = _meeting.Ibarrier(), time.monotonic() + PATIENCE
+    arrival, deadline = _reports.Ibarrier(), time.monotonic() + PATIENCE
     while not arrival.Test():
         if report.failed and time.monotonic() > deadline:
-            text = f"\nFAILED {item.nodeid} on rank {_meeting.rank}, while others still wait:\n"
+            text = f"\nFAILED {item.nodeid} on rank {_reports.rank}, while others still wait:\n"
             print(text + report.longreprtext, file=_stderr, flush=True)
             time.sleep(0.3)
-            _meeting.Abort(1)
+            _reports.Abort(1)
         os.sched_yield()
-    texts = _meeting.allgather(report.longreprtext if report.failed else None)
+    texts = _reports.allgather(report.longreprtext if report.failed else None)
     failed = [rank for rank, text in enumerate(texts) if text is not None]
     if failed:
         report.outcome = "failed"

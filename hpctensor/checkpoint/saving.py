@@ -45,12 +45,12 @@ def save(folder: PathLike, state: Any, *, mesh: ProcessMesh | None = None) -> No
         or the default mesh if they have none or several.
     """
     refuse_tracing("checkpoint.save")
-    group = team_for(state, mesh)
+    group = group_for(state, mesh)
     if group.mesh.rank is not None:
         attributed("checkpoint.save", _save, group, as_path(folder), state)
 
 
-def team_for(state: Any, mesh: ProcessMesh | None) -> AxisGroup:
+def group_for(state: Any, mesh: ProcessMesh | None) -> AxisGroup:
     """Return the ranks that save a state together."""
     if mesh is None:
         with suppress(RecursionError):  # Encoding explains that.

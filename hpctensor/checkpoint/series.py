@@ -10,7 +10,7 @@ from typing import Any
 from hpctensor.checkpoint import manifest
 from hpctensor.checkpoint.loading import load
 from hpctensor.checkpoint.manifest import CheckpointError
-from hpctensor.checkpoint.saving import save, team_for
+from hpctensor.checkpoint.saving import group_for, save
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.io.files import PathLike, as_path, mesh_for
@@ -51,7 +51,7 @@ class Manager:
 
         See :func:`hpctensor.checkpoint.save`.
         """
-        step, group = operator.index(step), team_for(state, mesh)
+        step, group = operator.index(step), group_for(state, mesh)
         save(self.path(step), state, mesh=group.mesh)
         self._damaged.discard(step)
         if group.mesh.rank is not None:

@@ -14,7 +14,7 @@ from hpctensor.comm.debug.divergence import Fact
 from hpctensor.comm.job.runtime import DEBUG, mpi
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import FENCES, require_inside
-from hpctensor.comm.staging import wire_of
+from hpctensor.comm.staging import staging_of
 from hpctensor.comm.steps import LAUNCH, OPAQUE, Planned, PlanStep, with_steps
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
 from hpctensor.layout.grid import Grid
@@ -98,23 +98,26 @@ class AxisGroup:
         if self.size == 1:
             return block[None]
         if DEBUG or FENCES:
-            self._meet(kind, block.nbytes)
-        wire, byte = wire_of(block), mpi().BYTE
-        given, stack = wire.outgoing(block), wire.landing((self.size, *block.shape), block.dtype)
-        wire.ready()
+            self._check(kind, block.nbytes)
+        staging, byte = staging_of(block), mpi().BYTE
+        given, stack = (
+            staging.outgoing(block),
+            staging.landing((self.size, *block.shape), block.dtype),
+        )
+        staging.ready()
         if block.size:
             self._comm.Allgather((given, byte), (stack, byte))
-        (stack,) = wire.fetched([stack])
+        (stack,) = staging.fetched([stack])
         if LISTENERS:
             report(kind, 1, block.nbytes, stack.nbytes - block.nbytes)
-        return stack if self._seats is None else stack[wire.backend.bring(np.array(self._seats))]
+        return stack if self._seats is None else stack[staging.backend.bring(np.array(self._seats))]
 
     def swap(self, entries: Array) -> Array:
         """Give member ``i`` entry ``i`` of a small host array, and return the entry of each for this one."""
         if self.size == 1:
             return entries
         if DEBUG or FENCES:
-            self._meet("metadata", entries.nbytes)
+            self._check("metadata", entries.nbytes)
         given = entries if self._seats is None else entries[np.argsort(self._seats)]
         taken, byte = np.empty(entries.shape, entries.dtype), mpi().BYTE
         self._comm.Alltoall((given.ravel().view(np.uint8), byte), (taken.view(np.uint8), byte))
@@ -127,7 +130,7 @@ class AxisGroup:
         if self.size == 1:
             return [value]
         if DEBUG or FENCES:
-            self._meet("metadata")
+            self._check("metadata")
         values: list[T] = self._comm.allgather(value)
         if LISTENERS:
             report("metadata", 1, 0, 0)
@@ -177,29 +180,31 @@ class AxisGroup:
         """Overwrite every member's C-contiguous ``block`` with that of member ``root``."""
         if self.size > 1 and block.size:
             if DEBUG or FENCES:
-                self._meet("broadcast", block.nbytes)
+                self._check("broadcast", block.nbytes)
             assert block.flags.c_contiguous
-            wire, mine, buffer = wire_of(block), self.rank == root, block
-            if not wire.in_place:
-                buffer = wire.outgoing(block) if mine else wire.landing(block.shape, block.dtype)
-            wire.ready()
+            staging, mine, buffer = staging_of(block), self.rank == root, block
+            if not staging.in_place:
+                buffer = (
+                    staging.outgoing(block) if mine else staging.landing(block.shape, block.dtype)
+                )
+            staging.ready()
             raw, byte = buffer.reshape(-1).view(np.uint8), mpi().BYTE
             for at in range(0, raw.size, MESSAGE_BYTES):
                 self._comm.Bcast(
                     (raw[at : at + MESSAGE_BYTES], byte), self._seats[root] if self._seats else root
                 )
-            if not (mine or wire.in_place):
-                wire.store(block, [(..., buffer)])
+            if not (mine or staging.in_place):
+                staging.store(block, [(..., buffer)])
             if LISTENERS:
                 report("broadcast", mine, raw.size * mine, raw.size * (not mine))
         return block
 
-    def _meet(self, kind: str, nbytes: int = 0) -> None:
+    def _check(self, kind: str, nbytes: int = 0) -> None:
         """Check a collective that may be outside any operator."""
         require_inside(self.mesh, self.ids)
         if DEBUG:
             size = Fact("its size", f"{nbytes} bytes")
-            self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
+            self.mesh.context.divergence.check(self.ids, f"a collective ({kind})", [size])
 
     def _small_sum(self, dtype: "np.dtype[Any]", scratch: bool) -> Callable[[Array], Array]:
         allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
@@ -222,13 +227,13 @@ class AxisGroup:
         def total(block: Array) -> Array:
             if FENCES:
                 require_inside(self.mesh, self.ids)
-            wire = wire_of(block)
-            given, result = wire.outgoing(block), wire.landing(shape, dtype)
-            wire.ready()
+            staging = staging_of(block)
+            given, result = staging.outgoing(block), staging.landing(shape, dtype)
+            staging.ready()
             allreduce((given, datatype), (result, datatype))
             if LISTENERS:
                 report("all_reduce", 1, result.nbytes, result.nbytes)
-            return wire.fetched([result])[0]
+            return staging.fetched([result])[0]
 
         return total
 

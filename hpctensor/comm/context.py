@@ -8,7 +8,7 @@ import threading
 from functools import cache
 from typing import Any, NamedTuple
 
-from hpctensor.comm.debug.divergence import Meetings, await_arrival
+from hpctensor.comm.debug.divergence import DivergenceChecker, await_arrival
 from hpctensor.comm.job import cores, failure, gpus
 from hpctensor.comm.job.runtime import DEBUG, mpi, running_mpi
 from hpctensor_kernels import cuda
@@ -33,7 +33,7 @@ class Context:
         self.world_ranks = _world_ranks(comm)
         failure.guard(self.comm)
         if DEBUG:
-            self.meetings = Meetings(self.comm, self.world_ranks)
+            self.divergence = DivergenceChecker(self.comm, self.world_ranks)
         node = self.comm.Split_type(module.COMM_TYPE_SHARED)
         self.one_node = node.size == comm.size
         cores.share_node(node)

@@ -74,7 +74,7 @@ class ProcessMesh(Grid):
         names = axis_names(dim_names, ids.ndim)
         if DEBUG:
             wanted = Fact("the mesh", f"{ids.tolist()} with axes {names} on {device}")
-            context.meetings.meet(range(context.comm.size), "building a mesh", [wanted])
+            context.divergence.check(range(context.comm.size), "building a mesh", [wanted])
         if backend_for(device) is cuda:
             context.take_gpus()
         return cls._build(context, ids.shape, tuple(ids.ravel().tolist()), names, device, None)

@@ -43,11 +43,11 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Pl
 
     Unless ``copy`` is set, the result may be a view of the block that was given.
     """
-    backend, crossing = target.mesh.backend, source.mesh.device != target.mesh.device
-    if crossing and source.mesh.is_twin(target.mesh):  # A move within one mesh, into other memory.
+    backend, other_device = target.mesh.backend, source.mesh.device != target.mesh.device
+    if other_device and source.mesh.is_twin(target.mesh):  # Within one mesh, into other memory.
         target = DTensorSpec.of(source.mesh, target.splits, target.dtype, target.partial)
     if source.mesh is target.mesh and source.partial == target.partial:
-        return _relocation(source, target, (), copy or crossing, backend)
+        return _relocation(source, target, (), copy or other_device, backend)
     source, target = _on_shared_mesh(source, target)
     staying = set(source.partial) & set(target.partial) if source.mesh is target.mesh else set()
     settling = [axis for axis in source.partial if axis not in staying]
@@ -60,7 +60,9 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Pl
         copy = copy and group.size == 1
     arising = [axis for axis in target.partial if axis not in staying]
     steps.append(
-        _relocation(source, target, tuple(scattered), copy or crossing or bool(arising), backend)
+        _relocation(
+            source, target, tuple(scattered), copy or other_device or bool(arising), backend
+        )
     )
     if target.mesh.rank is not None and target.mesh.part(arising):
         steps.append(_as_zero_addend)

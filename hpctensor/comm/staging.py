@@ -1,7 +1,7 @@
 """How a block's bytes reach MPI, and come back: from the host, from a GPU, or staged between them.
 
 MPI knows nothing of streams, so it gets no buffer that queued work may still read or write. The
-messages are the same on every wire, so a sender and its receiver need not use the same one.
+messages are the same however they are staged, so a sender and its receiver may differ in that.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,8 +13,8 @@ from hpctensor.comm.job.gpus import cuda_aware
 from hpctensor_kernels import Array, Backend, cpu, cuda
 
 
-class Wire:
-    """The wire of blocks in host memory, which MPI reads and writes where they are."""
+class Staging:
+    """For blocks in host memory, which MPI reads and writes where they are."""
 
     backend: Backend = cpu
     #: Whether MPI may write straight into a contiguous piece of a block.
@@ -45,7 +45,7 @@ class Wire:
         return buffers
 
 
-class _Direct(Wire):
+class _Direct(Staging):
     """Blocks on a GPU, with an MPI library that takes them."""
 
     backend = cuda
@@ -93,11 +93,11 @@ def _uploaded(buffer: Array) -> Array:
     return block
 
 
-HOST, _DIRECT, _STAGED = Wire(), _Direct(), _Staged()
+HOST, _DIRECT, _STAGED = Staging(), _Direct(), _Staged()
 
 
-def wire_of(block: Array) -> Wire:
-    """Return the wire for a block of either device."""
+def staging_of(block: Array) -> Staging:
+    """Return how a block of either device is staged."""
     if isinstance(block, np.ndarray | np.generic):
         return HOST
     cuda.activate()

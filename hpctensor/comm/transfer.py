@@ -17,7 +17,7 @@ from hpctensor.comm.debug.counters import LISTENERS, Event, report
 from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import FENCES, require_inside
-from hpctensor.comm.staging import HOST, wire_of
+from hpctensor.comm.staging import HOST, staging_of
 from hpctensor.comm.steps import LAUNCH, PlanStep
 from hpctensor.layout.routes import Route
 from hpctensor_kernels import Array
@@ -73,8 +73,8 @@ class Transfer:
         """Post the messages, and copy this rank's own part. Leave both arrays alone until ``wait``."""
         if FENCES:
             require_inside(self._mesh, self._peers)
-        out = HOST if type(source) is _ndarray else wire_of(source)
-        into = HOST if type(target) is _ndarray else wire_of(target)
+        out = HOST if type(source) is _ndarray else staging_of(source)
+        into = HOST if type(target) is _ndarray else staging_of(target)
         direct = self._combine is None
         staged: list[Any] = []
         posts = []
@@ -115,7 +115,7 @@ class Transfer:
             self._wait_all(requests)
         if not staged:
             return
-        into = HOST if type(target) is _ndarray else wire_of(target)
+        into = HOST if type(target) is _ndarray else staging_of(target)
         if self._combine is None:
             into.store(target, staged)
             return

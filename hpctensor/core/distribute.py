@@ -151,7 +151,7 @@ def from_local(
     mesh.require_member("from_local without spec=")
     group = AxisGroup(mesh)
     if DEBUG:
-        mesh.context.meetings.meet(mesh.ids, "from_local")
+        mesh.context.divergence.check(mesh.ids, "from_local")
     with group.agreement():
         block, writable = _as_block(block, mesh)
     flags = block.flags

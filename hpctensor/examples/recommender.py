@@ -1,4 +1,4 @@
-"""Factorise a matrix of ratings by GEO-SGD, and compare its error and traffic with lock-step SGD."""
+"""Factorise a matrix of ratings by GEO-SGD, and compare its error and traffic with synchronous SGD."""
 
 import time
 from collections.abc import Iterator
@@ -109,7 +109,7 @@ def geo_sgd(
 def synchronous(
     mesh: ht.ProcessMesh, ratings: Ratings, held_out: Ratings, epochs: int
 ) -> tuple[float, int, int]:
-    """Train in lock-step on tables that are sharded by rows, so that only named rows travel.
+    """Train synchronously on tables that are sharded by rows, so that only named rows travel.
 
     Return the error, this rank's bytes, and the fewest that such steps could do with: each distinct
     row of another rank's comes once and its gradient goes back, with no index and no header.

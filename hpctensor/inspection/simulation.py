@@ -27,13 +27,13 @@ class _Nobody:
 
     def __init__(self, size: int, rank: int) -> None:
         self.size, self.rank, self.world_ranks = size, rank, tuple(range(size))
-        self.comm = self.meetings = self
+        self.comm = self.divergence = self
         self.meshes: dict[object, Any] = {}
 
     def group(self, ids: tuple[int, ...]) -> Group:
         return Group(self, self)
 
-    def meet(self, *call: object) -> None:
+    def check(self, *call: object) -> None:
         """There are no other ranks to differ from."""
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:

@@ -123,8 +123,8 @@ def _moved_tiles(tensor: DTensor, chunks: Shape | None) -> Iterator[tuple[Box, A
     for turn in range(-(-total // mesh.size)):
         mine = tile(mesh.me, turn)
         route = Route(
-            [p for rank in boxes for p in _meeting(rank, spec.box, tile(rank, turn))],
-            [p for rank, box in boxes.items() for p in _meeting(rank, mine, box)],
+            [p for rank in boxes for p in _overlap(rank, spec.box, tile(rank, turn))],
+            [p for rank, box in boxes.items() for p in _overlap(rank, mine, box)],
         )
         values = cpu.empty((0,) if mine is None else box_shape(mine), spec.dtype)
         Transfer(mesh, route, "all_to_all" if len(boxes) > 1 else None)(tensor._local, values)
@@ -132,7 +132,7 @@ def _moved_tiles(tensor: DTensor, chunks: Shape | None) -> Iterator[tuple[Box, A
             yield mine, values
 
 
-def _meeting(peer: int, ours: Box | None, theirs: Box | None) -> list[Piece]:
+def _overlap(peer: int, ours: Box | None, theirs: Box | None) -> list[Piece]:
     if ours is None or theirs is None:
         return []
     common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(ours, theirs, strict=True))

@@ -17,7 +17,7 @@ class Group(NamedTuple):
     new: range
 
 
-class Rows(NamedTuple):
+class GroupRows(NamedTuple):
     """One side of a group as ``count`` rows that every rank shares in, each cut by ``split``."""
 
     count: int  # type: ignore[assignment]
@@ -28,8 +28,8 @@ class Detour(NamedTuple):
     """A reshape that communicates: move to ``start``, recut each group's rows, arrive at ``end``."""
 
     start: DTensorSpec
-    before: list[Rows]
-    after: list[Rows]
+    before: list[GroupRows]
+    after: list[GroupRows]
     end: DTensorSpec
 
 
@@ -134,7 +134,7 @@ def _pivot(shape: Shape, dims: range, parts: int) -> int:
     return max(near, key=lambda dim: min(shape[dim], parts))
 
 
-def _rows(shape: Shape, dims: range, pivot: int, split: Split) -> Rows:
-    return Rows(
+def _rows(shape: Shape, dims: range, pivot: int, split: Split) -> GroupRows:
+    return GroupRows(
         math.prod(shape[dims[0] : pivot]), split.scaled(math.prod(shape[pivot + 1 : dims.stop]))
     )

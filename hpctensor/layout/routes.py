@@ -44,34 +44,34 @@ def route(
 
     receives: list[Piece] = []
     if target.rank is not None:
-        meetings = [
-            _meetings(source, split, mine, _turns(periods.get(dim), asked.span, -1))
+        overlaps = [
+            _overlaps(source, split, mine, _turns(periods.get(dim), asked.span, -1))
             for dim, (split, asked, mine) in enumerate(
                 zip(have.splits, want.splits, want.box, strict=True)
             )
         ]
         first = replica_for(target.rank)
-        receives = _pieces(source, meetings, [first + offset for offset in source.offsets(summed)])
+        receives = _pieces(source, overlaps, [first + offset for offset in source.offsets(summed)])
 
     sends: list[Piece] = []
     if source.rank is not None:
-        meetings = [
-            _meetings(target, asked, mine, _turns(periods.get(dim), asked.span, 1))
+        overlaps = [
+            _overlaps(target, asked, mine, _turns(periods.get(dim), asked.span, 1))
             for dim, (asked, mine) in enumerate(zip(want.splits, have.box, strict=True))
         ]
         free = [axis for axis in range(target.ndim) if axis not in want.axes]
         if source is not target:
             me = source.offset(spread, source.rank)
-            sends = _pieces(target, meetings, target.offsets(free), lambda p: replica_for(p) == me)
+            sends = _pieces(target, overlaps, target.offsets(free), lambda p: replica_for(p) == me)
         else:
             # The same choice, made dim by dim, so that the work follows the number of peers.
-            for split, found in zip(want.splits, meetings, strict=True):
+            for split, found in zip(want.splits, overlaps, strict=True):
                 if tied := [axis for axis in split.axes if axis in spread]:
                     me = source.offset(tied, source.rank)
                     found[:] = [m for m in found if source.offset(tied, m[0]) == me]
             first = source.offset([axis for axis in free if axis in spread], source.rank)
             copies = target.offsets(axis for axis in free if axis not in spread)
-            sends = _pieces(target, meetings, [first + offset for offset in copies])
+            sends = _pieces(target, overlaps, [first + offset for offset in copies])
     return Route(sends, receives)
 
 
@@ -82,7 +82,7 @@ def _turns(period: int | None, span: Range, sign: int) -> list[int]:
     return [sign * turn * period for turn in range(span[0] // period, -(-span[1] // period))]
 
 
-def _meetings(grid: Grid, split: Split, mine: Range, shifts: list[int]) -> list[tuple[int, slice]]:
+def _overlaps(grid: Grid, split: Split, mine: Range, shifts: list[int]) -> list[tuple[int, slice]]:
     """Return the position offset of each part that meets my range, and where in my range it does."""
     offsets, length = grid.offsets(split.axes), mine[1] - mine[0]
     found: list[tuple[int, slice]] = []
@@ -96,12 +96,12 @@ def _meetings(grid: Grid, split: Split, mine: Range, shifts: list[int]) -> list[
 
 def _pieces(
     grid: Grid,
-    meetings: list[list[tuple[int, slice]]],
+    overlaps: list[list[tuple[int, slice]]],
     bases: Sequence[int],
     keep: Callable[[int], bool] | None = None,
 ) -> list[Piece]:
-    offsets = map(sum, product(*[[offset for offset, _ in found] for found in meetings]))
-    indices = product(*[[index for _, index in found] for found in meetings])
+    offsets = map(sum, product(*[[offset for offset, _ in found] for found in overlaps]))
+    indices = product(*[[index for _, index in found] for found in overlaps])
     return [
         (grid.ids[base + offset], index)
         for offset, index in zip(offsets, indices, strict=True)

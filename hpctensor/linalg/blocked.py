@@ -36,7 +36,7 @@ def _height(extent: int, ranks: int) -> int:
     return min(stacks.PANEL_ROWS, -(-extent // (4 * ranks)))
 
 
-class Rows:
+class RowLayout:
     """Which rows each rank holds, in ascending order: a range from each of some splits."""
 
     def __init__(self, mesh: ProcessMesh, rounds: Sequence[Split]) -> None:
@@ -56,7 +56,7 @@ class Rows:
         ]
 
     @staticmethod
-    def cyclic(mesh: ProcessMesh, axes: Sequence[int], extent: int) -> "Rows":
+    def cyclic(mesh: ProcessMesh, axes: Sequence[int], extent: int) -> "RowLayout":
         """Deal the panels out in turn, so that all ranks have work while the matrix shrinks."""
         ranks = mesh.parts(axes)
         height = _height(extent, ranks)
@@ -65,7 +65,7 @@ class Rows:
             Split(axes, [(at + turn, min(at + turn + height, extent)) for turn in turns])
             for at in range(0, extent, ranks * height)
         ]
-        return Rows(mesh, rounds)
+        return RowLayout(mesh, rounds)
 
     def _local(self, start: int, stop: int) -> slice:
         return slice(*np.searchsorted(self.mine, [start, stop]).tolist())

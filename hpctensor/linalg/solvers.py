@@ -14,7 +14,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.linalg.adjoints import H, from_cholesky
-from hpctensor.linalg.blocked import Rows
+from hpctensor.linalg.blocked import RowLayout
 from hpctensor.linalg.stacks import (
     in_double,
     is_spread,
@@ -67,7 +67,7 @@ def _kept(x: DTensorSpec, panels: Iterable[tuple[slice, Array]], order: Array) -
     return block.reshape(x.local_shape)
 
 
-def _lu_solver(rows: Rows, a: DTensorSpec, x: DTensorSpec) -> Callable[[Array, Array], Array]:
+def _lu_solver(rows: RowLayout, a: DTensorSpec, x: DTensorSpec) -> Callable[[Array, Array], Array]:
     """Plan the way from A's block and this rank's rows of B, which are overwritten, to X's block."""
     deal = rows.dealer(a.tiling)
 
@@ -88,7 +88,7 @@ def SOLVE(a: DTensorSpec, b: DTensorSpec) -> Plan:
     """Solve ``a @ x == b``, where both have one dtype. A 1-D ``b`` is a vector."""
     if not _in_panels(a, b):
         return local_plan(_signature(b), [a, b], [a.dtype], np.linalg.solve)
-    rows, columns = Rows.cyclic(a.mesh, _axes(a, b), a.shape[0]), _as_columns(b)
+    rows, columns = RowLayout.cyclic(a.mesh, _axes(a, b), a.shape[0]), _as_columns(b)
     solver, deal, shape = _lu_solver(rows, a, b), rows.dealer(columns), box_shape(columns.box)
     return Plan(with_steps(lambda block, x: solver(block, deal(x.reshape(shape))), OPAQUE), b)
 
@@ -98,7 +98,7 @@ def INV(a: DTensorSpec) -> Plan:
     """Invert matrices."""
     if not _in_panels(a):
         return local_plan("nn->nn", [a], [a.dtype], np.linalg.inv)
-    rows = Rows.cyclic(a.mesh, _axes(a), a.shape[0])
+    rows = RowLayout.cyclic(a.mesh, _axes(a), a.shape[0])
     solver = _lu_solver(rows, a, a)
 
     def kernel(block: Array) -> Array:
@@ -116,7 +116,7 @@ def SLOGDET(a: DTensorSpec) -> Plan:
     dtypes = [a.dtype, real_of(a.dtype)]
     if not _in_panels(a):
         return local_plan("nn->,", [a], dtypes, np.linalg.slogdet)
-    rows = Rows.cyclic(a.mesh, _axes(a), a.shape[0])
+    rows = RowLayout.cyclic(a.mesh, _axes(a), a.shape[0])
     deal = rows.dealer(a.tiling)
 
     def kernel(block: Array) -> tuple[Array, Array]:
@@ -136,7 +136,7 @@ def CHOLESKY(a: DTensorSpec, *, upper: bool) -> Plan:
     if not _in_panels(a):
         return local_plan("nn->nn", [a], [a.dtype], np.linalg.cholesky, upper=upper)
     # The lower factor is the transpose of the upper factor of the transpose.
-    rows, turn = Rows.cyclic(a.mesh, _axes(a), a.shape[0]), (0, 1) if upper else (1, 0)
+    rows, turn = RowLayout.cyclic(a.mesh, _axes(a), a.shape[0]), (0, 1) if upper else (1, 0)
     tiling = Tiling(a.mesh, tuple(a.splits[dim] for dim in turn))
     deal, collect = rows.dealer(tiling), rows.collector(tiling)
 
@@ -176,7 +176,7 @@ def SOLVE_TRIANGULAR(
     if not _in_panels(a, b):
         return local_plan(_signature(b), [a, b], [a.dtype], locally)
     split, columns = row_split(a, _axes(a, b)), _as_columns(b)
-    rows, shape = Rows(a.mesh, [split]), box_shape(columns.box)
+    rows, shape = RowLayout(a.mesh, [split]), box_shape(columns.box)
     deal = rows.dealer(columns)
 
     def kernel(block: Array, given: Array) -> Array:

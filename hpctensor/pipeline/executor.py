@@ -12,15 +12,15 @@ from hpctensor.autograd.tape import Edge, Leaf
 from hpctensor.comm.job.failure import abort
 from hpctensor.comm.job.runtime import enabled
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.messaging.stage_messages import Letters
+from hpctensor.comm.messaging.stage_messages import MessageQueue
 from hpctensor.comm.sections import fenced
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
-from hpctensor.pipeline.messages import Parcel, Post, Slip
+from hpctensor.pipeline.messages import Channel, Message, TensorMeta
 from hpctensor.pipeline.placement import Loans
 from hpctensor.pipeline.results import Result
 from hpctensor.pipeline.schedules import Action
-from hpctensor.pipeline.stage import Aliases, Link, Stage
+from hpctensor.pipeline.stage import Aliases, Link, PipelineStage
 from hpctensor.random.source import Source
 from hpctensor.random.stream import BATCH
 
@@ -29,7 +29,7 @@ _GRACE_SECONDS = 10.0
 _OWN_TENSORS = "a stage may use only its inputs, and tensors that are its layers' attributes"
 _PHASES = {"F": "forward", "B": "backward", "W": "weight gradients"}
 
-Mail = dict[Link, Parcel]
+Messages = dict[Link, Message]
 
 
 @dataclass
@@ -49,11 +49,11 @@ class Executor:
     end of its list, and can be told.
     """
 
-    stages: Sequence[Stage]
+    stages: Sequence[PipelineStage]
     #: The mesh of this rank's stages, and the length of the pipeline's axis.
     mesh: ProcessMesh
     ranks: int
-    post: Post
+    channel: Channel
     loans: Loans
     #: For each micro-batch, its rows and the first stage's input.
     rows: Sequence[range]
@@ -72,7 +72,7 @@ class Executor:
         self._visits: dict[tuple[int, int], _Visit] = {}
         self._passes = Passes()
 
-    def run(self, actions: Sequence[Action]) -> Parcel | None:
+    def run(self, actions: Sequence[Action]) -> Message | None:
         """Do the actions, and return the whole batch's result if this rank has it."""
         self._split = {(a.stage, a.micro_batch) for a in actions if a.kind == "W"}
         try:
@@ -80,9 +80,9 @@ class Executor:
                 self._perform(action)
             made = self.guarded("the end of the step", self._finish)
         except BaseException:
-            self.post.close(wait=False)
+            self.channel.close(wait=False)
             raise
-        self.post.close()
+        self.channel.close()
         return made  # type: ignore[no-any-return]
 
     def _perform(self, action: Action) -> None:
@@ -93,14 +93,18 @@ class Executor:
             "B": (self._backward, stage.outputs, stage.inputs),
             "W": (self._weights, [], []),
         }[kind]
-        mail = {link: self.post.take((kind, link.number, at), link.label) for link in sources}
-        self.stopped |= None in mail.values()
+        received = {
+            link: self.channel.take((kind, link.number, at), link.label) for link in sources
+        }
+        self.stopped |= None in received.values()
         with _working_on(self.rows[at]):
             where = f"{stage}, in the {_PHASES[kind]} of micro-batch {at}"
-            made = self.guarded(where, work, stage, at, mail) or {}
+            made = self.guarded(where, work, stage, at, received) or {}
         for link in targets:
             other = link.target if kind == "F" else link.source
-            self.post.send(other % self.ranks, (kind, link.number, at), link.label, made.get(link))
+            self.channel.send(
+                other % self.ranks, (kind, link.number, at), link.label, made.get(link)
+            )
 
     def guarded(self, where: str, work: Callable[..., Any], *args: Any) -> Any:
         """Do some of a stage's work on its mesh, unless the step has failed. Keep any error."""
@@ -119,9 +123,9 @@ class Executor:
             self.error, self.stopped = error, True
             return None
 
-    def _forward(self, stage: Stage, at: int, mail: Mail) -> Mail:
+    def _forward(self, stage: PipelineStage, at: int, received: Messages) -> Messages:
         visit = _Visit()
-        given = {link.key: self._opened(visit, link, mail.pop(link)) for link in stage.inputs}
+        given = {link.key: self._opened(visit, link, received.pop(link)) for link in stage.inputs}
         # The generators travel with the micro-batch, so each layer draws what it would unsplit.
         value, states, marks = given.pop(None, (self.inputs[at], self._start, []))
         aliases = Aliases(stage, value, marks)
@@ -146,24 +150,24 @@ class Executor:
         made = {}
         for link in stage.outputs:
             sent = (value, self._states(), marks) if link.key is None else skips[link.key]
-            made[link], visit.outputs[link] = Parcel.of(sent, self.mesh)
+            made[link], visit.outputs[link] = Message.of(sent, self.mesh)
         self._visits[stage.index, at] = visit
         return made
 
-    def _opened(self, visit: _Visit, link: Link, parcel: Parcel) -> Any:
+    def _opened(self, visit: _Visit, link: Link, message: Message) -> Any:
         leaves = visit.inputs[link] = []
 
-        def as_leaf(tensor: DTensor, slip: Slip) -> DTensor:
-            wanted = slip.requires_grad and STATE.recording
+        def as_leaf(tensor: DTensor, meta: TensorMeta) -> DTensor:
+            wanted = meta.requires_grad and STATE.recording
             leaves.append(tensor.requires_grad_()._track.leaf if wanted else None)
             return tensor
 
-        return parcel.open(self.mesh, as_leaf)
+        return message.open(self.mesh, as_leaf)
 
-    def _backward(self, stage: Stage, at: int, mail: Mail) -> Mail:
+    def _backward(self, stage: PipelineStage, at: int, received: Messages) -> Messages:
         visit = self._visits.pop((stage.index, at))
         for link, edges in visit.outputs.items():
-            pairs = zip(edges, mail.pop(link).open(self.mesh, lambda g, _: g), strict=True)
+            pairs = zip(edges, received.pop(link).open(self.mesh, lambda g, _: g), strict=True)
             visit.seeds += [(edge, g) for edge, g in pairs if edge and g is not None]
         inputs = [leaf for leaves in visit.inputs.values() for leaf in leaves if leaf]
         split = (stage.index, at) in self._split
@@ -171,17 +175,17 @@ class Executor:
         if split:
             self._visits[stage.index, at] = _Visit(seeds=rest)
         return {
-            link: Parcel.of([leaf and leaf.grad for leaf in leaves], self.mesh)[0]
+            link: Message.of([leaf and leaf.grad for leaf in leaves], self.mesh)[0]
             for link, leaves in visit.inputs.items()
         }
 
-    def _weights(self, stage: Stage, at: int, mail: Mail) -> None:
+    def _weights(self, stage: PipelineStage, at: int, received: Messages) -> None:
         self._passes.run(self._visits.pop((stage.index, at)).seeds)
 
-    def _finish(self) -> Parcel | None:
+    def _finish(self) -> Message | None:
         self._passes.finish()
         last = self.stages[-1].mesh is self.mesh
-        return Parcel.of(self.result.whole(), self.mesh)[0] if last else None
+        return Message.of(self.result.whole(), self.mesh)[0] if last else None
 
     def _states(self) -> list[dict[str, Any]]:
         return [generator.state for generator in self.generators]
@@ -198,10 +202,10 @@ def _working_on(rows: range) -> Iterator[None]:
 
 def _failed_together(mesh: ProcessMesh, where: str) -> bool:
     """Tell whether all ranks of a stage have failed at the same work."""
-    letters = Letters(mesh, range(mesh.ndim))
+    queue = MessageQueue(mesh, range(mesh.ndim))
     others = [member for member in range(mesh.size) if member != mesh.rank]
     for member in others:
-        letters.send(member, where)
-    together = all((heard := letters.receive(_GRACE_SECONDS)) and heard[1] == where for _ in others)
-    letters.close(wait=together)
+        queue.send(member, where)
+    together = all((heard := queue.receive(_GRACE_SECONDS)) and heard[1] == where for _ in others)
+    queue.close(wait=together)
     return together

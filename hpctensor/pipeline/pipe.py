@@ -14,7 +14,7 @@ from hpctensor.nn import Module, Parameter, Sequential
 from hpctensor.pipeline import norms
 from hpctensor.pipeline.balance import balance_by_size
 from hpctensor.pipeline.executor import Executor
-from hpctensor.pipeline.messages import Parcel, Post, Slip
+from hpctensor.pipeline.messages import Channel, Message, TensorMeta
 from hpctensor.pipeline.placement import Homes, Loans, batch_size, blank, spec_on
 from hpctensor.pipeline.results import Loss, Output, Reduction, Result
 from hpctensor.pipeline.schedules import Action, Schedule, inference, pieces
@@ -29,7 +29,7 @@ class _Report(NamedTuple):
     """What a rank tells the others along the axis when it has done its actions."""
 
     error: Exception | None
-    result: Parcel | None
+    result: Message | None
     states: list[dict[str, Any]]
     #: The numbers of the loans, and of the parameters, that have a gradient.
     owed: set[int]
@@ -216,7 +216,7 @@ class Pipe(Module):
         sources = generators(layer for held in layers.values() for layer in held)
         spared = {"never": len(rows), "except_last": 1, "always": 0}[self._checkpoint]
         executor = Executor(
-            self._stages, own, len(self._meshes), Post(self._mesh, self._axis, own), loans, rows,
+            self._stages, own, len(self._meshes), Channel(self._mesh, self._axis, own), loans, rows,
             inputs, result, sources, len(rows) - spared,
         )  # fmt: skip
         reports: list[_Report] = []
@@ -282,10 +282,10 @@ class Pipe(Module):
             )[self._position]
         return self._actions[key]
 
-    def _published(self, tensor: DTensor, slip: Slip) -> DTensor:
+    def _published(self, tensor: DTensor, meta: TensorMeta) -> DTensor:
         """Move a result from the last stage to the whole mesh."""
         whole = tensor.reshard(spec_on(self._mesh, tensor.spec))
-        return whole[()] if slip.scalar else whole
+        return whole[()] if meta.scalar else whole
 
 
 def _require_same(mesh: ProcessMesh, what: str, text: str) -> None:

@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 
 from hpctensor.comm.debug.counters import LISTENERS, report
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.messaging.rpc_transport import Mailbox
+from hpctensor.comm.messaging.rpc_transport import Transport
 from hpctensor.rpc.failures import Failure
 from hpctensor.rpc.future import Future
-from hpctensor.rpc.packing import Packing, Parcel
-from hpctensor.rpc.refcounts import Claim, Ledger
+from hpctensor.rpc.packing import Packing, Payload
+from hpctensor.rpc.refcounts import Claim, RefCounts
 from hpctensor.rpc.scope import SCOPE, Inherited, adopt, inherited
-from hpctensor.rpc.workers import Crew
+from hpctensor.rpc.workers import WorkerPool
 
 # A call is answered with a value or an error. The result of a "make" stays with the callee.
 _CALL, _MAKE, _VALUE, _ERROR, _RELEASE, _EXCUSE = range(6)
-_NOTHING: Parcel = [], []
+_NOTHING: Payload = [], []
 _LONGEST_NAP = 0.02
 
 
@@ -32,16 +32,16 @@ _Awaited = tuple[Future, float, int, Hashable, str, float]
 class _Reply:
     """A result that is unpacked once, by the first thread that wants it."""
 
-    __slots__ = ("_lock", "_nbytes", "_packing", "_parcel", "_value")
+    __slots__ = ("_lock", "_nbytes", "_packing", "_payload", "_value")
 
-    def __init__(self, parcel: Parcel, packing: Packing, nbytes: int) -> None:
-        self._parcel: Parcel | None = parcel
+    def __init__(self, payload: Payload, packing: Packing, nbytes: int) -> None:
+        self._payload: Payload | None = payload
         self._packing, self._nbytes, self._lock = packing, nbytes, threading.Lock()
 
     def __call__(self) -> Any:
         with self._lock:
-            if self._parcel is not None:
-                self._value, self._parcel = self._packing.unpack(self._parcel), None
+            if self._payload is not None:
+                self._value, self._payload = self._packing.unpack(self._payload), None
                 if LISTENERS:
                     report("", 0, 0, self._nbytes)
         return self._value
@@ -51,12 +51,12 @@ class Agent:
     """Sends calls and serves them. Making one is collective; it serves once it is started."""
 
     def __init__(self, comm: Any, mesh: ProcessMesh) -> None:
-        self.mesh, self._mailbox = mesh, Mailbox(comm)
-        self.rank, self.size = self._mailbox.rank, self._mailbox.size
-        self.crew = Crew(self._poll, self._chores, mesh)
-        self.future: Callable[[], Future] = partial(Future, self.crew, self.rank)
-        self.ledger = Ledger(self.rank, self.future)
-        self._packing = Packing(mesh, self.ledger)
+        self.mesh, self._transport = mesh, Transport(comm)
+        self.rank, self.size = self._transport.rank, self._transport.size
+        self.workers = WorkerPool(self._poll, self._chores, mesh)
+        self.future: Callable[[], Future] = partial(Future, self.workers, self.rank)
+        self.refcounts = RefCounts(self.rank, self.future)
+        self._packing = Packing(mesh, self.refcounts)
         #: What the layers above keep until shutdown, and what they do when it begins.
         self.registry: dict[Hashable, Any] = {}
         self.farewells: list[Callable[[], None]] = []
@@ -68,7 +68,7 @@ class Agent:
 
     def call(self, rank: int, request: tuple[Any, ...], name: str, timeout: float) -> Future:
         """Have a rank call a function with arguments and keywords, and send back the result."""
-        parcel = self._packed(request, name)
+        payload = self._packed(request, name)
         future, number = self.future(), next(self._numbers)
         self._awaited[number] = (
             future,
@@ -78,17 +78,17 @@ class Agent:
             name,
             timeout,
         )
-        self._request(rank, (_CALL, number, inherited()), parcel)
+        self._request(rank, (_CALL, number, inherited()), payload)
         return future
 
     def make(self, rank: int, request: tuple[Any, ...], name: str, timeout: float) -> Claim:
         """Like ``call``, but the result stays on that rank."""
-        parcel, claim = self._packed(request, name), self.ledger.name(rank)
-        parcel[1].append(claim)
-        self._request(rank, (_MAKE, next(self._numbers), (inherited(), name, timeout)), parcel)
+        payload, claim = self._packed(request, name), self.refcounts.name(rank)
+        payload[1].append(claim)
+        self._request(rank, (_MAKE, next(self._numbers), (inherited(), name, timeout)), payload)
         return claim
 
-    def _packed(self, request: tuple[Any, ...], name: str) -> Parcel:
+    def _packed(self, request: tuple[Any, ...], name: str) -> Payload:
         try:
             return self._packing.pack(request)
         except Exception as error:
@@ -98,64 +98,64 @@ class Agent:
             )
             raise
 
-    def _request(self, rank: int, head: tuple[Any, ...], parcel: Parcel) -> None:
-        if (nbytes := self._send(rank, head, parcel)) is None:
+    def _request(self, rank: int, head: tuple[Any, ...], payload: Payload) -> None:
+        if (nbytes := self._send(rank, head, payload)) is None:
             raise RuntimeError("rpc has been shut down")
         if LISTENERS:
             report("rpc", int(rank != self.rank), nbytes, 0)
 
-    def _send(self, rank: int, head: tuple[Any, ...], parcel: Parcel = _NOTHING) -> int | None:
+    def _send(self, rank: int, head: tuple[Any, ...], payload: Payload = _NOTHING) -> int | None:
         """Return the number of bytes that leave this rank, or None if it is too late to send."""
-        parts, claims = parcel
-        tickets = self.ledger.tickets(claims) if claims else ()
+        parts, claims = payload
+        tickets = self.refcounts.tickets(claims) if claims else ()
         with self._sending:
             if self._closed:
                 return None
-            nbytes = self._mailbox.post(rank, (*head, tickets), parts) * (rank != self.rank)
+            nbytes = self._transport.post(rank, (*head, tickets), parts) * (rank != self.rank)
             self._sent += 1
             self.bytes_sent += nbytes
         return nbytes
 
     def _poll(self) -> bool | None:
-        letter = self._mailbox.collect()
-        if letter is None:
-            return False if self._mailbox.flowing else None
-        source, (kind, number, detail, tickets), parts, nbytes = letter
+        incoming = self._transport.collect()
+        if incoming is None:
+            return False if self._transport.flowing else None
+        source, (kind, number, detail, tickets), parts, nbytes = incoming
         nbytes *= source != self.rank
         self._received += 1
         self.bytes_received += nbytes
-        parcel = parts, [Claim(self.ledger, *ticket) for ticket in tickets] if tickets else []
+        payload = parts, [Claim(self.refcounts, *ticket) for ticket in tickets] if tickets else []
         if kind == _CALL:
-            self.crew.submit(
-                partial(self._answer, source, number, detail, parcel), (source, number)
+            self.workers.submit(
+                partial(self._answer, source, number, detail, payload), (source, number)
             )
         elif kind in (_VALUE, _ERROR):
             if awaited := self._awaited.pop(number, None):  # A late reply only drops its claims.
                 awaited[0]._settle(
-                    _Reply(parcel, self._packing, nbytes)
+                    _Reply(payload, self._packing, nbytes)
                     if kind == _VALUE
                     else Failure(*detail).throw
                 )
         elif kind == _MAKE:
             (scope, name, timeout), key, own = detail, (source, number), next(self._numbers)
-            future = self.ledger.future(parcel[1][-1].key)
+            future = self.refcounts.future(payload[1][-1].key)
             self._awaited[own] = future, monotonic() + timeout, self.rank, key, name, timeout
-            self.crew.submit(partial(self._make, own, future, scope, parcel), key)
+            self.workers.submit(partial(self._make, own, future, scope, payload), key)
         elif kind == _RELEASE:
             self._release(detail)
         else:
-            self.crew.owed.discard(detail)
+            self.workers.owed.discard(detail)
         return True
 
-    def _run(self, parcel: Parcel) -> Any:
+    def _run(self, payload: Payload) -> Any:
         SCOPE.agent = self
-        function, args, kwargs = self._packing.unpack(parcel)
+        function, args, kwargs = self._packing.unpack(payload)
         return function(*args, **kwargs)
 
-    def _answer(self, source: int, number: int, scope: Inherited, parcel: Parcel) -> None:
+    def _answer(self, source: int, number: int, scope: Inherited, payload: Payload) -> None:
         adopt(*scope)
         try:
-            value = self._run(parcel)
+            value = self._run(payload)
             try:
                 reply = self._packing.pack(value)
             except Exception as error:
@@ -166,17 +166,17 @@ class Agent:
         else:
             self._send(source, (_VALUE, number, None), reply)
 
-    def _make(self, number: int, future: Future, scope: Inherited, parcel: Parcel) -> None:
-        future._compute(partial(self._run, parcel), scope)
+    def _make(self, number: int, future: Future, scope: Inherited, payload: Payload) -> None:
+        future._compute(partial(self._run, payload), scope)
         self._awaited.pop(number, None)
 
     def _release(self, releases: list[Any]) -> None:
-        if freed := self.ledger.release(releases):
-            self.crew.submit(freed.clear)  # Their finalisers may do anything, so not here.
+        if freed := self.refcounts.release(releases):
+            self.workers.submit(freed.clear)  # Their finalisers may do anything, so not here.
 
     def _chores(self) -> None:
         """Report dropped claims, and fail the calls that are overdue."""
-        if dropped := self.ledger.dropped:
+        if dropped := self.refcounts.dropped:
             by_owner = defaultdict(list)
             while dropped:
                 owner, release = dropped.popleft()
@@ -210,13 +210,13 @@ class Agent:
         # A finaliser, or a call that timed out, may have sent something just before that.
         if not self._drain(deadline):
             return False
-        self.crew.stop()
-        self._mailbox.close()
+        self.workers.stop()
+        self._transport.close()
         for future, *_ in self._awaited.copy().values():
             future._abandon()
         self._awaited.clear()
         self.registry.clear()
-        self.ledger.close()
+        self.refcounts.close()
         return True
 
     def _drain(self, deadline: float) -> bool:
@@ -227,7 +227,7 @@ class Agent:
         """
         before = None
         while (counts := _awaiting(self._counts_if_idle, deadline)) is not None:
-            sums = _awaiting(self._mailbox.start_sum(counts), deadline)
+            sums = _awaiting(self._transport.start_sum(counts), deadline)
             if sums is None:
                 break
             if sums == before and sums[0] == sums[1]:
@@ -236,8 +236,8 @@ class Agent:
         return False
 
     def _counts_if_idle(self) -> list[int] | None:
-        with self.crew.polling, self._sending:
-            return None if self.crew.owed else [self._sent, self._received]
+        with self.workers.polling, self._sending:
+            return None if self.workers.owed else [self._sent, self._received]
 
 
 def _awaiting(attempt: Callable[[], list[int] | None], deadline: float) -> list[int] | None:

@@ -1,6 +1,6 @@
 """Backward across ranks, with gradients kept for each context.
 
-A pass first follows the history to find the crossings that it will reach, so nobody waits for the
+A pass first follows the history to find the gradient edges that it will reach, so nobody waits for the
 gradient of an unused result. Then every rank runs the engine once, over its own part. A departure
 waits there for its gradient, which can't deadlock: each rank works backward in time, and a tensor
 left before it arrived.
@@ -20,7 +20,7 @@ from hpctensor.core.state import STATE, GradMode
 from hpctensor.core.tensor import DTensor
 from hpctensor.rpc.calls import RRef, remote, rpc_sync, wait_all
 from hpctensor.rpc.future import Future
-from hpctensor.rpc.grad_edges import RUNNING, Arrival, Crossing, Departure
+from hpctensor.rpc.grad_edges import RUNNING, Arrival, Departure, GradEdge
 from hpctensor.rpc.refcounts import Claim
 from hpctensor.rpc.scope import SCOPE, adopt
 from hpctensor.rpc.session import current
@@ -145,7 +145,7 @@ class _Part:
                     f"rpc.backward reached {node.name} a second time, but the first pass freed "
                     "what it had saved: pass retain_graph=True to that one, or compute it again"
                 )
-            if isinstance(node, Crossing):
+            if isinstance(node, GradEdge):
                 self._seeds.append((node.dummy, spread(0, node.dummy.spec)))
             if isinstance(node, Departure):
                 self._inbox[node.token] = current().future()

@@ -146,7 +146,7 @@ class RRef:
     __slots__ = ("__weakref__", "_claim")
 
     def __init__(self, value: Any) -> None:
-        self._claim = current().ledger.keep(value)
+        self._claim = current().refcounts.keep(value)
 
     def owner(self) -> int:
         """Return the rank that holds the object."""
@@ -154,7 +154,7 @@ class RRef:
 
     def is_owner(self) -> bool:
         """Tell whether this rank holds the object."""
-        return self._claim.owner == self._claim.ledger.rank
+        return self._claim.owner == self._claim.refcounts.rank
 
     def local_value(self) -> Any:
         """On the owner, return the object itself, once it has been made."""
@@ -169,7 +169,7 @@ class RRef:
         if not self.is_owner():
             return _sync(self.owner(), Claim.value, (self._claim,), None, timeout, "to_here")
         timeout = _seconds(timeout)
-        if not self._claim.ledger.future(self._claim.key).done():
+        if not self._claim.refcounts.future(self._claim.key).done():
             _sync(self.owner(), _made, (self._claim,), None, timeout, "to_here")
         return self._claim.value()
 
@@ -188,7 +188,10 @@ class RRef:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RRef):
             return NotImplemented
-        return (self._claim.ledger, self._claim.key) == (other._claim.ledger, other._claim.key)
+        return (self._claim.refcounts, self._claim.key) == (
+            other._claim.refcounts,
+            other._claim.key,
+        )
 
     def __hash__(self) -> int:
         return hash(self._claim.key)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from hpctensor.rpc.failures import Failure
 from hpctensor.rpc.scope import Inherited, adopt, inherited
-from hpctensor.rpc.workers import Crew
+from hpctensor.rpc.workers import WorkerPool
 
 #: Returns the value, or raises a new exception. It runs in the thread that asks.
 Outcome = Callable[[], Any]
@@ -16,10 +16,10 @@ Outcome = Callable[[], Any]
 class Future:
     """The result of :func:`rpc_async`. Any thread may use it, any number of times."""
 
-    __slots__ = ("_callbacks", "_crew", "_gate", "_outcomes", "_rank")
+    __slots__ = ("_callbacks", "_gate", "_outcomes", "_rank", "_workers")
 
-    def __init__(self, crew: Crew, rank: int) -> None:
-        self._crew, self._rank = crew, rank
+    def __init__(self, crew: WorkerPool, rank: int) -> None:
+        self._workers, self._rank = crew, rank
         self._outcomes: list[Outcome] = []
         self._callbacks: list[Callable[[], None]] = []
         self._gate = threading.Lock()
@@ -27,14 +27,14 @@ class Future:
 
     def done(self) -> bool:
         """Tell whether ``wait`` would return, or raise, at once."""
-        while not self._outcomes and self._crew.pump():
+        while not self._outcomes and self._workers.pump():
             pass
         return bool(self._outcomes)
 
     def wait(self) -> Any:
         """Return the call's value, or raise its exception or a TimeoutError."""
         if not self._outcomes:
-            self._crew.wait(self._gate, self._abandon)
+            self._workers.wait(self._gate, self._abandon)
         return self._outcomes[0]()
 
     def then(self, callback: Callable[["Future"], Any]) -> "Future":
@@ -44,9 +44,9 @@ class Future:
         """
         if not callable(callback):
             raise TypeError(f"then takes a function of the future, not {callback!r}")
-        following = Future(self._crew, self._rank)
+        following = Future(self._workers, self._rank)
         job = partial(following._compute, partial(callback, self), inherited())
-        self._callbacks.append(partial(self._crew.submit, job))
+        self._callbacks.append(partial(self._workers.submit, job))
         if self._outcomes:
             self._call_back()
         return following

@@ -41,7 +41,7 @@ def _courier() -> Courier:
     return RUNNING.courier
 
 
-class Crossing(Node):
+class GradEdge(Node):
     """Its last result is a dummy. A gradient for that makes it run, even if no other reaches it."""
 
     __slots__ = ()
@@ -58,7 +58,7 @@ class Crossing(Node):
         return Edge(self, len(self.specs) - 1, (), self.specs[-1])
 
 
-class Departure(Crossing):
+class Departure(GradEdge):
     """A tensor was sent."""
 
     __slots__ = ("token",)
@@ -69,7 +69,7 @@ class Departure(Crossing):
         super().__init__("a tensor sent by rpc", edge, [], partial(_take, self.token))
 
 
-class Arrival(Crossing):
+class Arrival(GradEdge):
     """A tensor was received. Its edge leads to a leaf that stands for the other rank."""
 
     __slots__ = ("origin",)

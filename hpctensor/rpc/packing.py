@@ -22,7 +22,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor.random.legacy import GLOBAL
 from hpctensor.rpc.grad_edges import Arrival, Departure, cut_off
-from hpctensor.rpc.refcounts import Claim, Ledger
+from hpctensor.rpc.refcounts import Claim, RefCounts
 from hpctensor.rpc.scope import SCOPE
 from hpctensor_kernels import cpu
 
@@ -37,14 +37,14 @@ _NAMES = {id(value): name for name, value in _NAMED.items()}
 
 
 #: The pickle and then its buffers, and the claims that it refers to by position.
-Parcel = tuple[list[Any], list[Claim]]
+Payload = tuple[list[Any], list[Claim]]
 
 
 class _Packer(pickle.Pickler):
     """Packs one value at a time. Making one costs more than packing a small call."""
 
-    def __init__(self, mesh: ProcessMesh, ledger: Ledger) -> None:
-        self.mesh, self.ledger = mesh, ledger
+    def __init__(self, mesh: ProcessMesh, refcounts: RefCounts) -> None:
+        self.mesh, self.refcounts = mesh, refcounts
         self.pieces: list[bytes] = []
         self.buffers: list[Any] = []
         self.claims: list[Claim] = []
@@ -54,7 +54,7 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is Claim:
-            if value.ledger is not self.ledger:
+            if value.refcounts is not self.refcounts:
                 raise RuntimeError("this RRef's object was freed by rpc.shutdown()")
             self.claims.append(value)
             return _claim, (len(self.claims) - 1,)
@@ -81,7 +81,7 @@ class _Packer(pickle.Pickler):
         history: Claim | str | None = None
         if (edge := edge_of(tensor)) is not None:
             if STATE.recording and SCOPE.context is not None:
-                history = self.ledger.keep(Departure(edge))
+                history = self.refcounts.keep(Departure(edge))
             elif tensor.is_leaf:
                 history = _LEAF
             elif STATE.recording:
@@ -99,29 +99,29 @@ def _in_band(buffers: list[Any], buffer: pickle.PickleBuffer) -> bool:
 
 
 class Packing:
-    """Turns values into parcels and back, in any thread."""
+    """Turns values into payloads and back, in any thread."""
 
-    def __init__(self, mesh: ProcessMesh, ledger: Ledger) -> None:
-        self._mesh, self._ledger = mesh, ledger
+    def __init__(self, mesh: ProcessMesh, refcounts: RefCounts) -> None:
+        self._mesh, self._refcounts = mesh, refcounts
         self._idle: list[_Packer] = []
 
-    def pack(self, value: Any) -> Parcel:
-        """Copy a value into a parcel, which later changes to it don't reach."""
+    def pack(self, value: Any) -> Payload:
+        """Copy a value into a payload, which later changes to it don't reach."""
         try:
             packer = self._idle.pop()
         except IndexError:
-            packer = _Packer(self._mesh, self._ledger)
+            packer = _Packer(self._mesh, self._refcounts)
         packer.dump(value)
-        parcel = [b"".join(packer.pieces), *packer.buffers], packer.claims
+        payload = [b"".join(packer.pieces), *packer.buffers], packer.claims
         packer.memo, packer.claims = {}, []  # clear_memo would keep a large table to clear again.
         packer.pieces.clear()
         packer.buffers.clear()
         self._idle.append(packer)
-        return parcel
+        return payload
 
-    def unpack(self, parcel: Parcel) -> Any:
-        """Return the value in a parcel, whose arrays take over its buffers."""
-        (data, *buffers), claims = parcel
+    def unpack(self, payload: Payload) -> Any:
+        """Return the value in a payload, whose arrays take over its buffers."""
+        (data, *buffers), claims = payload
         outer, _UNPACKING.now = _UNPACKING.now, (claims, self._mesh)
         try:
             return pickle.loads(data, buffers=buffers)

@@ -25,25 +25,25 @@ Release = tuple[Key, int, int]
 class Claim:
     """Keeps an object alive on its owner. It can be part of any message."""
 
-    __slots__ = ("copies", "generation", "key", "ledger", "owner")
+    __slots__ = ("copies", "generation", "key", "owner", "refcounts")
 
-    def __init__(self, ledger: "Ledger", owner: int, key: Key, generation: int) -> None:
-        self.ledger, self.owner, self.key, self.generation = ledger, owner, key, generation
+    def __init__(self, refcounts: "RefCounts", owner: int, key: Key, generation: int) -> None:
+        self.refcounts, self.owner, self.key, self.generation = refcounts, owner, key, generation
         self.copies = 0
 
     def value(self) -> Any:
         """On the owner, return the object, once it has been made."""
-        return self.ledger.future(self.key).wait()
+        return self.refcounts.future(self.key).wait()
 
     def __del__(self) -> None:
         # This may interrupt any thread anywhere, so it takes no lock and makes no MPI call.
-        self.ledger.dropped.append((self.owner, (self.key, self.generation, self.copies)))
+        self.refcounts.dropped.append((self.owner, (self.key, self.generation, self.copies)))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an RRef can be pickled only as part of a remote call or of its result")
 
 
-class Ledger:
+class RefCounts:
     """One rank's objects with their counts, and its dropped claims that have yet to be reported."""
 
     def __init__(self, rank: int, new_future: Callable[[], Future]) -> None:

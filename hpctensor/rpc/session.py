@@ -50,7 +50,7 @@ def init(comm: Any = None, *, device: str | None = None) -> None:
     _watch_exit()
     local = ProcessMesh._build(everyone.context, (1,), (everyone.me,), LOCAL_AXES, device, None)
     _agent = Agent(comm, local)
-    _agent.crew.start()
+    _agent.workers.start()
 
 
 def shutdown() -> None:
@@ -106,4 +106,6 @@ def local_mesh() -> ProcessMesh:
 def info() -> Info:
     """Return this ``rank``, the ``size``, the ``objects`` owned, ``bytes_sent`` and ``bytes_received``."""
     agent = current()
-    return Info(agent.rank, agent.size, len(agent.ledger), agent.bytes_sent, agent.bytes_received)
+    return Info(
+        agent.rank, agent.size, len(agent.refcounts), agent.bytes_sent, agent.bytes_received
+    )

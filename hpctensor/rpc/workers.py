@@ -1,8 +1,8 @@
 """The threads that listen for messages, and run the jobs that those bring.
 
 Waking a thread costs more than a round trip, so a thread that waits for a reply polls for it, and
-the one that listens runs the job that it finds. Meanwhile a deputy looks in every millisecond, and
-takes over the listening if it is vacant. So a job may block for as long as it likes.
+the one that listens runs the job that it finds. Meanwhile a standby thread checks every millisecond,
+and takes over if none is listening. So a job may block for as long as it likes.
 """
 
 import ctypes
@@ -44,7 +44,7 @@ class _Bell:
         self._lock.acquire(True, seconds)
 
 
-class Crew:
+class WorkerPool:
     """``poll`` handles a message, and returns None if it is idle, or False if bytes are moving.
 
     It and ``chores`` run one at a time, and never block. The threads live inside ``setting``.
@@ -62,7 +62,7 @@ class Crew:
         #: The keys of the jobs, queued or running, that a shutdown must wait for.
         self.owed: set[Hashable] = set()
         self._jobs: deque[tuple[Hashable, Job]] = deque()
-        self._lead, self._deputy = threading.Lock(), threading.Lock()
+        self._lead, self._standby = threading.Lock(), threading.Lock()
         self._alarm, self._bell, self._reveille = _Bell(), _Bell(), _Bell()
         self._free: set[object] = set()
         self._running: set[int] = set()
@@ -121,7 +121,7 @@ class Crew:
             self.polling.release()
 
     def wait(self, gate: threading.Lock, abandon: Job) -> None:
-        """Return when a lock has been released, which ``abandon`` does if the crew stops first."""
+        """Return when a lock has been released, which ``abandon`` does if the pool stops first."""
         me, until = get_ident(), monotonic() + _SPIN_SECONDS
         if me in (self._leader, self._poller):
             raise RuntimeError(
@@ -188,7 +188,7 @@ class Crew:
 
     def _stand_by(self, badge: object) -> bool:
         """Return True on having taken the lead, and False if this thread isn't needed."""
-        while not self._deputy.acquire(True, _RETIRE_SECONDS):
+        while not self._standby.acquire(True, _RETIRE_SECONDS):
             self._free.discard(badge)  # First, or a thread that takes a job now might count on it.
             if len(self._free) > 1:
                 return False
@@ -205,7 +205,7 @@ class Crew:
                     return True
             return False
         finally:
-            self._deputy.release()
+            self._standby.release()
 
     def _listen(self) -> tuple[Hashable, Job | None]:
         """Poll until there is a job to start."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor_kernels import cpu, cuda
 from hpctensor_kernels.expr import Kernel
-from hpctensor_kernels.folds import Program, Rows
+from hpctensor_kernels.folds import RowProgram, RowStrides
 from hpctensor_kernels.loops import Nest, Tiler
 
 #: A rank's block, in its back end's array type.
@@ -54,7 +54,7 @@ class Backend(Protocol):
     def tiler(self) -> Tiler | None:
         """Return what runs several stencil sweeps tile by tile, if the device gains by that."""
 
-    def bind_rows(self, program: Program, rows: Rows) -> Callable[..., None] | None:
+    def bind_rows(self, program: RowProgram, rows: RowStrides) -> Callable[..., None] | None:
         """Return one kernel for a program on whole rows, or None if its passes do better."""
 
     def bind_many(self, kernel: Kernel) -> Callable[..., None] | None:

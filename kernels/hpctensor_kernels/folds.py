@@ -37,7 +37,7 @@ def substituted(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> tup
     return tuple(new[root] for root in roots)
 
 
-class Program:
+class RowProgram:
     """A function of rows, traced for some kinds of operand.
 
     Blocks become ``load`` nodes and scalars float64 ``param`` nodes, each numbered in order. The
@@ -94,7 +94,7 @@ class Program:
         return leaves + [x for x in self.nodes if x in fixed]
 
 
-class Rows(NamedTuple):
+class RowStrides(NamedTuple):
     """Where a program's loads find their rows. In each, a row is one run of memory.
 
     A kernel takes the loads' blocks, with a dim for each of ``loops`` and one for the row, then

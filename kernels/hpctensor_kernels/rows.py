@@ -10,7 +10,7 @@ import numpy as np
 
 from hpctensor_kernels import Array, Backend
 from hpctensor_kernels.expr import Expr
-from hpctensor_kernels.folds import COLUMN, LENGTH, Kind, Program, Rows, substituted
+from hpctensor_kernels.folds import COLUMN, LENGTH, Kind, RowProgram, RowStrides, substituted
 from hpctensor_kernels.formula import (
     LOOPS,
     Formula,
@@ -66,11 +66,11 @@ _Runner = Callable[[Sequence[Any], Share | None], list[Array]]
 
 
 @lru_cache(maxsize=256)
-def traced(formula: RowFormula, *kinds: Kind) -> Program:
+def traced(formula: RowFormula, *kinds: Kind) -> RowProgram:
     """Return a formula's program for operands of these kinds."""
     code = inspect.signature(formula.build).parameters
     names = [*code, *map(str, range(len(kinds)))]  # The numbers are for ``*args``.
-    return Program(formula.build, dict(zip(names, kinds, strict=False)), formula.per_row)
+    return RowProgram(formula.build, dict(zip(names, kinds, strict=False)), formula.per_row)
 
 
 @lru_cache(maxsize=1024)
@@ -113,7 +113,7 @@ def _prepare(
     if copies:
         return on_copies
     length = math.prod(shape[lead:])
-    launch = backend.bind_rows(program, Rows(loops, length, tuple(outer)))
+    launch = backend.bind_rows(program, RowStrides(loops, length, tuple(outer)))
     if launch is None:
         return in_passes
     views = [
@@ -135,7 +135,11 @@ def _prepare(
 
 
 def _run_passes(
-    program: Program, backend: Backend, values: dict[Expr, Any], dims: _Shape, share: Share | None
+    program: RowProgram,
+    backend: Backend,
+    values: dict[Expr, Any],
+    dims: _Shape,
+    share: Share | None,
 ) -> list[Array]:
     """Run a generated kernel for each pass, and between them array functions on the rows' values."""
     xp, shape = backend.xp, values[program.loads[0]].shape
@@ -157,7 +161,7 @@ def _run_passes(
 
 
 @lru_cache(maxsize=1024)
-def _pass(program: Program, *nodes: Expr) -> tuple[Formula, list[Expr]]:
+def _pass(program: RowProgram, *nodes: Expr) -> tuple[Formula, list[Expr]]:
     """Return the formula that gives some folds, or some results, and the nodes that it takes."""
     roots = [node.args[0] if node.op == "fold" else node for node in nodes]
     inputs = program.inputs(roots)

@@ -56,10 +56,10 @@ def watched():
     return mesh, log
 
 
-def use(wire, monkeypatch):
-    """Choose the wire. Only a stand-in's memory can go to an MPI library that is not CUDA-aware."""
+def use(way, monkeypatch):
+    """Choose the way to MPI. Only a stand-in's memory can go to an MPI library that is not CUDA-aware."""
     possible = STANDIN or staging.cuda_aware()[0]
-    aware = possible and (wire == "direct" or (wire == "mixed" and mpi().COMM_WORLD.rank % 2 == 1))
+    aware = possible and (way == "direct" or (way == "mixed" and mpi().COMM_WORLD.rank % 2 == 1))
     monkeypatch.setattr(staging, "cuda_aware", lambda: (aware, "a test"))
     return "device" if aware else "pinned"
 
@@ -108,21 +108,21 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("wire", ["staged", "direct"])
+@pytest.mark.parametrize("way", ["staged", "direct"])
 @pytest.mark.parametrize("name", CALLS)
-def test_mpi_gets_the_right_memory_from_an_idle_device(watched, monkeypatch, wire, name):
-    (mesh, log), memory = watched, use(wire, monkeypatch)
+def test_mpi_gets_the_right_memory_from_an_idle_device(watched, monkeypatch, way, name):
+    (mesh, log), memory = watched, use(way, monkeypatch)
     log.clear()
     block, expected = CALLS[name](mesh)
     assert on_gpu(block) and set(log) == {(memory, False)}
     np.testing.assert_array_equal(block.get(), expected)
 
 
-@pytest.mark.parametrize("wire", ["staged", "direct"])
+@pytest.mark.parametrize("way", ["staged", "direct"])
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.standin  # A real GPU may well be idle by chance.
-def test_a_missing_synchronisation_is_caught(watched, monkeypatch, wire, name):
-    (mesh, log), _ = watched, use(wire, monkeypatch)
+def test_a_missing_synchronisation_is_caught(watched, monkeypatch, way, name):
+    (mesh, log), _ = watched, use(way, monkeypatch)
     monkeypatch.setattr(cuda, "synchronize", lambda: None)
     log.clear()
     CALLS[name](mesh)
@@ -140,10 +140,10 @@ def test_small_sums_go_through_the_host(watched, monkeypatch):
 
 def test_a_pinned_buffer_is_not_released_while_it_is_copied():
     ht.init_mesh(device="cuda")
-    wire, block = staging._STAGED, cuda.empty((4, 4), int)
-    wire.store(block, [(0, wire.landing((4,), int))])
+    way, block = staging._STAGED, cuda.empty((4, 4), int)
+    way.store(block, [(0, way.landing((4,), int))])
     assert not busy()
-    wire.fetched([wire.landing((4,), int)])
+    way.fetched([way.landing((4,), int)])
     assert not busy()
 
 
@@ -161,9 +161,9 @@ def test_pinned_buffers_are_reused_and_bounded(watched, monkeypatch):
     assert pool.idle_bytes == made[0]
 
 
-@pytest.mark.parametrize("wire", ["staged", "direct", "mixed"])
-def test_any_move_between_any_devices(mesh, monkeypatch, wire):
-    use(wire, monkeypatch)
+@pytest.mark.parametrize("way", ["staged", "direct", "mixed"])
+def test_any_move_between_any_devices(mesh, monkeypatch, way):
+    use(way, monkeypatch)
     monkeypatch.setattr(transfer, "MESSAGE_BYTES", 40)
     rng, backwards = np.random.default_rng(0), ht.ProcessMesh(range(mesh.size)[::-1])
     meshes = [m.on(device) for m in (mesh, mesh, backwards) for device in ("cpu", "cuda", "cuda")]

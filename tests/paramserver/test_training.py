@@ -205,7 +205,7 @@ def test_ranks_that_disagree_or_stay_away_are_named(running):  # noqa: F811
         differing.server()
     if me == 0:
         with running:
-            lockstep = Model()
+            spmd = Model()
         for start, kind, text in [
             (differing.trainer, ValueError, "ranks 0 and 1 differ in their blocks"),
             (differing.server, ValueError, r"is for ranks \[1\], not rank 0"),
@@ -213,7 +213,7 @@ def test_ranks_that_disagree_or_stay_away_are_named(running):  # noqa: F811
             (lambda: lonely.trainer(0.3), TimeoutError, r"ranks \[1\] did not call plan.trainer"),
             (lambda: plan([0], [0, 1]).trainer(0.05), TimeoutError, "must call plan.server"),
             (plan([0], [99]).trainer, ValueError, "the plan has rank 99"),
-            (plan([0], [0], lockstep).trainer, ValueError, r"inside `with rpc.local_mesh\(\):`"),
+            (plan([0], [0], spmd).trainer, ValueError, r"inside `with rpc.local_mesh\(\):`"),
         ]:
             with pytest.raises(kind, match=text):
                 start()

@@ -10,7 +10,7 @@ import pytest
 
 from hpctensor import rpc
 from hpctensor.rpc.future import Future
-from hpctensor.rpc.refcounts import Claim, Ledger
+from hpctensor.rpc.refcounts import Claim, RefCounts
 from tests.support.remote import after, assert_nothing_is_kept, eventually, meet, running  # noqa: F401
 
 ALIVE = weakref.WeakSet()
@@ -21,24 +21,24 @@ FAREWELLS = []
 def test_no_order_of_messages_frees_an_object_early_or_never(seed):
     choose = random.Random(seed)
     for _ in range(200):
-        ledger = Ledger(0, lambda: Future(None, 0))
-        claims, tickets, releases, freed = [ledger.keep("object")], [], [], []
+        refcounts = RefCounts(0, lambda: Future(None, 0))
+        claims, tickets, releases, freed = [refcounts.keep("object")], [], [], []
         for turn in range(10**6):
-            releases += [ledger.dropped.pop()[1] for _ in range(len(ledger.dropped))]
+            releases += [refcounts.dropped.pop()[1] for _ in range(len(refcounts.dropped))]
             if not (busy := [pile for pile in (claims, tickets, releases) if pile]):
                 break
             assert not freed
             pile = choose.choice(busy)
             at = choose.randrange(len(pile))
             if pile is releases:
-                freed += ledger.release([releases.pop(at)])
+                freed += refcounts.release([releases.pop(at)])
             elif pile is tickets:
-                claims.append(Claim(ledger, *tickets.pop(at)))
+                claims.append(Claim(refcounts, *tickets.pop(at)))
             elif turn < 40 and choose.random() < 0.65:
-                tickets += ledger.tickets([claims[at]])
+                tickets += refcounts.tickets([claims[at]])
             else:
                 del claims[at]
-        assert len(freed) == 1 and not len(ledger)
+        assert len(freed) == 1 and not len(refcounts)
 
 
 class Counter:

@@ -38,7 +38,7 @@ struct Thread {
     char* stack;
     dim3 index;
     State state;
-    Meeting kind;
+    WarpOp kind;
     unsigned mask;
     int from, line;
     unsigned long long value, result;
@@ -146,7 +146,7 @@ int emulator_barrier(int line, bool vote) {
     return current->result;
 }
 
-unsigned long long emulator_warp(Meeting kind, unsigned mask, unsigned long long value, int from) {
+unsigned long long emulator_warp(WarpOp kind, unsigned mask, unsigned long long value, int from) {
     static unsigned char turns[1024];
     int rank = current - threads;
     if (!(mask >> rank % 32 & 1)) fail("a lane is not in the mask that it passes");

@@ -7,9 +7,9 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 extern void* emulator_shared;
 // Waits for the block, and returns how many of its threads passed a true `vote`.
 int emulator_barrier(int line, bool vote);
-enum Meeting { SHUFFLE, BALLOT, FENCE };
+enum WarpOp { SHUFFLE, BALLOT, FENCE };
 // Waits for the lanes in `mask`, and returns the value of lane `from`, or the ballot of all values.
-unsigned long long emulator_warp(Meeting kind, unsigned mask, unsigned long long value, int from);
+unsigned long long emulator_warp(WarpOp kind, unsigned mask, unsigned long long value, int from);
 }
 
 #ifndef EMULATOR_RUNTIME

@@ -1,4 +1,4 @@
-"""For ``HPCTENSOR_DEBUG=1``: ranks meet before each collective call, and compare what they are doing.
+"""For ``HPCTENSOR_DEBUG=1``: before each collective call, ranks wait for each other and compare calls.
 
 Members send their call to the lowest of them, who answers with a verdict. These are plain messages
 on a communicator of their own, so that any two calls can be compared, whatever their meshes, and
@@ -55,8 +55,8 @@ def _patience() -> float:
     raise ValueError(f"HPCTENSOR_DEBUG_TIMEOUT must be a positive number of seconds, not {text!r}")
 
 
-class Meetings:
-    """The meetings among the ranks of one communicator. Making this is collective over them."""
+class DivergenceChecker:
+    """Compares the calls of the ranks of one communicator. Making this is collective over them."""
 
     def __init__(self, comm: Any, world_ranks: Sequence[int]) -> None:
         self.comm, self._world, self._patience = comm.Dup(), world_ranks, _patience()
@@ -66,7 +66,7 @@ class Meetings:
         self._unfinished: list[Any] = []
         _PROCESS.serve(self)
 
-    def meet(self, ids: Sequence[int], name: str, facts: Sequence[Fact] = ()) -> None:
+    def check(self, ids: Sequence[int], name: str, facts: Sequence[Fact] = ()) -> None:
         """Wait for these ranks, and raise on all of them unless their calls agree."""
         leader, *others = members = sorted(ids)
         if not others:
@@ -112,7 +112,7 @@ class Meetings:
             _PROCESS.pause(waited)
 
     def is_awaited(self) -> bool:
-        """Tell whether any rank is known to be in a meeting that needs this one."""
+        """Tell whether any rank is known to be in a check that needs this one."""
         return bool(self.comm.iprobe(tag=_CALL))
 
     def answer(self) -> None:
@@ -146,7 +146,7 @@ class Meetings:
 
 
 def await_arrival(comm: Any) -> None:
-    """Wait for all ranks of a communicator that has no meetings yet, or end the job."""
+    """Wait for all ranks of a communicator that has no divergence check yet, or end the job."""
     if not _PROCESS.wait(comm.Ibarrier().Test, patience := _patience()):
         abort(
             f"hpctensor: ending the job, because rank {mpi().COMM_WORLD.rank} has waited "
@@ -192,14 +192,14 @@ class _Process:
 
     def __init__(self) -> None:
         self.waiting: dict[int, str] = {}
-        self._served: list[Meetings] = []
+        self._served: list[DivergenceChecker] = []
         self._exited = threading.Event()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
-    def serve(self, meetings: Meetings) -> None:
+    def serve(self, checker: DivergenceChecker) -> None:
         with self._lock:
-            self._served.append(meetings)
+            self._served.append(checker)
             if len(self._served) > 1:
                 return
         module = mpi()
@@ -235,8 +235,8 @@ class _Process:
         return True
 
     def _answer(self) -> None:
-        for meetings in tuple(self._served):
-            meetings.answer()
+        for checker in tuple(self._served):
+            checker.answer()
 
     def _listen(self) -> None:
         while not self._exited.wait(0.1):
@@ -249,12 +249,12 @@ class _Process:
         self._exited.set()
         if self._thread is not None:
             self._thread.join()
-        barriers = [meetings.comm.Ibarrier() for meetings in self._served]
+        barriers = [checker.comm.Ibarrier() for checker in self._served]
 
         def all_left() -> bool:
-            for meetings in self._served:
-                if meetings.is_awaited():
-                    meetings.call_roll(f"rank {mpi().COMM_WORLD.rank} exited while others need it")
+            for checker in self._served:
+                if checker.is_awaited():
+                    checker.call_roll(f"rank {mpi().COMM_WORLD.rank} exited while others need it")
             return bool(mpi().Request.Testall(barriers))
 
         self.wait(all_left, float("inf"))

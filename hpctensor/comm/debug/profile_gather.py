@@ -18,7 +18,7 @@ def poll(mesh: ProcessMesh, value: T) -> Iterator[tuple[T, float]]:
     Collective: every rank must exhaust this. One value travels at a time, which bounds memory.
     """
     if DEBUG:
-        mesh.context.meetings.meet(mesh.ids, "collecting a profile")
+        mesh.context.divergence.check(mesh.ids, "collecting a profile")
     comm = mesh.context.group(mesh.ids).private
     if mesh.rank:
         for _ in range(_PINGS):

@@ -1,4 +1,4 @@
-"""Mailbox: messages that their receiver doesn't expect, on a communicator of their own.
+"""Messages that their receiver doesn't expect, on a communicator of their own.
 
 A message is a small pickled frame, which holds its short parts and the sizes of the others. Those
 follow as raw bytes under a tag of their own, so that threads may post at the same time.
@@ -26,7 +26,7 @@ _MOST_UNTESTED = 64
 
 
 #: A message that has arrived in full: its source, its header, its parts and its size in bytes.
-Letter = tuple[int, Any, list[Any], int]
+Incoming = tuple[int, Any, list[Any], int]
 
 
 def require_threads() -> None:
@@ -52,7 +52,7 @@ def before_finalize(callback: Callable[[], None]) -> None:
     module.COMM_SELF.Set_attr(module.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
 
 
-class Mailbox:
+class Transport:
     """Any thread may ``post``, and one at a time may ``collect``. Making one is collective.
 
     The messages that one thread posts to one rank arrive in order.
@@ -72,7 +72,7 @@ class Mailbox:
         self._serials = itertools.count()
         self._leaving: deque[list[Any]] = deque()
         #: By source: the messages whose parts, or whose predecessors' parts, are on their way.
-        self._arriving: dict[int, deque[tuple[Letter, list[Any]]]] = {}
+        self._arriving: dict[int, deque[tuple[Incoming, list[Any]]]] = {}
 
     @property
     def flowing(self) -> bool:
@@ -102,7 +102,7 @@ class Mailbox:
         self._leaving.append(requests)
         return nbytes
 
-    def collect(self) -> Letter | None:
+    def collect(self) -> Incoming | None:
         """Move messages along, and return one that has arrived, if there is any."""
         if not self._armed:
             self._receive.Start()
@@ -124,14 +124,14 @@ class Mailbox:
                     parts[at] = cpu.empty((size,), np.uint8)
                     nbytes += size
                     requests += self._in_pieces(self._comm.Irecv, parts[at], source, tag)
-            letter = source, header, parts, nbytes
-            self._arriving.setdefault(source, deque()).append((letter, requests))
+            incoming = source, header, parts, nbytes
+            self._arriving.setdefault(source, deque()).append((incoming, requests))
         for source, queue in self._arriving.items():
             if self._test_all(queue[0][1]):
-                letter = queue.popleft()[0]
+                incoming = queue.popleft()[0]
                 if not queue:
                     del self._arriving[source]
-                return letter
+                return incoming
         return None
 
     def _in_pieces(self, start: Callable[..., Any], part: Any, rank: int, tag: int) -> list[Any]:

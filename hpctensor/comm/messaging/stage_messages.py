@@ -1,4 +1,4 @@
-"""Letters: small Python values that ranks send each other without waiting, as pipeline stages do."""
+"""Small Python values that ranks send each other without waiting, as pipeline stages do."""
 
 import os
 import threading
@@ -16,8 +16,8 @@ _TAG = 1
 _SHORT_PAUSE, _LONG_PAUSE, _COPYING_SECONDS = 1e-4, 5e-3, 5e-5
 
 
-class Letters:
-    """The letters among the ranks along some axes, in order for each pair. Making this is local.
+class MessageQueue:
+    """The messages among the ranks along some axes, in order for each pair. Making this is local.
 
     Unless the receiver can read the sender's memory, a large message moves only while its sender is
     inside MPI. So until ``close``, a thread calls MPI whenever sends are unfinished.

@@ -50,7 +50,7 @@ def verify(
     facts = [fact for subject, x in subjects.items() for fact in _facts(subject, x)]
     if name == "assign":  # Its target isn't read, and this may be how its replicas become equal.
         facts = [fact for fact in facts if fact.subject != "the replicated values of operand 1"]
-    context.meetings.meet(ids, name, facts)
+    context.divergence.check(ids, name, facts)
 
 
 def _members(meshes: list[ProcessMesh]) -> list[int]:

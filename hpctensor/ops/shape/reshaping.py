@@ -21,7 +21,7 @@ from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import Alias, alias, as_array, viewable
 from hpctensor.layout.geometry import Geometry
-from hpctensor.layout.reshape import Rows, detour, reshaped_in_place, resolve_shape
+from hpctensor.layout.reshape import GroupRows, detour, reshaped_in_place, resolve_shape
 from hpctensor.layout.routes import route
 from hpctensor.layout.spec import DTensorSpec, as_ints
 from hpctensor.layout.split import Shape, Split, Tiling, box_shape
@@ -32,7 +32,7 @@ __all__ = ["ravel", "reshape"]
 
 
 def _recut(
-    spec: DTensorSpec, layout: list[Rows], group: int, new: Rows
+    spec: DTensorSpec, layout: list[GroupRows], group: int, new: GroupRows
 ) -> Callable[[Array], Array]:
     """Plan the change of one group's rows. Blocks have two dims a group: its rows and their parts."""
     mesh, old = spec.mesh, layout[group]

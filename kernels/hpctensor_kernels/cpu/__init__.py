@@ -8,7 +8,7 @@ import numpy as np
 from hpctensor_kernels.cpu import threads as _threads
 from hpctensor_kernels.cpu.pool import POOL, default_limit
 from hpctensor_kernels.expr import Kernel
-from hpctensor_kernels.folds import Program, Rows
+from hpctensor_kernels.folds import RowProgram, RowStrides
 from hpctensor_kernels.loops import Nest, Tiler
 
 name = "cpu"
@@ -77,7 +77,7 @@ def bind(
     return launch.bind(kernel, nests, strides)
 
 
-def bind_rows(program: Program, rows: Rows) -> Callable[..., None] | None:
+def bind_rows(program: RowProgram, rows: RowStrides) -> Callable[..., None] | None:
     """Return one kernel for a program on whole rows, or None if its passes do better."""
     from hpctensor_kernels.cpu.rows import bind
 

@@ -21,7 +21,7 @@ from hpctensor_kernels.cpu.intrinsics import intrinsic
 from hpctensor_kernels.cpu.lanes import I64, Lanes
 from hpctensor_kernels.cpu.launch import THREAD_POINTS
 from hpctensor_kernels.expr import Expr
-from hpctensor_kernels.folds import COLUMN, LENGTH, Program, Rows
+from hpctensor_kernels.folds import COLUMN, LENGTH, RowProgram, RowStrides
 
 cgutils: Any = _cgutils
 
@@ -42,7 +42,7 @@ def kernel(table, scratch, {arrays} {params}):
 """
 
 
-def bind(program: Program, rows: Rows) -> Callable[..., None] | None:
+def bind(program: RowProgram, rows: RowStrides) -> Callable[..., None] | None:
     """Return the kernel, or None if there are so few rows that threads have to share them."""
     count, length, first = math.prod(rows.loops), rows.length, program.loads[0].dtype
     workers = max(1, min(threads.count, count * length // THREAD_POINTS))
@@ -76,7 +76,7 @@ def _emitter() -> str:
 
 
 @lru_cache(maxsize=256)
-def _compiled(program: Program, stream: bool) -> Callable[..., None]:
+def _compiled(program: RowProgram, stream: bool) -> Callable[..., None]:
     order = {node: k for k, node in enumerate(program.nodes)}
     text = [
         (x.op, x.dtype.char, str(x.value), x in program.varying, [order[arg] for arg in x.args])
@@ -113,7 +113,7 @@ def _compiled(program: Program, stream: bool) -> Callable[..., None]:
 class _Body:
     """Emits the loop over rows. A vector is one cache line of the first operand."""
 
-    def __init__(self, program: Program, stream: bool, builder: Any) -> None:
+    def __init__(self, program: RowProgram, stream: bool, builder: Any) -> None:
         self.program, self.stream, self.builder = program, stream, builder
         self.itemsize = program.loads[0].dtype.itemsize
         self.scalar, self.vector = Lanes(builder, 0), Lanes(builder, _LINE // self.itemsize)

@@ -12,7 +12,7 @@ import numpy as np
 
 from hpctensor_kernels.cpu.pool import Pool, default_limit
 from hpctensor_kernels.expr import Kernel
-from hpctensor_kernels.folds import Program, Rows
+from hpctensor_kernels.folds import RowProgram, RowStrides
 from hpctensor_kernels.loops import Nest
 
 name = "cuda"
@@ -148,7 +148,7 @@ def bind(
     return on_device(launch.bind(kernel, nests, strides))
 
 
-def bind_rows(program: Program, rows: Rows) -> Callable[..., None] | None:
+def bind_rows(program: RowProgram, rows: RowStrides) -> Callable[..., None] | None:
     """Return one kernel for a program on whole rows, or None if its passes do better."""
     from hpctensor_kernels.cuda.rows import bind
 

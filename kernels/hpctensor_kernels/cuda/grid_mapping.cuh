@@ -1,4 +1,4 @@
-// How a thread finds its points in a loop nest. spread.py fills the table, and explains it.
+// How a thread finds its points in a loop nest. grid_mapping.py fills the table, and explains it.
 
 // Divides a number below 2**63 by `extent`, with a product and a shift.
 struct Digit {

@@ -1,4 +1,4 @@
-// Layer and RMS norm and their gradient. statistics.py defines each, under the same name.
+// Layer and RMS norm and their gradient. softmax_norms.py defines each, under the same name.
 // A kernel takes the layout, the operands, the results and then the scalars.
 #include "rows.cuh"
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels.cuda.compiler import Unit, type_name
-from hpctensor_kernels.folds import Program, Rows
+from hpctensor_kernels.folds import RowProgram, RowStrides
 
 
 def _unit(file: str, *names: str) -> Unit:
@@ -37,7 +37,7 @@ def shape_of(count: int, row_bytes: int) -> tuple[int, int, int]:
     return -(-count * team // block), block, team
 
 
-def bind(program: Program, rows: Rows) -> Callable[..., None] | None:
+def bind(program: RowProgram, rows: RowStrides) -> Callable[..., None] | None:
     """Return the kernel, or None if there is none, or if generated passes would use more of the GPU."""
     count, dtype = math.prod(rows.loops), program.loads[0].dtype
     width = _PACK_BYTES // dtype.itemsize

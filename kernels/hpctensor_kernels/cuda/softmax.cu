@@ -1,4 +1,4 @@
-// Softmax, cross-entropy and their gradients. statistics.py defines each, under the same name.
+// Softmax, cross-entropy and their gradients. softmax_norms.py defines each, under the same name.
 // A kernel takes the layout, the operands, the results and then the scalars.
 #include "rows.cuh"
 

@@ -4,20 +4,20 @@ from tests.support.jobs import run_script, succeeds
 
 SCRIPT = """
     import os, time
-    from hpctensor.comm.messaging.stage_messages import Letters
+    from hpctensor.comm.messaging.stage_messages import MessageQueue
 
     mesh, flag = ht.init_mesh(), os.environ["FLAG"]
-    letters, data = Letters(mesh, [0]), np.full(1 << 23, 7 - mesh.rank, np.uint8)
+    queue, data = MessageQueue(mesh, [0]), np.full(1 << 23, 7 - mesh.rank, np.uint8)
     if mesh.rank:
-        assert letters.receive(30) == (0, "it is coming")
+        assert queue.receive(30) == (0, "it is coming")
         mesh.comm.Recv(data, 0)
         assert (data == 7).all()
         open(flag, "w").close()
     else:
-        letters.send(1, "it is coming", [mesh.comm.Isend(data, 1)])
+        queue.send(1, "it is coming", [mesh.comm.Isend(data, 1)])
         while not os.path.exists(flag):
             time.sleep(0.01)
-    letters.close()
+    queue.close()
 """
 
 
