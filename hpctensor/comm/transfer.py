@@ -5,7 +5,6 @@ messages: Open MPI has no float16 and no empty subarray types, and MPICH's Allto
 than packing when runs are short.
 """
 
-import math
 import os
 from collections.abc import Callable
 from itertools import count
@@ -176,11 +175,12 @@ class Transfer:
         """Return what one run sends and receives on this rank."""
 
         def sizes(pieces: list[Any]) -> list[int]:
-            spans = (
-                [len(range(s.start, s.stop, s.step or 1)) for s in index if isinstance(s, slice)]
-                for _, index, *_ in pieces
-            )
-            return [math.prod(span) * itemsize for span in spans]
+            found = [itemsize] * len(pieces)
+            for number, piece in enumerate(pieces):
+                for s in piece[1]:
+                    if type(s) is slice:
+                        found[number] *= -((s.start - s.stop) // (s.step or 1))
+            return found
 
         sent = sizes(self._sends)
         messages = sum(-(-nbytes // MESSAGE_BYTES) for nbytes in sent)

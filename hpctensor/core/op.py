@@ -10,7 +10,7 @@ import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
-from hpctensor.comm.steps import Steps, steps_of, with_steps
+from hpctensor.comm.steps import LAUNCH, OPAQUE, Steps, steps_of, with_steps
 from hpctensor.core.derivative import Derivative
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor, Scalar
@@ -22,6 +22,12 @@ from hpctensor.sharding.rule import Rule
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 from hpctensor_kernels import Array, on_gpu
 from hpctensor_kernels.expr import Expr
+
+#: All that a planner needs.
+__all__ = [
+    "LAUNCH", "OPAQUE", "GatherWarning", "Op", "Plan", "Pointwise", "Reduction", "gathers",
+    "operator", "planned", "ruled", "steps_of", "warn_of_gather", "with_steps",
+]  # fmt: skip
 
 
 class GatherWarning(UserWarning):

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpctensor.comm.moves import mover
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.fft.lines import along_sharded_dim
 from hpctensor.fft.passes import Pass, Step, recut

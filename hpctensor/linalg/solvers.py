@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from hpctensor.comm.steps import OPAQUE, with_steps
-from hpctensor.core.op import Op, Plan, operator
+from hpctensor.core.op import OPAQUE, Op, Plan, operator, with_steps
 from hpctensor.core.operands import as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec

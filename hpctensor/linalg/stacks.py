@@ -9,9 +9,8 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Op, Plan
+from hpctensor.core.op import Op, Plan, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec

@@ -8,9 +8,8 @@ import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import transfer
-from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
-from hpctensor.core.op import GatherWarning, Plan, operator
+from hpctensor.core.op import GatherWarning, Plan, operator, with_steps
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.routes import Piece, Route

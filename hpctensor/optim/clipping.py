@@ -9,9 +9,8 @@ import numpy as np
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.sections import enclosing
-from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.creation import asarray

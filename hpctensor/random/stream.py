@@ -24,8 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import LAUNCH, with_steps
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split

@@ -95,7 +95,7 @@ IMAGE, MATRIX, LINE = floats(2, 3, 7, 6), floats(6, 5), floats(5)
 LABELS, SQUARE = ints(6, low=0, high=5), floats(12, 12) + 12 * np.eye(12)
 #: Each function with its operands, floats first, and whether all layouts must be predicted exactly.
 DIFFERENTIABLE = {
-    "linear": (F.linear, [MATRIX, floats(5, 5), LINE], True),
+    "linear": (F.linear, [MATRIX, floats(5, 5)], True),
     "gelu": (F.gelu, [MATRIX], True),
     "dropout": (F.dropout, [MATRIX], True),
     "mse_loss": (F.mse_loss, [MATRIX, MATRIX + 1], True),

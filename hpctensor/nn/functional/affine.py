@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensors
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor

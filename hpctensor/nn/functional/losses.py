@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from hpctensor.autograd.transforms import no_grad
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, mesh_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hpctensor.comm.halo import Halo
-from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import EMPTY, Split, box_shape
 from hpctensor_kernels import Array

@@ -8,10 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.comm.halo import Halo
 from hpctensor.comm.moves import mover
-from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
 from hpctensor.core.operands import as_operands, as_tensor, as_tensors, mesh_of
 from hpctensor.core.state import Symbol
 from hpctensor.core.tensor import DTensor

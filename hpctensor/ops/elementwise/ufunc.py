@@ -9,10 +9,9 @@ import numpy as np
 
 from hpctensor.autograd import tape
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, binary_entry, kind_of, mutate, plan_for, unary_entry
-from hpctensor.core.op import Op, Plan, Pointwise
+from hpctensor.core.op import Op, Plan, Pointwise, with_steps
 from hpctensor.core.operands import as_operands, as_tensor, is_operand
 from hpctensor.core.state import Symbol, eager
 from hpctensor.core.table import FUNCTIONS, SPECIALS

@@ -14,9 +14,8 @@ import numpy as np
 from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover, transfer
-from hpctensor.comm.steps import steps_of, with_steps
 from hpctensor.core.dispatch import apply, mutate
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, steps_of, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.lookup import Kept, Lookup, aligned
 from hpctensor.layout.spec import DTensorSpec

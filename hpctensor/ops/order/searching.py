@@ -11,9 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.autograd.custom_gradients import with_gradient
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, gathers, operator
+from hpctensor.core.op import Plan, gathers, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.state import GradMode
 from hpctensor.core.tensor import DTensor

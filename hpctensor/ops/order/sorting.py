@@ -11,10 +11,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
-from hpctensor.comm.steps import OPAQUE, with_steps
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import OPAQUE, Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor

@@ -9,9 +9,8 @@ import numpy as np
 
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
@@ -47,9 +46,7 @@ def BINCOUNT(x: DTensorSpec, weights: DTensorSpec | None, *, length: int) -> Pla
 
     if group.size == 1 or length * dtype.itemsize <= cost.GATHER_BYTES:
         whole = DTensorSpec.replicated(x.mesh, (length,), dtype)
-        total = with_steps(
-            lambda block, given: group.all_reduce(count(block, given, length)), group
-        )
+        total = with_steps(lambda keys, given: group.all_reduce(count(keys, given, length)), group)
         return Plan(total, whole, operands)
     split = Split.balanced(x.mesh, axes, length)
     stops, (start, stop) = np.cumsum([b - a for a, b in split.ranges]), split.mine(x.mesh)

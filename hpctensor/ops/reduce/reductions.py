@@ -15,9 +15,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import LAUNCH, with_steps
 from hpctensor.core.dispatch import apply, unary_entry
-from hpctensor.core.op import Op, Plan, Reduction, operator
+from hpctensor.core.op import LAUNCH, Op, Plan, Reduction, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec

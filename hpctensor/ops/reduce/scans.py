@@ -7,9 +7,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor

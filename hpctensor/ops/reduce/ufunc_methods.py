@@ -8,9 +8,8 @@ import numpy as np
 
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_operands, as_tensor, as_tensors
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, Pointwise, operator
+from hpctensor.core.op import Plan, Pointwise, operator, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import Symbol
 from hpctensor.core.table import FUNCTIONS

@@ -10,12 +10,11 @@ from typing import Any
 
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import kind_of, mover
-from hpctensor.comm.steps import with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import apply, plan_for
 from hpctensor.core.observe.divergence import verify
 from hpctensor.core.observe.profile import attributed
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar

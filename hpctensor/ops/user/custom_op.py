@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Op, Plan
+from hpctensor.core.op import Op, Plan, with_steps
 from hpctensor.core.operands import as_operands, first_symbolic
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape

@@ -8,9 +8,8 @@ import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.halo import MODES, Halo
-from hpctensor.comm.steps import with_steps
 from hpctensor.core.dispatch import apply, kind_of
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import SCALARS, as_operands
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_ints
