@@ -40,10 +40,11 @@ class Halo:
         mode: str | None = None,
     ) -> None:
         mesh, want = spec.mesh, Tiling(spec.mesh, tuple(splits))
-        inside = Tiling(mesh, tuple(map(Split.clipped, splits, spec.shape)))
-        widened = [splits[d] for d in periodic if splits[d] is not spec.splits[d]]
-        wraps = any(mesh.parts(split.axes) > 1 for split in widened)
-        kind = "halo" if wraps else kind_of(spec.tiling, inside)
+        wraps = any(
+            splits[d] is not spec.splits[d] and len(splits[d].ascending) > 1 for d in periodic
+        )
+        inside = map(Split.clipped, splits, spec.shape)
+        kind = "halo" if wraps else kind_of(spec.tiling, Tiling(mesh, tuple(inside)))
         periods = {d: spec.shape[d] for d in periodic}
         self.carry = Transfer(mesh, route(spec.tiling, want, periods=periods), kind)
         self._empty, self.steps = mesh.backend.empty, (self.carry.step(spec.dtype),)
@@ -57,7 +58,7 @@ class Halo:
                     source = mode and (*lead, MODES[mode](np.arange(a, b), n) - start)
                     self._rims.append(((*lead, slice(a - start, b - start)), source))
 
-    def exchange(self, block: Array) -> Array:
+    def __call__(self, block: Array) -> Array:
         """Return a new array with all that any rank holds of this rank's ranges. Collective."""
         return self.carry(block, self._empty(self.shape, block.dtype))
 

@@ -72,7 +72,7 @@ def PATCHES(x: DTensorSpec, fill: type, *, windows: Windows) -> Plan:
     result = x.replace(splits=(channels, Split.whole(len(taps)), batch, *positions))
 
     def kernel(block: Array, value: float) -> Array:
-        padded = halo.complete(halo.exchange(block), value)
+        padded = halo.complete(halo(block), value)
         patches = empty(result.local_shape, x.dtype)
         for k, tap in enumerate(taps):
             patches[:, k] = padded[tap].swapaxes(0, 1)
@@ -99,7 +99,7 @@ def _OVERLAY(g: DTensorSpec, *, windows: Windows, image: DTensorSpec) -> Plan:
     source, target = ((..., *index) for index in zip(*shared, strict=True))
 
     def kernel(block: Array) -> Array:
-        patches = halo.exchange(block)
+        patches = halo(block)
         padded = empty((*image.local_shape[:2], *box_shape(tuple(spans))), g.dtype)
         result = empty(image.local_shape, g.dtype)
         padded.fill(0)

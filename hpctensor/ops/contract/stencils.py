@@ -47,7 +47,7 @@ def CONVOLVE(x: DTensorSpec, taps: DTensorSpec, *, start: int, spec: DTensorSpec
     (low, high), (first, stop) = halo.box[0], reach.mine(x.mesh)
 
     def kernel(block: Array, panel: Array) -> Array:
-        values, panel = halo.exchange(block), share(panel)
+        values, panel = halo(block), share(panel)
         if low < high and (low, high) == (first, stop):
             return convolve(values, panel, "valid")
         result = backend.xp.zeros(spec.local_shape, spec.dtype)
@@ -69,7 +69,7 @@ def _TO_TAPS(g: DTensorSpec, x: DTensorSpec, *, start: int, count: int) -> Plan:
     zeros, correlate = x.mesh.backend.xp.zeros, portable(np.correlate, x.mesh.backend)
 
     def kernel(gradient: Array, block: Array) -> Array:
-        values = halo.complete(halo.exchange(block), 0)
+        values = halo.complete(halo(block), 0)
         if max(first, 0) >= min(stop, x.size):
             return zeros(count, x.dtype)
         return correlate(values, gradient, "valid")[::-1].conj()

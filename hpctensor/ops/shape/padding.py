@@ -9,23 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hpctensor.comm.transfer import Transfer
+from hpctensor.comm.halo import Halo
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, Pointwise, operator, with_steps
+from hpctensor.core.op import Plan, Pointwise, operator
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import Symbol
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.geometry import result_order
-from hpctensor.layout.routes import route
 from hpctensor.layout.spec import DTensorSpec, as_shape
-from hpctensor.layout.split import Split, Tiling
+from hpctensor.layout.split import Split
 from hpctensor.ops.create.creation import empty, empty_like, zeros
 from hpctensor.ops.elementwise.operators import floor, rint, where
 from hpctensor.ops.shape.axes import flip
 from hpctensor.ops.shape.joining import allocate, along
-from hpctensor_kernels import Array
 
 __all__ = ["pad", "resize", "roll", "tile"]
 
@@ -33,17 +31,10 @@ __all__ = ["pad", "resize", "roll", "tile"]
 @operator("roll")
 def ROLL(x: DTensorSpec, *, shifts: tuple[int, ...]) -> Plan:
     """Shift each dim by less than its extent, wrapping around. The spec stays."""
-    mesh, periods = x.mesh, {dim: x.shape[dim] for dim, by in enumerate(shifts) if by}
-    want = Tiling(mesh, tuple(s.shifted(-by) for s, by in zip(x.splits, shifts, strict=True)))
-    crosses = any(len(x.splits[dim].ascending) > 1 for dim in periods)
-    carry = Transfer(mesh, route(x.tiling, want, periods=periods), "halo" if crosses else None)
-
-    def kernel(block: Array) -> Array:
-        return carry(block, mesh.backend.empty(x.local_shape, x.dtype))
-
-    with_steps(kernel, carry.step(x.dtype))
+    splits = [split.shifted(-by) for split, by in zip(x.splits, shifts, strict=True)]
+    halo = Halo(x, splits, [dim for dim, by in enumerate(shifts) if by])
     pointwise = Pointwise((x.dtype,), lambda value: value, shifts)
-    return Plan(kernel, x, scalar=False, trusted=True, order=result_order, pointwise=pointwise)
+    return Plan(halo, x, scalar=False, trusted=True, order=result_order, pointwise=pointwise)
 
 
 ROLL.differentiate(

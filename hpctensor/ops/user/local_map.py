@@ -57,7 +57,7 @@ def LOCAL_MAP(
 
     def kernel(mapped: "LocalMap", fill: Any, *blocks: Any) -> Any:
         given = [
-            padding.exchange(x) if padding and field else user.protected(x)
+            padding(x) if padding and field else user.protected(x)
             for x, field in zip(blocks, fields, strict=True)
         ]
         with user.agreed(group, mapped.name):
