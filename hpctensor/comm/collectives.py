@@ -100,10 +100,8 @@ class AxisGroup:
         if DEBUG or FENCES:
             self._check(kind, block.nbytes)
         staging, byte = staging_of(block), mpi().BYTE
-        given, stack = (
-            staging.outgoing(block),
-            staging.landing((self.size, *block.shape), block.dtype),
-        )
+        given = staging.outgoing(block)
+        stack = staging.landing((self.size, *block.shape), block.dtype)
         staging.ready()
         if block.size:
             self._comm.Allgather((given, byte), (stack, byte))

@@ -20,7 +20,7 @@ from hpctensor.pipeline.messages import Channel, Message, TensorMeta
 from hpctensor.pipeline.placement import Loans
 from hpctensor.pipeline.results import Result
 from hpctensor.pipeline.schedules import Action
-from hpctensor.pipeline.stage import Aliases, Link, PipelineStage
+from hpctensor.pipeline.stage import Aliases, Link, PipeStage
 from hpctensor.random.source import Source
 from hpctensor.random.stream import BATCH
 
@@ -49,7 +49,7 @@ class Executor:
     end of its list, and can be told.
     """
 
-    stages: Sequence[PipelineStage]
+    stages: Sequence[PipeStage]
     #: The mesh of this rank's stages, and the length of the pipeline's axis.
     mesh: ProcessMesh
     ranks: int
@@ -101,10 +101,8 @@ class Executor:
             where = f"{stage}, in the {_PHASES[kind]} of micro-batch {at}"
             made = self.guarded(where, work, stage, at, received) or {}
         for link in targets:
-            other = link.target if kind == "F" else link.source
-            self.channel.send(
-                other % self.ranks, (kind, link.number, at), link.label, made.get(link)
-            )
+            rank = (link.target if kind == "F" else link.source) % self.ranks
+            self.channel.send(rank, (kind, link.number, at), link.label, made.get(link))
 
     def guarded(self, where: str, work: Callable[..., Any], *args: Any) -> Any:
         """Do some of a stage's work on its mesh, unless the step has failed. Keep any error."""
@@ -123,7 +121,7 @@ class Executor:
             self.error, self.stopped = error, True
             return None
 
-    def _forward(self, stage: PipelineStage, at: int, received: Messages) -> Messages:
+    def _forward(self, stage: PipeStage, at: int, received: Messages) -> Messages:
         visit = _Visit()
         given = {link.key: self._opened(visit, link, received.pop(link)) for link in stage.inputs}
         # The generators travel with the micro-batch, so each layer draws what it would unsplit.
@@ -164,7 +162,7 @@ class Executor:
 
         return message.open(self.mesh, as_leaf)
 
-    def _backward(self, stage: PipelineStage, at: int, received: Messages) -> Messages:
+    def _backward(self, stage: PipeStage, at: int, received: Messages) -> Messages:
         visit = self._visits.pop((stage.index, at))
         for link, edges in visit.outputs.items():
             pairs = zip(edges, received.pop(link).open(self.mesh, lambda g, _: g), strict=True)
@@ -179,7 +177,7 @@ class Executor:
             for link, leaves in visit.inputs.items()
         }
 
-    def _weights(self, stage: PipelineStage, at: int, received: Messages) -> None:
+    def _weights(self, stage: PipeStage, at: int, received: Messages) -> None:
         self._passes.run(self._visits.pop((stage.index, at)).seeds)
 
     def _finish(self) -> Message | None:

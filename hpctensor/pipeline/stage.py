@@ -33,7 +33,7 @@ class Link(NamedTuple):
         return "activation" if self.key is None else f"skip {self.key.name!r}"
 
 
-class PipelineStage:
+class PipeStage:
     """Stage number ``index``. Every rank knows all stages, and runs those whose mesh it is in."""
 
     def __init__(self, index: int, mesh: ProcessMesh, named: Named, links: Sequence[Link]) -> None:
@@ -66,9 +66,7 @@ class Aliases:
     stage before returned from ``onward``.
     """
 
-    def __init__(
-        self, stage: PipelineStage, value: Any, marks: Sequence[tuple[int, str, int]]
-    ) -> None:
+    def __init__(self, stage: PipeStage, value: Any, marks: Sequence[tuple[int, str, int]]) -> None:
         self._stage, found = stage, leaves(value) if marks else []
         self._watched = [(found[at], name, target) for at, name, target in marks]
 
@@ -95,16 +93,14 @@ class Aliases:
 
 def stages_of(
     named: Named, balance: Sequence[int], meshes: Sequence[ProcessMesh]
-) -> list[PipelineStage]:
+) -> list[PipeStage]:
     """Cut layers into stages that take the meshes in turn, or raise the faults of their skips."""
     homes = [index for index, count in enumerate(balance) for _ in range(count)]
     ways: list[tuple[int, int, Key | None]] = [(i, i + 1, None) for i in range(len(balance) - 1)]
     ways += [(homes[a], homes[b], key) for key, a, b in connections(named) if homes[a] != homes[b]]
     links = [Link(number, *way) for number, way in enumerate(ways)]
     return [
-        PipelineStage(
-            index, meshes[index % len(meshes)], named[homes.index(index) :][:count], links
-        )
+        PipeStage(index, meshes[index % len(meshes)], named[homes.index(index) :][:count], links)
         for index, count in enumerate(balance)
     ]
 

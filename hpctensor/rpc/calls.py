@@ -188,10 +188,8 @@ class RRef:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RRef):
             return NotImplemented
-        return (self._claim.refcounts, self._claim.key) == (
-            other._claim.refcounts,
-            other._claim.key,
-        )
+        ours, theirs = self._claim, other._claim
+        return (ours.refcounts, ours.key) == (theirs.refcounts, theirs.key)
 
     def __hash__(self) -> int:
         return hash(self._claim.key)
