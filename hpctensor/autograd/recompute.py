@@ -13,14 +13,13 @@ from hpctensor.autograd.captures import tensors_reached
 from hpctensor.autograd.tape import SAVING, Saved, owner_of, protect
 from hpctensor.comm.mesh import known_default
 from hpctensor.core.dispatch import refresh, settle
-from hpctensor.core.state import STATE, GradMode
+from hpctensor.core.state import STATE, GradMode, setting
 from hpctensor.core.tensor import DTensor
 
 T = TypeVar("T")
 
-#: Thread state of higher layers, which a second call sees as the first did: a function that gives
-#: this thread's dict, and a context manager that puts another in its place.
-THREAD_STATE: list[tuple[Callable[[], dict[Any, Any]], Callable[[dict[Any, Any]], Any]]] = []
+#: Dicts of higher layers that a second call sees as the first did, each as a thread's field.
+THREAD_STATE: list[tuple[threading.local, str]] = []
 
 
 class _Draws(threading.local):
@@ -45,7 +44,8 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     if STATE.tracer is not None or not STATE.recording:
         return function(*args, **kwargs)
     rerun = _Rerun(function, tuple(map(_kept, args)), {k: _kept(v) for k, v in kwargs.items()})
-    with _hooks(rerun.drop, rerun.draws.append, None):
+    logs = (*_DRAWS.logs, rerun.draws.append)
+    with setting(SAVING, keeper=rerun.drop), setting(_DRAWS, logs=logs):
         return function(*args, **kwargs)
 
 
@@ -69,20 +69,6 @@ def _kept(argument: Any) -> Any:
     return argument.copy() if isinstance(argument, np.ndarray) else argument
 
 
-@contextmanager
-def _hooks(keeper: Any, log: Any, replayed: Any) -> Iterator[None]:
-    before = SAVING.keeper, _DRAWS.logs, _DRAWS.replayed
-    SAVING.keeper = keeper
-    if log is None:
-        _DRAWS.logs, _DRAWS.replayed = (), replayed
-    else:
-        _DRAWS.logs = (*_DRAWS.logs, log)
-    try:
-        yield
-    finally:
-        SAVING.keeper, _DRAWS.logs, _DRAWS.replayed = before
-
-
 class _Rerun:
     """A call, with the state of every tensor within its reach."""
 
@@ -90,7 +76,7 @@ class _Rerun:
         self.draws: list[Any] = []
         self._call, self._mesh = (function, args, kwargs), known_default()
         self._dropped: list[tuple[weakref.ref[Saved], Any]] = []
-        self._states = {install: dict(current()) for current, install in THREAD_STATE}
+        self._states = {field: dict(getattr(*field)) for field in THREAD_STATE}
         self._bindings = tensors_reached([*self._call, *self._states.values()], variables=True)
         tensors = (value for _, value in self._bindings if isinstance(value, DTensor))
         self._inputs = []
@@ -110,13 +96,14 @@ class _Rerun:
         fresh: list[Saved] = []
         with (
             self._as_at_first(),
-            _hooks(fresh.append, None, iter(self.draws)),
+            setting(SAVING, keeper=fresh.append),
+            setting(_DRAWS, logs=(), replayed=iter(self.draws)),
             ExitStack() as stack,
             GradMode(True),
             self._mesh or nullcontext(),
         ):
-            for install, state in self._states.items():
-                stack.enter_context(install(dict(state)))
+            for (state, name), first in self._states.items():
+                stack.enter_context(setting(state, **{name: dict(first)}))
             function(*args, **kwargs)
         if [getattr(saved.tensor, "spec", None) for saved in fresh] != [
             spec for _, spec in self._dropped

@@ -1,6 +1,6 @@
 """Moving a tensor's blocks from one spec to another, as transfers and reductions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -31,10 +31,10 @@ def kind_of(have: Tiling, want: Tiling) -> str | None:
     return "halo" if same else "all_to_all"
 
 
-def transfer(have: Tiling, want: Tiling, periods: Mapping[int, int] | None = None) -> Transfer:
+def transfer(have: Tiling, want: Tiling) -> Transfer:
     """Plan the transfer between two tilings of one mesh."""
     assert isinstance(have.mesh, ProcessMesh)
-    return Transfer(have.mesh, route(have, want, periods=periods), kind_of(have, want))
+    return Transfer(have.mesh, route(have, want), kind_of(have, want))
 
 
 @lru_cache(maxsize=2048)

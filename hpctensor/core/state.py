@@ -81,6 +81,17 @@ WATCHERS: list[object] = ["debug"] if DEBUG else []
 
 
 @contextmanager
+def setting(state: threading.local, **values: Any) -> Iterator[None]:
+    """Give some of this thread's fields other values for a while."""
+    before = {name: getattr(state, name) for name in values}
+    vars(state).update(values)
+    try:
+        yield
+    finally:
+        vars(state).update(before)
+
+
+@contextmanager
 def tracing(tracer: Tracer | None) -> Iterator[None]:
     """Send this thread's primitives to a tracer."""
     previous, STATE.tracer = STATE.tracer, tracer

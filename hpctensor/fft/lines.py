@@ -82,10 +82,8 @@ def _four_step(
 
     by_rows, by_columns = cut(some_rows, Split.whole(columns)), cut(Split.whole(rows), some_columns)
     flipped, end = cut(some_columns, Split.whole(rows)), cut(some_columns.scaled(rows))
-    there, back = (
-        transfer(by_rows.tiling, by_columns.tiling),
-        transfer(by_columns.tiling, by_rows.tiling),
-    )
+    there = transfer(by_rows.tiling, by_columns.tiling)
+    back = transfer(by_columns.tiling, by_rows.tiling)
     norm = "backward" if forward else "forward"
     down = Pass(dim, rows, "c2c", forward, norm).local(mesh.backend, True)
     across = Pass(dim + 1, columns, "c2c", forward, norm).local(mesh.backend, True)

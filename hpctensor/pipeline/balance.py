@@ -14,11 +14,12 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import default_mesh
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_tensor
+from hpctensor.core.state import setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.nn import Module
 from hpctensor.pipeline.simulation import positive
-from hpctensor.pipeline.skips import with_skips
+from hpctensor.pipeline.skips import STASH
 from hpctensor.pipeline.stage import feed, generators
 
 
@@ -129,7 +130,7 @@ def _measured(layers: Iterable[Module], sample: Any, measure: Callable[..., floa
         # Copies, since a layer may write to its input.
         value, skips = map_leaves(lambda x: x.copy() if isinstance(x, DTensor) else x, sources)
         earlier = set(skips)
-        with with_skips(skips):
+        with setting(STASH, skips=skips):
             made = feed(layer, value), skips
         stashed = [x for key, x in skips.items() if key not in earlier]
         return (made[0], stashed), [x for x in leaves(sources) if isinstance(x, DTensor)]

@@ -1,8 +1,7 @@
 """The executor: runs one rank's list of actions, whatever the schedule."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,7 @@ from hpctensor.comm.job.runtime import enabled
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.messaging.stage_messages import MessageQueue
 from hpctensor.comm.sections import fenced
-from hpctensor.core.state import STATE
+from hpctensor.core.state import STATE, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.pipeline.messages import Channel, Message, TensorMeta
 from hpctensor.pipeline.placement import Loans
@@ -97,7 +96,7 @@ class Executor:
             link: self.channel.take((kind, link.number, at), link.label) for link in sources
         }
         self.stopped |= None in received.values()
-        with _working_on(self.rows[at]):
+        with setting(BATCH, rows=self.rows[at]):
             where = f"{stage}, in the {_PHASES[kind]} of micro-batch {at}"
             made = self.guarded(where, work, stage, at, received) or {}
         for link in targets:
@@ -187,15 +186,6 @@ class Executor:
 
     def _states(self) -> list[dict[str, Any]]:
         return [generator.state for generator in self.generators]
-
-
-@contextmanager
-def _working_on(rows: range) -> Iterator[None]:
-    before, BATCH.rows = BATCH.rows, rows
-    try:
-        yield
-    finally:
-        BATCH.rows = before
 
 
 def _failed_together(mesh: ProcessMesh, where: str) -> bool:

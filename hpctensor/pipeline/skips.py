@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from hpctensor.autograd.recompute import THREAD_STATE
@@ -50,20 +49,8 @@ class _Stash(threading.local):
         self.skips: dict[Key, Stashed] = {}
 
 
-_STASH = _Stash()
-
-
-@contextmanager
-def with_skips(skips: dict[Key, Stashed]) -> Iterator[None]:
-    """Make skippable layers stash in this dict, and pop from it."""
-    previous, _STASH.skips = _STASH.skips, skips
-    try:
-        yield
-    finally:
-        _STASH.skips = previous
-
-
-THREAD_STATE.append((lambda: _STASH.skips, with_skips))
+STASH = _Stash()
+THREAD_STATE.append((STASH, "skips"))
 
 
 class Skippable(Module):
@@ -143,8 +130,8 @@ def _obey(layer: Skippable, made: Any, stashes: tuple[str, ...], pops: tuple[str
             raise RuntimeError(f"{who} may {verb} {name!r} only once")
         due.remove((kind, name))
         if kind is stash:
-            _STASH.skips[layer._key(name)], reply = Stashed(command.tensor, STATE.tracer), None
-        elif (found := _STASH.skips.pop(layer._key(name), None)) is None:
+            STASH.skips[layer._key(name)], reply = Stashed(command.tensor, STATE.tracer), None
+        elif (found := STASH.skips.pop(layer._key(name), None)) is None:
             raise RuntimeError(f"{who} pops {name!r}, which no layer has stashed")
         elif found.tracer is not STATE.tracer:
             raise RuntimeError(

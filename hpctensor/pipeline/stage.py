@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.core.state import setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves
 from hpctensor.nn import Module, Sequential
-from hpctensor.pipeline.skips import Key, Stashed, connections, with_skips
+from hpctensor.pipeline.skips import STASH, Key, Stashed, connections
 from hpctensor.random.legacy import GLOBAL
 from hpctensor.random.source import Source
 
@@ -47,7 +48,7 @@ class PipeStage:
     def forward(self, value: Any, popped: dict[Key, Any]) -> tuple[Any, dict[Key, Any]]:
         """Run the layers with the skips from earlier stages. Return their result, and those for later."""
         skips = {key: Stashed(skip) for key, skip in popped.items()}
-        with with_skips(skips):
+        with setting(STASH, skips=skips):
             for layer in self.layers:
                 value = feed(layer, value)
         keys = [link.key for link in self.outputs if link.key is not None]
