@@ -1,14 +1,11 @@
 """Indexing and assignment. Basic indices give true views, and move nothing."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hpctensor.comm.moves import transfer
-from hpctensor.comm.steps import with_steps
-from hpctensor.core.assign import ASSIGN, assign
+from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import STATE, WATCHERS
@@ -28,19 +25,6 @@ def _plan_element(x: DTensorSpec) -> Plan:
 
 ELEMENT = Op("getitem", _plan_element)
 ELEMENT.differentiate(x=lambda g: g[None])
-
-
-def _plan_assignment(
-    target: DTensorSpec, value: Any, planner: Callable[..., Plan] = ASSIGN.planner
-) -> Plan:
-    """List the transfer of an assignment that receives straight into its target."""
-    plan = planner(target, value)
-    if isinstance(value, DTensorSpec) and plan.operands is None:
-        with_steps(plan.kernel, transfer(value.tiling, target.tiling).step(target.dtype))
-    return plan
-
-
-ASSIGN.planner = _plan_assignment
 
 
 def _bound(value: Any) -> int | None:
