@@ -1,20 +1,33 @@
 """``ht.recompute``: drop what a function saves for backward, and run it again when that is needed."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hpctensor.autograd.captures import tensors_reached
-from hpctensor.autograd.tape import Saved, owner_of
+from hpctensor.autograd.tape import SAVING, Saved, owner_of
 from hpctensor.comm.mesh import known_default
 from hpctensor.core.dispatch import refresh, settle, writable
-from hpctensor.core.state import STATE, GradMode, explaining, need_values, with_skips
+from hpctensor.core.state import STATE, GradMode, explaining, need_values, setting
 from hpctensor.core.tensor import DTensor
 
 T = TypeVar("T")
+
+#: Dicts of higher layers that a second call sees as the first did, each as a thread's field.
+THREAD_STATE: list[tuple[threading.local, str]] = []
+
+
+class _Draws(threading.local):
+    #: Who is told of each random draw in a first call, and the draws that a second call repeats.
+    logs: tuple[Callable[[Any], None], ...] = ()
+    replayed: Iterator[Any] | None = None
+
+
+_DRAWS = _Draws()
 
 
 def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -30,27 +43,29 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     if explaining() or not STATE.recording:
         return function(*args, **kwargs)
     rerun = _Rerun(function, tuple(map(_kept, args)), {k: _kept(v) for k, v in kwargs.items()})
-    with _hooks(rerun.drop, rerun.draws.append, None):
+    logs = (*_DRAWS.logs, rerun.draws.append)
+    with setting(SAVING, keeper=rerun.drop), setting(_DRAWS, logs=logs):
         return function(*args, **kwargs)
+
+
+def on_each_call(change: Callable[[], Any], stand_in: Any = None) -> Any:
+    """Change some state, such as a random generator's, and return the value that gives.
+
+    ht.recompute's second call only gets the value again, and ht.explain gets ``stand_in``.
+    """
+    if explaining():
+        return stand_in
+    value = change() if _DRAWS.replayed is None else next(_DRAWS.replayed, STATE)
+    if value is STATE:
+        raise RuntimeError("ht.recompute: the second call draws more random numbers than the first")
+    for log in _DRAWS.logs:
+        log(value)
+    return value
 
 
 def _kept(argument: Any) -> Any:
     """Copy an array, which the user may refill before backward."""
     return argument.copy() if isinstance(argument, np.ndarray) else argument
-
-
-@contextmanager
-def _hooks(keeper: Any, log: Any, replayed: Any) -> Iterator[None]:
-    before = STATE.keeper, STATE.draw_logs, STATE.replayed_draws
-    STATE.keeper = keeper
-    if log is None:
-        STATE.draw_logs, STATE.replayed_draws = (), replayed
-    else:
-        STATE.draw_logs = (*STATE.draw_logs, log)
-    try:
-        yield
-    finally:
-        STATE.keeper, STATE.draw_logs, STATE.replayed_draws = before
 
 
 class _Rerun:
@@ -60,8 +75,8 @@ class _Rerun:
         self.draws: list[Any] = []
         self._call, self._mesh = (function, args, kwargs), known_default()
         self._dropped: list[tuple[weakref.ref[Saved], Any]] = []
-        self._skips = dict(STATE.skips)
-        self._bindings = tensors_reached([*self._call, self._skips], variables=True)
+        self._states = {field: dict(getattr(*field)) for field in THREAD_STATE}
+        self._bindings = tensors_reached([*self._call, *self._states.values()], variables=True)
         tensors = (value for _, value in self._bindings if isinstance(value, DTensor))
         owners = {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values()
         self._meshes = dict.fromkeys(x.mesh for x in owners if not x._spec.is_replicated)
@@ -88,11 +103,14 @@ class _Rerun:
         fresh: list[Saved] = []
         with (
             self._as_at_first(),
-            _hooks(fresh.append, None, iter(self.draws)),
-            with_skips(dict(self._skips)),
+            setting(SAVING, keeper=fresh.append),
+            setting(_DRAWS, logs=(), replayed=iter(self.draws)),
+            ExitStack() as stack,
             GradMode(True),
             self._mesh or nullcontext(),
         ):
+            for (state, name), first in self._states.items():
+                stack.enter_context(setting(state, **{name: dict(first)}))
             function(*args, **kwargs)
         if [getattr(saved.tensor, "spec", None) for saved in fresh] != [
             spec for _, spec in self._dropped

@@ -14,7 +14,8 @@ from hpctensor.comm.debug.divergence import Fact
 from hpctensor.comm.job.runtime import DEBUG, mpi
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import FENCES, require_inside
-from hpctensor.comm.staging import wire_of
+from hpctensor.comm.staging import staging_of
+from hpctensor.comm.steps import LAUNCH, OPAQUE, Planned, PlanStep, with_steps
 from hpctensor.comm.transfer import MESSAGE_BYTES, Transfer
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import Route, route
@@ -53,10 +54,12 @@ class AxisGroup:
         self._comm: Any = mesh.context.group(ordered).private if self.size > 1 else None
         seat = {rank: position for position, rank in enumerate(ordered)}
         self._seats = None if ordered == self.ids else [seat[rank] for rank in self.ids]
+        #: The steps of a kernel that decides as it runs which collectives to call.
+        self.steps = (OPAQUE if self.size > 1 else LAUNCH,)
 
     def all_reducer(
         self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc, *, scratch: bool = False
-    ) -> Callable[[Array], Array]:
+    ) -> Planned:
         """Plan an all-reduce, which gives every member the same bits.
 
         It changes its argument only if that is said to be ``scratch``: a new C-ordered array. In a
@@ -64,7 +67,7 @@ class AxisGroup:
         """
         nbytes = math.prod(shape) * dtype.itemsize
         if self.size == 1 or not nbytes:
-            return lambda block: block
+            return with_steps(lambda block: block)
         small = nbytes * self.size <= _SMALL_BYTES
         vendor = (
             small or ALLREDUCE == "mpi" or (ALLREDUCE == "auto" and not self.mesh.context.one_node)
@@ -75,13 +78,13 @@ class AxisGroup:
             total = (
                 hosted(self._small_sum(dtype, scratch)) if small else self._mpi_sum(shape, dtype)
             )
-            return _costing(total, nbytes, nbytes)
+            return with_steps(total, _one_call(nbytes, nbytes))
         if small or math.prod(shape) == 1:
 
             def fold(block: Array) -> Array:
                 return np.asarray(combine.reduce(self.all_gather(block, "all_reduce"), dtype=dtype))
 
-            return _costing(hosted(fold), nbytes, nbytes * (self.size - 1))
+            return with_steps(hosted(fold), _one_call(nbytes, nbytes * (self.size - 1)))
         return self._scatter_gather(shape, dtype, combine)
 
     def all_reduce(self, block: Array, combine: np.ufunc = np.add) -> Array:
@@ -95,23 +98,24 @@ class AxisGroup:
         if self.size == 1:
             return block[None]
         if DEBUG or FENCES:
-            self._meet(kind, block.nbytes)
-        wire, byte = wire_of(block), mpi().BYTE
-        given, stack = wire.outgoing(block), wire.landing((self.size, *block.shape), block.dtype)
-        wire.ready()
+            self._check(kind, block.nbytes)
+        staging, byte = staging_of(block), mpi().BYTE
+        given = staging.outgoing(block)
+        stack = staging.landing((self.size, *block.shape), block.dtype)
+        staging.ready()
         if block.size:
             self._comm.Allgather((given, byte), (stack, byte))
-        (stack,) = wire.fetched([stack])
+        (stack,) = staging.fetched([stack])
         if LISTENERS:
             report(kind, 1, block.nbytes, stack.nbytes - block.nbytes)
-        return stack if self._seats is None else stack[wire.backend.bring(np.array(self._seats))]
+        return stack if self._seats is None else stack[staging.backend.bring(np.array(self._seats))]
 
     def union(self, bits: int, nbytes: int) -> int:
         """Return the bitwise or of the members' ints, which fit ``nbytes`` bytes."""
         if self.size == 1:
             return bits
         if DEBUG or FENCES:
-            self._meet("status", nbytes)
+            self._check("status", nbytes)
         module, data = mpi(), bytearray(bits.to_bytes(nbytes))
         self._comm.Allreduce(module.IN_PLACE, (data, module.BYTE), module.BOR)
         if LISTENERS:
@@ -123,7 +127,7 @@ class AxisGroup:
         if self.size == 1:
             return entries
         if DEBUG or FENCES:
-            self._meet("metadata", entries.nbytes)
+            self._check("metadata", entries.nbytes)
         given = entries if self._seats is None else entries[np.argsort(self._seats)]
         taken, byte = np.empty(entries.shape, entries.dtype), mpi().BYTE
         self._comm.Alltoall((given.ravel().view(np.uint8), byte), (taken.view(np.uint8), byte))
@@ -136,7 +140,7 @@ class AxisGroup:
         if self.size == 1:
             return [value]
         if DEBUG or FENCES:
-            self._meet("metadata")
+            self._check("metadata")
         values: list[T] = self._comm.allgather(value)
         if LISTENERS:
             report("metadata", 1, 0, 0)
@@ -186,29 +190,31 @@ class AxisGroup:
         """Overwrite every member's C-contiguous ``block`` with that of member ``root``."""
         if self.size > 1 and block.size:
             if DEBUG or FENCES:
-                self._meet("broadcast", block.nbytes)
+                self._check("broadcast", block.nbytes)
             assert block.flags.c_contiguous
-            wire, mine, buffer = wire_of(block), self.rank == root, block
-            if not wire.in_place:
-                buffer = wire.outgoing(block) if mine else wire.landing(block.shape, block.dtype)
-            wire.ready()
+            staging, mine, buffer = staging_of(block), self.rank == root, block
+            if not staging.in_place:
+                buffer = (
+                    staging.outgoing(block) if mine else staging.landing(block.shape, block.dtype)
+                )
+            staging.ready()
             raw, byte = buffer.reshape(-1).view(np.uint8), mpi().BYTE
             for at in range(0, raw.size, MESSAGE_BYTES):
                 self._comm.Bcast(
                     (raw[at : at + MESSAGE_BYTES], byte), self._seats[root] if self._seats else root
                 )
-            if not (mine or wire.in_place):
-                wire.store(block, [(..., buffer)])
+            if not (mine or staging.in_place):
+                staging.store(block, [(..., buffer)])
             if LISTENERS:
                 report("broadcast", mine, raw.size * mine, raw.size * (not mine))
         return block
 
-    def _meet(self, kind: str, nbytes: int = 0) -> None:
+    def _check(self, kind: str, nbytes: int = 0) -> None:
         """Check a collective that may be outside any operator."""
         require_inside(self.mesh, self.ids)
         if DEBUG:
             size = Fact("its size", f"{nbytes} bytes")
-            self.mesh.context.meetings.meet(self.ids, f"a collective ({kind})", [size])
+            self.mesh.context.divergence.check(self.ids, f"a collective ({kind})", [size])
 
     def _small_sum(self, dtype: "np.dtype[Any]", scratch: bool) -> Callable[[Array], Array]:
         allreduce, datatype = self._comm.Allreduce, mpi().Datatype.fromcode(dtype.char)
@@ -231,19 +237,17 @@ class AxisGroup:
         def total(block: Array) -> Array:
             if FENCES:
                 require_inside(self.mesh, self.ids)
-            wire = wire_of(block)
-            given, result = wire.outgoing(block), wire.landing(shape, dtype)
-            wire.ready()
+            staging = staging_of(block)
+            given, result = staging.outgoing(block), staging.landing(shape, dtype)
+            staging.ready()
             allreduce((given, datatype), (result, datatype))
             if LISTENERS:
                 report("all_reduce", 1, result.nbytes, result.nbytes)
-            return wire.fetched([result])[0]
+            return staging.fetched([result])[0]
 
         return total
 
-    def _scatter_gather(
-        self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc
-    ) -> Callable[[Array], Array]:
+    def _scatter_gather(self, shape: Shape, dtype: "np.dtype[Any]", combine: np.ufunc) -> Planned:
         """Each member reduces one slice, then all collect the slices. Within a node this beats MPICH."""
         line, size = Grid([self.size], ids=self.ids, me=self.mesh.me), math.prod(shape)
         whole, cut = (
@@ -252,14 +256,13 @@ class AxisGroup:
         )
         scatter = Transfer(self.mesh, route(whole, cut, summed=[0]), "all_reduce", combine)
         gather = Transfer(self.mesh, route(cut, whole), "")
-        scatter.itemsize = gather.itemsize = dtype.itemsize
         mine = slice(*cut.box[0])
 
         def reduce(block: Array) -> Array:
             result = backend_of(block).empty((size,), dtype)
             return gather(scatter(block.reshape(-1), result[mine]), result).reshape(shape)
 
-        return reduce
+        return with_steps(reduce, scatter.step(dtype), gather.step(dtype))
 
 
 def _through_host(reducer: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -268,10 +271,8 @@ def _through_host(reducer: Callable[[Array], Array]) -> Callable[[Array], Array]
     )
 
 
-def _costing(reducer: T, sent: int, received: int) -> T:
-    """Label an all-reduce that is one call to MPI with its traffic, for ht.explain."""
-    vars(reducer)["event"] = Event("all_reduce", 1, sent, received)
-    return reducer
+def _one_call(sent: int, received: int) -> PlanStep:
+    return PlanStep("all_reduce", Event("all_reduce", 1, sent, received))
 
 
 def _portable(error: Exception | None) -> Exception | None:

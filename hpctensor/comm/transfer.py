@@ -5,7 +5,6 @@ messages: Open MPI has no float16 and no empty subarray types, and MPICH's Allto
 than packing when runs are short.
 """
 
-import math
 import os
 from collections.abc import Callable
 from itertools import count
@@ -17,7 +16,8 @@ from hpctensor.comm.debug.counters import LISTENERS, Event, report
 from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import FENCES, require_inside
-from hpctensor.comm.staging import HOST, wire_of
+from hpctensor.comm.staging import HOST, staging_of
+from hpctensor.comm.steps import LAUNCH, PlanStep
 from hpctensor.layout.routes import Route
 from hpctensor_kernels import Array
 
@@ -52,12 +52,9 @@ class Transfer:
         taken = [index or (...,) for peer, index in route.receives if peer == me]
         #: The pieces that stay on this rank, as an index into the source and one into the target.
         self.kept = list(zip(given, taken, strict=True))
-        #: Whether this rank exchanges nothing.
-        self.local = not (self._sends or arriving)
+        self._peers = [peer for peer, _ in (*self._sends, *arriving)]
         #: Whether profiles leave it out, since it moves nothing between any ranks.
         self.hidden = kind is None
-        #: For ht.explain: the size of the elements, if the planner has said.
-        self.itemsize: int | None = None
         self._sums = _sums(route, me) if combine else []
         # One of a sum's first two terms may arrive in its place, which saves a pass over memory.
         firsts = {min(terms[:2]) for _, terms in self._sums}
@@ -73,10 +70,10 @@ class Transfer:
 
     def start(self, source: Array, target: Array, tag: int = 0) -> Pending:
         """Post the messages, and copy this rank's own part. Leave both arrays alone until ``wait``."""
-        if FENCES and not self.local:
-            require_inside(self._mesh, [s[0] for s in self._sends] + [r[0] for r in self._receives])
-        out = HOST if type(source) is _ndarray else wire_of(source)
-        into = HOST if type(target) is _ndarray else wire_of(target)
+        if FENCES:
+            require_inside(self._mesh, self._peers)
+        out = HOST if type(source) is _ndarray else staging_of(source)
+        into = HOST if type(target) is _ndarray else staging_of(target)
         direct = self._combine is None
         staged: list[Any] = []
         posts = []
@@ -117,7 +114,7 @@ class Transfer:
             self._wait_all(requests)
         if not staged:
             return
-        into = HOST if type(target) is _ndarray else wire_of(target)
+        into = HOST if type(target) is _ndarray else staging_of(target)
         if self._combine is None:
             into.store(target, staged)
             return
@@ -151,6 +148,8 @@ class Transfer:
         landings = [((piece, byte), peer) for piece, peer in pieces]
 
         def start(source: Array) -> list[Any]:
+            if FENCES:
+                require_inside(self._mesh, self._peers)
             requests = []
             for message, peer in landings:
                 requests.append(receive(message, peer, 0))
@@ -168,15 +167,20 @@ class Transfer:
             post((raw[at : at + step], self._byte), peer, tag) for at in range(0, raw.size, step)
         ]
 
+    def step(self, dtype: "np.dtype[Any]") -> PlanStep:
+        """Return one run on blocks of a dtype, as a step of a plan."""
+        return LAUNCH if self.hidden else PlanStep("transfer", self.event(dtype.itemsize))
+
     def event(self, itemsize: int) -> Event:
         """Return what one run sends and receives on this rank."""
 
         def sizes(pieces: list[Any]) -> list[int]:
-            spans = (
-                [len(range(s.start, s.stop, s.step or 1)) for s in index if isinstance(s, slice)]
-                for _, index, *_ in pieces
-            )
-            return [math.prod(span) * itemsize for span in spans]
+            found = [itemsize] * len(pieces)
+            for number, piece in enumerate(pieces):
+                for s in piece[1]:
+                    if type(s) is slice:
+                        found[number] *= -((s.start - s.stop) // (s.step or 1))
+            return found
 
         sent = sizes(self._sends)
         messages = sum(-(-nbytes // MESSAGE_BYTES) for nbytes in sent)

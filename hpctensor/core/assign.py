@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctensor.comm.moves import transfer
 from hpctensor.core.dispatch import mutate
-from hpctensor.core.op import Plan, Pointwise, operator
+from hpctensor.core.op import Plan, Pointwise, operator, with_steps
 from hpctensor.core.operands import SCALARS, as_tensor, first_tensor, replicated
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
@@ -91,4 +91,4 @@ def ASSIGN(target: DTensorSpec, value: Any) -> Plan:
     def deliver(block: Array, given: Array) -> None:
         carry(given.copy() if overlap(block, given) else given, block)
 
-    return Plan(deliver, None, pointwise=pointwise)
+    return Plan(with_steps(deliver, carry.step(target.dtype)), None, pointwise=pointwise)

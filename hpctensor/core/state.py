@@ -1,7 +1,6 @@
 """The state of this thread that dispatch depends on: its recorder, profile and grad mode."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
@@ -70,24 +69,23 @@ class _State(threading.local):
     #: The operator that is running, while a profile is open.
     operator: str | None = None
     recording = True
-    #: For ht.recompute: who is told of each saved value and of each draw, and the draws to repeat.
-    keeper: Callable[[Any], None] | None = None
-    draw_logs: tuple[Callable[[Any], None], ...] = ()
-    replayed_draws: Iterator[Any] | None = None
-    #: Whether other threads may step the weights before this one's backward, as in an rpc context.
-    contended = False
-    #: The rows of its batch that a pipeline's stage is working on.
-    rows: range = range(0)
-
-    def __init__(self) -> None:
-        #: The skip connections that have been stashed and not yet popped.
-        self.skips: dict[Any, Any] = {}
 
 
 STATE = _State()
 
 #: Not empty while any thread records or profiles, or when debugging. The fast paths look at nothing else.
 WATCHERS: list[object] = ["debug"] if DEBUG else []
+
+
+@contextmanager
+def setting(state: threading.local, **values: Any) -> Iterator[None]:
+    """Give some of this thread's fields other values for a while."""
+    before = {name: getattr(state, name) for name in values}
+    vars(state).update(values)
+    try:
+        yield
+    finally:
+        vars(state).update(before)
 
 
 def recorder() -> Recorder | None:
@@ -141,40 +139,6 @@ def consuming(function: F) -> F:
     return cast(F, call)
 
 
-@contextmanager
-def with_skips(skips: dict[Any, Any]) -> Iterator[None]:
-    """Make skippable layers stash in this dict, and pop from it."""
-    previous, STATE.skips = STATE.skips, skips
-    try:
-        yield
-    finally:
-        STATE.skips = previous
-
-
 def eager() -> bool:
     """Tell whether operators run at once. If not, forms that fuse are better than single kernels."""
     return not WATCHERS or STATE.recorder is None or STATE.recorder.call is None
-
-
-def on_each_call(change: Callable[[], Any], stand_in: Any = None) -> Any:
-    """Change some state, such as a random generator's, and return the value that gives.
-
-    ht.recompute's second call only gets the value again, and ht.explain gets ``stand_in``.
-    """
-    if explaining():
-        return stand_in
-    value = change() if STATE.replayed_draws is None else next(STATE.replayed_draws, STATE)
-    if value is STATE:
-        raise RuntimeError("ht.recompute: the second call draws more random numbers than the first")
-    for log in STATE.draw_logs:
-        log(value)
-    return value
-
-
-def first_drawn(shape: tuple[int, ...]) -> int:
-    """Return the place in its stream at which a random tensor starts.
-
-    A micro-batch skips what the rows before it take, and so gets its part of the whole batch's draw.
-    """
-    rows, size = STATE.rows, math.prod(shape)
-    return size // len(rows) * rows.start if rows and shape and not size % len(rows) else 0

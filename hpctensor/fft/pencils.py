@@ -5,7 +5,7 @@ from typing import Any
 
 from hpctensor.comm.moves import mover
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.fft.lines import along_sharded_dim
 from hpctensor.fft.passes import Pass, Step, recut
@@ -51,7 +51,7 @@ def TRANSFORM(x: DTensorSpec, *, passes: tuple[Pass, ...]) -> Plan:
             block = step(block)
         return block
 
-    return Plan(kernel, x, order=lambda geometries: geometries[0].order)
+    return Plan(with_steps(kernel, *steps), x, order=lambda geometries: geometries[0].order)
 
 
 def _from_transform(g: Any, x_spec: DTensorSpec, passes: tuple[Pass, ...]) -> Any:

@@ -9,7 +9,6 @@ from hpctensor.autograd.tape import Leaf, Track, set_track
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.moves import mover
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import results
 from hpctensor.core.op import Op, Plan
@@ -118,7 +117,7 @@ class DryRun(Recorder):
         """Note that a tensor's block would go through ``move``, into the spec ``result``."""
         self._complete(tensor, name)
         self.stages.append(stage := Stage([name], [Line.current()], [result]))
-        stage._add(move, [tensor._spec])
+        stage._add(move.steps)
 
     def require(self, tensor: DTensor, action: str, write: bool, alone: bool) -> None:
         """End the function."""
@@ -134,15 +133,10 @@ class DryRun(Recorder):
     def _run(self, log: Log, reason: str) -> None:
         segment, lines = (log.node.lowered or log.node.lower())[0], self._lines.pop(log)
         program = segment.program(log.waiting()[0])
-        stages = [
-            stage
-            for action in program.actions
-            if (stage := _described(action, program.escaping, lines)) is not None
-        ]
+        stages = [_described(action, program.escaping, lines) for action in program.actions]
         if segment.sensitive and not log.call.sealed and log.mesh.rank is not None:
             stages[0].transfers.insert(0, Event("status", 1, *[segment.mask_bytes] * 2))
-        if stages:
-            stages[-1].flush = Line.current(), reason
+        stages[-1].flush = Line.current(), reason
         self.stages += stages
 
     def finished(self) -> list[Stage]:
@@ -170,12 +164,11 @@ def _alone(op: Op, plan: Plan, operands: list[DTensorSpec | None], line: Line) -
         for move in zip(numbers, given, plan.operands or given, strict=True):
             if move[1] is not move[2]:
                 stage.moves.append(move)
-                stage._add(mover(*move[1:]), move[1:])
-        stage._add(plan.kernel, given + made)
+        stage._add(plan.steps)
     return stage
 
 
-def _described(action: Action, escaping: set[int], lines: dict[int, Line]) -> Stage | None:
+def _described(action: Action, escaping: set[int], lines: dict[int, Line]) -> Stage:
     unit, fused, _ = action
     if isinstance(unit, Step):
         specs = [x.spec if isinstance(x, Access) else None for x in unit.operands]
@@ -186,9 +179,7 @@ def _described(action: Action, escaping: set[int], lines: dict[int, Line]) -> St
         list(dict.fromkeys(lines[step.slot] for step in steps)),
         [access.spec for access in unit.writes if access.slot not in unseen]
         or [unit.writes[-1].spec],
-        transfers=fused.halos,
         sweeps=len(unit.stages) if isinstance(unit, Chain) else 1,
     )
-    for finish in fused.finishers:
-        stage._add(finish, stage.results)
+    stage._add(fused.steps)
     return stage

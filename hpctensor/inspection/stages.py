@@ -1,16 +1,14 @@
 """What ``ht.explain`` returns: the stages of a call, and their table."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import add
-from typing import Any
 
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.steps import OPAQUE, Steps
 from hpctensor.core.observe.text import columns, in_bytes
-from hpctensor.inspection.traffic import predict
 from hpctensor.layout.spec import DTensorSpec
 
 
@@ -33,10 +31,9 @@ class Stage:
     #: If it is the last of a jitted segment: the line that ends the segment, and why.
     flush: tuple[Line, str] | None = None
 
-    def _add(self, function: Any, specs: Iterable[DTensorSpec]) -> None:
-        events, complete = predict(function, {spec.dtype.itemsize for spec in specs})
-        self.exact &= complete
-        for event in sorted(events, key=lambda event: not event.kind):
+    def _add(self, steps: Steps) -> None:
+        self.exact &= OPAQUE not in steps
+        for event in (step.event for step in steps if step.event):
             if not event.kind and self.transfers:  # It is a further leg of another.
                 before = self.transfers.pop()
                 event = Event(before.kind, *map(add, before[1:], event[1:]))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from hpctensor.core.op import Op, Plan, operator
+from hpctensor.core.op import OPAQUE, Op, Plan, operator, with_steps
 from hpctensor.core.operands import as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.linalg.adjoints import H, from_cholesky
-from hpctensor.linalg.blocked import Rows
+from hpctensor.linalg.blocked import RowLayout
 from hpctensor.linalg.stacks import (
     in_double,
     is_spread,
@@ -66,7 +66,7 @@ def _kept(x: DTensorSpec, panels: Iterable[tuple[slice, Array]], order: Array) -
     return block.reshape(x.local_shape)
 
 
-def _lu_solver(rows: Rows, a: DTensorSpec, x: DTensorSpec) -> Callable[[Array, Array], Array]:
+def _lu_solver(rows: RowLayout, a: DTensorSpec, x: DTensorSpec) -> Callable[[Array, Array], Array]:
     """Plan the way from A's block and this rank's rows of B, which are overwritten, to X's block."""
     deal = rows.dealer(a.tiling)
 
@@ -87,9 +87,9 @@ def SOLVE(a: DTensorSpec, b: DTensorSpec) -> Plan:
     """Solve ``a @ x == b``, where both have one dtype. A 1-D ``b`` is a vector."""
     if not _in_panels(a, b):
         return local_plan(_signature(b), [a, b], [a.dtype], np.linalg.solve)
-    rows, columns = Rows.cyclic(a.mesh, _axes(a, b), a.shape[0]), _as_columns(b)
+    rows, columns = RowLayout.cyclic(a.mesh, _axes(a, b), a.shape[0]), _as_columns(b)
     solver, deal, shape = _lu_solver(rows, a, b), rows.dealer(columns), box_shape(columns.box)
-    return Plan(lambda block, given: solver(block, deal(given.reshape(shape))), b)
+    return Plan(with_steps(lambda block, x: solver(block, deal(x.reshape(shape))), OPAQUE), b)
 
 
 @operator("inv")
@@ -97,7 +97,7 @@ def INV(a: DTensorSpec) -> Plan:
     """Invert matrices."""
     if not _in_panels(a):
         return local_plan("nn->nn", [a], [a.dtype], np.linalg.inv)
-    rows = Rows.cyclic(a.mesh, _axes(a), a.shape[0])
+    rows = RowLayout.cyclic(a.mesh, _axes(a), a.shape[0])
     solver = _lu_solver(rows, a, a)
 
     def kernel(block: Array) -> Array:
@@ -106,7 +106,7 @@ def INV(a: DTensorSpec) -> Plan:
         identity[np.arange(len(rows.mine)), rows.mine] = 1
         return solver(block, identity)
 
-    return Plan(kernel, a)
+    return Plan(with_steps(kernel, OPAQUE), a)
 
 
 @operator("slogdet")
@@ -115,7 +115,7 @@ def SLOGDET(a: DTensorSpec) -> Plan:
     dtypes = [a.dtype, real_of(a.dtype)]
     if not _in_panels(a):
         return local_plan("nn->,", [a], dtypes, np.linalg.slogdet)
-    rows = Rows.cyclic(a.mesh, _axes(a), a.shape[0])
+    rows = RowLayout.cyclic(a.mesh, _axes(a), a.shape[0])
     deal = rows.dealer(a.tiling)
 
     def kernel(block: Array) -> tuple[Array, Array]:
@@ -125,6 +125,7 @@ def SLOGDET(a: DTensorSpec) -> Plan:
         signs = np.sign(diagonal) if a.dtype.kind == "c" else np.where(diagonal < 0, -1.0, 1.0)
         return (-1) ** swaps * signs.prod(), np.log(abs(diagonal)).sum()
 
+    with_steps(kernel, OPAQUE)
     return Plan(kernel, tuple(DTensorSpec.replicated(a.mesh, (), dtype) for dtype in dtypes))
 
 
@@ -134,7 +135,7 @@ def CHOLESKY(a: DTensorSpec, *, upper: bool) -> Plan:
     if not _in_panels(a):
         return local_plan("nn->nn", [a], [a.dtype], np.linalg.cholesky, upper=upper)
     # The lower factor is the transpose of the upper factor of the transpose.
-    rows, turn = Rows.cyclic(a.mesh, _axes(a), a.shape[0]), (0, 1) if upper else (1, 0)
+    rows, turn = RowLayout.cyclic(a.mesh, _axes(a), a.shape[0]), (0, 1) if upper else (1, 0)
     tiling = Tiling(a.mesh, tuple(a.splits[dim] for dim in turn))
     deal, collect = rows.dealer(tiling), rows.collector(tiling)
 
@@ -145,7 +146,7 @@ def CHOLESKY(a: DTensorSpec, *, upper: bool) -> Plan:
         collect(factor, result.transpose(turn))
         return result
 
-    return Plan(kernel, a)
+    return Plan(with_steps(kernel, OPAQUE), a)
 
 
 @operator("solve_triangular")
@@ -174,7 +175,7 @@ def SOLVE_TRIANGULAR(
     if not _in_panels(a, b):
         return local_plan(_signature(b), [a, b], [a.dtype], locally)
     split, columns = row_split(a, _axes(a, b)), _as_columns(b)
-    rows, shape = Rows(a.mesh, [split]), box_shape(columns.box)
+    rows, shape = RowLayout(a.mesh, [split]), box_shape(columns.box)
     deal = rows.dealer(columns)
 
     def kernel(block: Array, given: Array) -> Array:
@@ -183,6 +184,7 @@ def SOLVE_TRIANGULAR(
         panels = rows.substitute(block, deal(given.reshape(shape)), lower=lower, unit=unit)
         return _kept(b, panels, np.arange(rows.extent))
 
+    with_steps(kernel, OPAQUE)
     return Plan(kernel, b, [a.replace(splits=[split, Split.whole(a.shape[1])]), b])
 
 

@@ -10,7 +10,7 @@ from numpy.linalg import LinAlgError
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Op, Plan
+from hpctensor.core.op import Op, Plan, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
@@ -124,4 +124,4 @@ def local_plan(
         with group.agreement():
             return function(*blocks, **options)
 
-    return Plan(kernel, results if len(results) > 1 else results[0], wanted)
+    return Plan(with_steps(kernel, group), results if len(results) > 1 else results[0], wanted)

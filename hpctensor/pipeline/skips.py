@@ -1,10 +1,11 @@
 """Skip connections: layers that stash a value under a name, for a later layer to pop."""
 
 import functools
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
-from hpctensor.core.state import STATE
+from hpctensor.autograd.recompute import THREAD_STATE
 from hpctensor.nn import Module, Sequential
 
 
@@ -32,6 +33,16 @@ class pop(NamedTuple):
     """``tensor = yield pop(name)`` takes what an earlier layer has stashed."""
 
     name: str
+
+
+class _Stash(threading.local):
+    def __init__(self) -> None:
+        #: The skips that have been stashed and not yet popped.
+        self.skips: dict[Key, Any] = {}
+
+
+STASH = _Stash()
+THREAD_STATE.append((STASH, "skips"))
 
 
 class Skippable(Module):
@@ -111,11 +122,11 @@ def _obey(layer: Skippable, made: Any, stashes: tuple[str, ...], pops: tuple[str
             raise RuntimeError(f"{who} may {verb} {name!r} only once")
         due.remove((kind, name))
         if kind is stash:
-            STATE.skips[layer._key(name)], reply = command.tensor, None
-        elif (key := layer._key(name)) not in STATE.skips:
+            STASH.skips[layer._key(name)], reply = command.tensor, None
+        elif (key := layer._key(name)) not in STASH.skips:
             raise RuntimeError(f"{who} pops {name!r}, which no layer has stashed")
         else:
-            reply = STATE.skips.pop(key)
+            reply = STASH.skips.pop(key)
     if due:
         omitted = " and ".join(f"{kind.__name__} {name!r}" for kind, name in due)
         raise RuntimeError(f"{who} has declared that it will {omitted}, but did not")

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.core.state import with_skips
+from hpctensor.core.state import setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves
 from hpctensor.nn import Module, Sequential
-from hpctensor.pipeline.skips import Key, connections
+from hpctensor.pipeline.skips import STASH, Key, connections
 from hpctensor.random.legacy import GLOBAL
 from hpctensor.random.source import Source
 
@@ -34,7 +34,7 @@ class Link(NamedTuple):
         return "activation" if self.key is None else f"skip {self.key.name!r}"
 
 
-class Stage:
+class PipeStage:
     """Stage number ``index``. Every rank knows all stages, and runs those whose mesh it is in."""
 
     def __init__(self, index: int, mesh: ProcessMesh, named: Named, links: Sequence[Link]) -> None:
@@ -48,7 +48,7 @@ class Stage:
     def forward(self, value: Any, popped: dict[Key, Any]) -> tuple[Any, dict[Key, Any]]:
         """Run the layers with the skips from earlier stages. Return their result, and those for later."""
         skips = dict(popped)
-        with with_skips(skips):
+        with setting(STASH, skips=skips):
             for layer in self.layers:
                 value = feed(layer, value)
         keys = [link.key for link in self.outputs if link.key is not None]
@@ -67,7 +67,7 @@ class Aliases:
     stage before returned from ``onward``.
     """
 
-    def __init__(self, stage: Stage, value: Any, marks: Sequence[tuple[int, str, int]]) -> None:
+    def __init__(self, stage: PipeStage, value: Any, marks: Sequence[tuple[int, str, int]]) -> None:
         self._stage, found = stage, leaves(value) if marks else []
         self._watched = [(found[at], name, target) for at, name, target in marks]
 
@@ -92,14 +92,16 @@ class Aliases:
         ]
 
 
-def stages_of(named: Named, balance: Sequence[int], meshes: Sequence[ProcessMesh]) -> list[Stage]:
+def stages_of(
+    named: Named, balance: Sequence[int], meshes: Sequence[ProcessMesh]
+) -> list[PipeStage]:
     """Cut layers into stages that take the meshes in turn, or raise the faults of their skips."""
     homes = [index for index, count in enumerate(balance) for _ in range(count)]
     ways: list[tuple[int, int, Key | None]] = [(i, i + 1, None) for i in range(len(balance) - 1)]
     ways += [(homes[a], homes[b], key) for key, a, b in connections(named) if homes[a] != homes[b]]
     links = [Link(number, *way) for number, way in enumerate(ways)]
     return [
-        Stage(index, meshes[index % len(meshes)], named[homes.index(index) :][:count], links)
+        PipeStage(index, meshes[index % len(meshes)], named[homes.index(index) :][:count], links)
         for index, count in enumerate(balance)
     ]
 

@@ -145,7 +145,7 @@ class RRef:
     __slots__ = ("__weakref__", "_claim")
 
     def __init__(self, value: Any) -> None:
-        self._claim = current().ledger.keep(value)
+        self._claim = current().refcounts.keep(value)
 
     def owner(self) -> int:
         """Return the rank that holds the object."""
@@ -153,7 +153,7 @@ class RRef:
 
     def is_owner(self) -> bool:
         """Tell whether this rank holds the object."""
-        return self._claim.owner == self._claim.ledger.rank
+        return self._claim.owner == self._claim.refcounts.rank
 
     def local_value(self) -> Any:
         """On the owner, return the object itself, once it has been made."""
@@ -168,7 +168,7 @@ class RRef:
         if not self.is_owner():
             return _sync(self.owner(), Claim.value, (self._claim,), None, timeout, "to_here")
         timeout = _seconds(timeout)
-        if not self._claim.ledger.future(self._claim.key).done():
+        if not self._claim.refcounts.future(self._claim.key).done():
             _sync(self.owner(), _made, (self._claim,), None, timeout, "to_here")
         return self._claim.value()
 
@@ -187,7 +187,8 @@ class RRef:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RRef):
             return NotImplemented
-        return (self._claim.ledger, self._claim.key) == (other._claim.ledger, other._claim.key)
+        ours, theirs = self._claim, other._claim
+        return (ours.refcounts, ours.key) == (theirs.refcounts, theirs.key)
 
     def __hash__(self) -> int:
         return hash(self._claim.key)

@@ -52,7 +52,7 @@ def verify(
         name.partition(" ")[0] == "assign"
     ):  # Its target isn't read, and this may be how its replicas become equal.
         facts = [fact for fact in facts if fact.subject != "the replicated values of operand 1"]
-    context.meetings.meet(ids, name, facts)
+    context.divergence.check(ids, name, facts)
 
 
 def _members(meshes: list[ProcessMesh]) -> list[int]:

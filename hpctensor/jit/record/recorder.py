@@ -262,7 +262,7 @@ class Recorder:
     def _run(self, log: Log, reason: str) -> None:
         call, values, mesh = log.call, log.values, log.mesh
         if DEBUG and not log.local and mesh.size > 1 and mesh.rank is not None:
-            mesh.context.meetings.meet(mesh.ids, f"a flush of {call.name}")
+            mesh.context.divergence.check(mesh.ids, f"a flush of {call.name}")
         if LISTENERS:
             for profile in open_profiles():
                 profile.flushes[call.name, Line.current(), reason] += 1

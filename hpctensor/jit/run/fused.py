@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.moves import mover
+from hpctensor.comm.steps import LAUNCH, Steps, steps_of, with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import in_order, plan_for
 from hpctensor.core.views import selector
@@ -159,14 +159,10 @@ class FusedRun:
                 output.finish(slots, array)
 
     @property
-    def finishers(self) -> list[Callable[..., Any]]:
-        """What runs after the kernel, to reduce or move each of its outputs."""
-        return [output.finish for output in self._outputs]
-
-    @property
-    def halos(self) -> list[Event]:
-        """This rank's part in each exchange."""
-        return [carry.event(dtype.itemsize) for carry, _, _, dtype in self._exchanges]
+    def steps(self) -> Steps:
+        """The halo exchanges, the kernel, and what reduces or moves each of its outputs."""
+        halos = [carry.step(dtype) for carry, _, _, dtype in self._exchanges]
+        return steps_of(*halos, LAUNCH, *(output.finish for output in self._outputs))
 
     def _new_ghosts(self) -> tuple[list[Array], list[Any]]:
         """Return ghost buffers, and for each its source's number and how to start and end filling it."""
@@ -266,4 +262,4 @@ def _keeper(
         block = finish(array) if move is None else move(finish(array))
         slots[slot] = block if order is None else in_order(block, spec, order)
 
-    return keep
+    return with_steps(keep, finish, *filter(None, [move]))

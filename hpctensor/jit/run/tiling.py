@@ -6,12 +6,12 @@ goes through the same stages, and what is right at the end is copied back. Threa
 in the same way, with a window over each seam between them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
-from hpctensor.comm.debug.counters import Event
+from hpctensor.comm.steps import LAUNCH, Steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.jit.run.fused import Scalars, allocator
 from hpctensor.jit.schedule.chains import FAR, Chain, Field
@@ -110,19 +110,13 @@ class TiledChain:
         tiler.run_all([partial(give_back, k) for k in used])
 
     @property
-    def finishers(self) -> list[Callable[..., Any]]:
-        """Nothing runs afterwards: results are made where they belong."""
-        return []
-
-    @property
-    def halos(self) -> list[Event]:
-        """This rank's part in each exchange."""
-        return [
-            transfer.event(field.spec.dtype.itemsize)
-            for _, transfers in self._rims
-            for transfer, field in zip(transfers, self._fields, strict=False)
-            if not transfer.hidden and self._mesh.rank is not None
-        ]
+    def steps(self) -> Steps:
+        """The halo exchanges, and then the sweeps."""
+        rims = self._rims if self._mesh.rank is not None else []
+        pairs = (
+            pair for _, transfers in rims for pair in zip(transfers, self._fields, strict=False)
+        )
+        return (*(transfer.step(field.spec.dtype) for transfer, field in pairs), LAUNCH)
 
     def _mine(self, ranges: Sequence[Sequence[Range]]) -> Box:
         return tuple(

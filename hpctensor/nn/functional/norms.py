@@ -9,7 +9,7 @@ import numpy as np
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, mesh_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
@@ -30,6 +30,7 @@ def NORM(x: DTensorSpec, weight: Any, bias: Any, eps: type, *, dims: Dims, centr
             return lines.pooled(softmax_norms.LAYER_NORM, block, scale, shift, small)
         return lines.pooled(softmax_norms.RMS_NORM, block, scale, small)
 
+    with_steps(kernel, lines.group)
     results = (x, lines.kept.replace(dtype=float), *[lines.kept] * centred)
     return Plan(kernel, results, lines.aligned(x, weight, bias), trusted=True)
 
@@ -50,7 +51,7 @@ def _TO_INPUT(
 ) -> Plan:
     lines = Lines(x, dims)
     wanted = lines.aligned(g, x, variance, mean, weight)
-    return Plan(partial(lines.pooled, softmax_norms.NORM_BACK), x, wanted, trusted=True)
+    return Plan(lines.kernel(softmax_norms.NORM_BACK), x, wanted, trusted=True)
 
 
 @operator("norm backward")

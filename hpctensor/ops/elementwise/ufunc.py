@@ -11,7 +11,7 @@ from hpctensor.autograd import tape
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, binary_entry, kind_of, mutate, plan_for, unary_entry
-from hpctensor.core.op import Op, Plan, Pointwise
+from hpctensor.core.op import Op, Plan, Pointwise, with_steps
 from hpctensor.core.operands import as_operands, as_tensor, is_operand
 from hpctensor.core.state import eager
 from hpctensor.core.table import FUNCTIONS, SPECIALS
@@ -301,7 +301,7 @@ class Ufunc:
             with group.agreement():
                 return kernel(*blocks)
 
-        return agreed
+        return with_steps(agreed, group)
 
     def _pointwise(self, kinds: Sequence[Any], result: DType) -> Pointwise | None:
         if self._scalar is None:

@@ -13,7 +13,7 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import OPAQUE, Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
@@ -153,7 +153,7 @@ def _plan_sort(x: DTensorSpec, axis: int, indices: bool, stable: bool) -> Plan:
             splits=x.tiling.replace(axis, Split.whole(extent)).replace(dim, dealt).splits
         )
         back = mover(turned.replace(dtype=result.dtype), result)
-        return Plan(lambda block: back(local(block)), result, [turned])
+        return Plan(with_steps(lambda block: back(local(block)), local, back), result, [turned])
     sort_line = _line_sorter(even, axis, indices, stable)
 
     def kernel(block: Array) -> Array:
@@ -163,7 +163,7 @@ def _plan_sort(x: DTensorSpec, axis: int, indices: bool, stable: bool) -> Plan:
             targets[at] = sort_line(lines[at])
         return made
 
-    return Plan(kernel if others else sort_line, result, [even])
+    return Plan(with_steps(kernel if others else sort_line, OPAQUE), result, [even])
 
 
 @operator("sort")

@@ -9,7 +9,7 @@ import numpy as np
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_operands, as_tensor, as_tensors
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
@@ -105,7 +105,7 @@ def FOLD(
         with group.agreement():  # An integer power refuses negative exponents.
             return fold(portable(function, x.mesh.backend), block, chosen, start)
 
-    return Plan(kernel, result, operands)
+    return Plan(with_steps(kernel, group), result, operands)
 
 
 def _binary(ufunc: Ufunc, method: str) -> None:

@@ -14,13 +14,13 @@ from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import apply, plan_for
 from hpctensor.core.observe.divergence import verify
 from hpctensor.core.observe.profile import attributed
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import Alias, alias, as_array, viewable
 from hpctensor.layout.geometry import Geometry
-from hpctensor.layout.reshape import Rows, detour, reshaped_in_place, resolve_shape
+from hpctensor.layout.reshape import GroupRows, detour, reshaped_in_place, resolve_shape
 from hpctensor.layout.routes import route
 from hpctensor.layout.spec import DTensorSpec, as_ints
 from hpctensor.layout.split import Shape, Split, Tiling, box_shape
@@ -31,7 +31,7 @@ __all__ = ["ravel", "reshape"]
 
 
 def _recut(
-    spec: DTensorSpec, layout: list[Rows], group: int, new: Rows
+    spec: DTensorSpec, layout: list[GroupRows], group: int, new: GroupRows
 ) -> Callable[[Array], Array]:
     """Plan the change of one group's rows. Blocks have two dims a group: its rows and their parts."""
     mesh, old = spec.mesh, layout[group]
@@ -62,7 +62,7 @@ def _recut(
             carry(block[given], result[taken])
         return result
 
-    return recut
+    return with_steps(recut, *(carry.step(spec.dtype) for carry, _, _ in legs))
 
 
 @operator("reshape", takes_partial=True)
@@ -88,7 +88,7 @@ def RESHAPE(x: DTensorSpec, *, shape: Shape) -> Plan:
             block = step(block)
         return block.reshape(end.local_shape)
 
-    return Plan(kernel, end, [start], scalar=False)
+    return Plan(with_steps(kernel, *steps), end, [start], scalar=False)
 
 
 RESHAPE.differentiate(x=lambda g, x_spec: g.reshape(x_spec.shape))
@@ -122,7 +122,7 @@ def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -
             verify("reshape", [spec], {"shape": shape})
         return attributed("reshape", there.run, block)
 
-    return Alias(copied, viewed, copy, "reshape", restore)
+    return Alias(copied, viewed, with_steps(copy, there), "reshape", restore)
 
 
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> DTensor:

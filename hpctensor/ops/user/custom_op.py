@@ -11,7 +11,7 @@ import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Op, Plan
+from hpctensor.core.op import Op, Plan, with_steps
 from hpctensor.core.operands import as_operands, first_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
@@ -169,6 +169,7 @@ class CustomOp:
                 made[i] = total(made[i])
             return made if several else made[0]
 
+        with_steps(kernel, group, *totals.values())
         return Plan(kernel, results if several else results[0], operands, trusted=True)
 
 

@@ -11,7 +11,7 @@ from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.dispatch import apply
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_dtype
@@ -92,7 +92,7 @@ def _agreed(kernel: Callable[..., Any], mesh: ProcessMesh, name: str) -> Callabl
         with agreed(group, f"the function of {name}"):
             return kernel(*operands)
 
-    return run
+    return with_steps(run, group)
 
 
 @operator("vectorize")
