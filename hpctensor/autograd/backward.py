@@ -115,7 +115,8 @@ def _run(
     Work that leads to none of the leaves ``first`` is left undone, and its seeds are returned.
     """
     nodes, live = _needed([edge.node for edge, _ in seeds], wanted)
-    urgent, rest = live, list[Seed]()
+    urgent = live
+    rest: list[Seed] = []
     if first is not None:
         urgent = set(first)
         for node in reversed(nodes):

@@ -41,6 +41,8 @@ class Pointwise(NamedTuple):
     build: Callable[..., Expr]
     #: If given, the one operand is read this far back along each dim, wrapping around.
     shifts: tuple[int, ...] = ()
+    #: Whether the plan's own kernel is compiled from ``build`` too.
+    compiled: bool = False
 
 
 class Reduction(NamedTuple):

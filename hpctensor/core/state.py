@@ -51,7 +51,8 @@ class GradMode(ContextDecorator):
     """A context, or decorator, in which this thread records gradients or doesn't."""
 
     def __init__(self, recording: bool) -> None:
-        self._recording, self._before = recording, list[bool]()
+        self._recording = recording
+        self._before: list[bool] = []
 
     def _recreate_cm(self) -> "GradMode":
         return GradMode(self._recording)  # A decorated function may run on several threads.

@@ -16,7 +16,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.cache import CACHE
 from hpctensor_kernels import Array
 
-_new_tuple = tuple.__new__
+_new_tuple, _plans = tuple.__new__, CACHE.plans
 
 
 class _ViewPlan(NamedTuple):
@@ -62,6 +62,18 @@ def select_by(tensor: DTensor, key: Hashable, make: Callable[[], Selection]) -> 
         buffer.plain = False
     described = plan.geometry, base, plan.selection, view is None or view.writeable, None
     return derived(base, plan.block, plan.spec, _new_tuple(View, described))
+
+
+def known_view(tensor: DTensor, key: Hashable) -> DTensor | None:
+    """The fast path of ``select_by``: the view, if the tensor is no view itself and the cache has it."""
+    plan = _plans.get(("view", tensor._spec, None, None, key))
+    if plan is None or tensor._view is not None or plan.permuted or type(tensor) is not DTensor:
+        return None
+    if (whole := tensor._local) is None or (WATCHERS and STATE.recorder and STATE.recorder.dry):
+        return select_by(tensor, key, lambda: plan.selection)
+    CACHE.hits += 1
+    view = _new_tuple(View, (plan.geometry, tensor, plan.selection, True, None))
+    return wrap(plan.block(whole), plan.spec, DTensor, tensor._shared(), view)
 
 
 def derived(

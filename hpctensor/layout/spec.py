@@ -45,6 +45,8 @@ class DTensorSpec:
     tiling: Tiling
     box: Box
     local_shape: Shape
+    #: Whether every placement is Replicate.
+    is_replicated: bool = False
 
     def __new__(
         cls,
@@ -81,6 +83,7 @@ class DTensorSpec:
                     size=math.prod(shape),
                     tiling=tiling,
                     box=tiling.box,
+                    is_replicated=not key[3] and not tiling.axes,
                     # A rank outside the mesh holds no element, even of a 0-d tensor.
                     local_shape=box_shape(tiling.box) if shape or mesh.rank is not None else (0,),
                 )
@@ -119,11 +122,6 @@ class DTensorSpec:
             else Replicate()
             for axis in range(self.mesh.ndim)
         )
-
-    @property
-    def is_replicated(self) -> bool:
-        """Whether every placement is Replicate."""
-        return not self.partial and not self.tiling.axes
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,6 @@
 """The jitted function: it calls the user's under a recorder, or takes the shortcut."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,19 +9,14 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.job.runtime import enabled
-from hpctensor.comm.mesh import known_default
 from hpctensor.core.operands import mesh_of, replicated
 from hpctensor.core.state import STATE, WATCHERS
-from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import refill, repack, unpack
 from hpctensor.jit.record.purity import Proof, prove
 from hpctensor.jit.record.recorder import Call, enter
 from hpctensor.jit.record.shortcut import shortcut
-from hpctensor.jit.run.errstate import ERRSTATE
 
 _MOST_SHORTCUTS = 64
-#: Arguments of these types hold no NumPy array.
-_LEAVES = frozenset({DTensor, float, int, bool, str, type(None)})
 
 
 def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..., Any]:
@@ -40,28 +36,30 @@ def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..
         if WATCHERS and STATE.recorder is not None and STATE.recorder.call is not None:
             return function(*args, **kwargs)
         if (proof := prove(function, args, kwargs)) is not None:
-            return pure(proof, args, kwargs)
-        if not kwargs and _LEAVES.issuperset(map(type, args)):
+            known = shortcuts.get(tuple(proof.key)) if proof.repeatable and not WATCHERS else None
+            return known(proof.tensors) if known else pure(proof, known is False, args, kwargs)
+        if not kwargs and not any(map(_may_hold_arrays, map(type, args))):
             return _recorded(Call(name), function, args, kwargs)
         with _Arrays(args, kwargs, fixed) as (args, kwargs):
             return _recorded(Call(name), function, args, kwargs)
 
-    def pure(proof: Proof, args: Any, kwargs: Any) -> Any:
-        key = (known_default(), ERRSTATE.get(), *proof.key)
-        known = shortcuts.get(key) if proof.repeatable and not WATCHERS else None
-        if known:
-            return known(proof.tensors)
+    def pure(proof: Proof, seen: bool, args: Any, kwargs: Any) -> Any:
         this = Call(name, proof.sealed)
-        this.flushes = [] if known is False else None
+        this.flushes = [] if seen else None
         result = _recorded(this, function, args, kwargs)
         if proof.repeatable and not WATCHERS:
             if len(shortcuts) >= _MOST_SHORTCUTS:
                 shortcuts.clear()
-            shortcuts[key] = shortcut(this, proof.tensors, result) or False
+            shortcuts[tuple(proof.key)] = shortcut(this, proof.tensors, result) or False
         this.flushes = None
         return result
 
     return call
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_hold_arrays(kind: type) -> bool:
+    return issubclass(kind, np.ndarray | tuple | list | dict) or dataclasses.is_dataclass(kind)
 
 
 def _recorded(call: Call, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -99,12 +97,14 @@ class _Arrays:
             refill(container, keys, [self._originals.get(id(x), (x, x))[1] for x in items])
 
     def _convert(self, value: Any) -> Any:
-        if type(value) in _LEAVES or id(value) in self._seen:
+        if id(value) in self._seen:
             return self._seen.get(id(value), value)
         made = self._seen[id(value)] = value
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             made = replicated(value, mesh_of(*self._args, *self._kwargs.values()))
-        elif (contents := unpack(value)) and not _LEAVES.issuperset(map(type, contents[1])):
+        elif (contents := unpack(value)) and any(
+            map(_may_hold_arrays, set(map(type, contents[1])))
+        ):
             keys, items = contents[0], [self._convert(item) for item in contents[1]]
             if any(new is not old for new, old in zip(items, contents[1], strict=True)):
                 if isinstance(value, tuple):

@@ -32,6 +32,8 @@ class Log:
     foreign = False
     #: The bytes a rank of new arrays, which it may be all that keeps alive.
     held = 0
+    #: Whether all its operands so far were plain, and so its results C-ordered.
+    plain = True
 
     def __init__(self, mesh: ProcessMesh, local: bool, call: Any) -> None:
         self.mesh, self.local, self.call = mesh, local, call
@@ -54,7 +56,8 @@ class Log:
         self, op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any], errstate: Any
     ) -> DTensor | None:
         """Record an operator, and return its result or target. None means that it takes a flush first."""
-        values, key = self.values, list[Any]((plan,))
+        values = self.values
+        key: list[Any] = [plan]
         first = len(values)
         for x in operands:
             if not isinstance(x, DTensor):
@@ -63,7 +66,9 @@ class Log:
             buffer, view = x._buffer, x._view
             if buffer.log is not self and buffer.log is not None:
                 return None
-            if not x._spec.tiling.axes and not self.local and buffer.result is None:
+            if not buffer.plain:
+                self.plain = False
+            if x._spec.is_replicated and not self.local and buffer.result is None:
                 key.append(self._replica(x))
                 continue
             selection = view and view.selection
@@ -154,7 +159,8 @@ class Log:
 
         Each of those comes with its slot, and unless it is the result itself, its function of that.
         """
-        found, live = list[tuple[DTensor, int, Any]](), 0
+        found: list[tuple[DTensor, int, Any]] = []
+        live = 0
         for buffer in self.made:
             if (tensor := buffer.result()) is not None:
                 found.append((tensor, buffer.slot, None))

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctensor.comm.mesh import known_default
 from hpctensor.core import numpy_names
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.jit.run.errstate import ERRSTATE
 
 _STRAIGHT = frozenset("""
     RESUME NOP NOT_TAKEN CACHE EXTENDED_ARG POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES CALL
@@ -133,14 +135,11 @@ def _examine(code: CodeType) -> _Code | None:
 class Proof:
     """All that a pure call depends on: ``key``, and the values of ``tensors``."""
 
-    __slots__ = ("key", "repeatable", "sealed", "tensors")
-
-    def __init__(self) -> None:
-        self.key: list[Any] = []
-        self.tensors: list[DTensor] = []
-        self.sealed = True
-        #: Whether the key tells all about the tensors: they have no base, history or ties.
-        self.repeatable = True
+    key: list[Any]
+    tensors: list[DTensor]
+    sealed = True
+    #: Whether the key tells all about the tensors: they have no base, history or ties.
+    repeatable = True
 
     def _function(self, function: Any, depth: int) -> _Code | None:
         if type(function) is not FunctionType or function.__dict__ or depth > _DEEPEST:
@@ -167,18 +166,21 @@ class Proof:
         key, tensors = self.key, self.tensors
         for value in values:
             kind = type(value)
-            if kind is float:
-                key += (kind, value or str(value))  # The text tells -0.0 from 0.0.
-            elif kind is DTensor or kind is Scalar:
-                view, buffer, twin = value._view, value._buffer, 0
-                if not buffer.plain or (view is not None and view.base is not None):
-                    self.repeatable = False
+            if kind is DTensor or kind is Scalar:
+                twin = 0
                 for other in tensors:
                     if other is value:
                         break
                     twin += 1
-                key += (kind, value._spec, view and view[::3], buffer.foreign, twin)
                 tensors.append(value)
+                if kind is Scalar or value._view is not None or not value._buffer.plain:
+                    view, buffer = value._view, value._buffer
+                    self.repeatable &= buffer.plain and (view is None or view.base is None)
+                    key += (kind, view and (view.geometry, view.writeable), buffer.foreign)
+                key.append(value._spec)
+                key.append(twin)
+            elif kind is float:
+                key.append(value or str(value))  # The text tells -0.0 from 0.0.
             elif kind in _PLAIN:
                 key += (kind, value)
             elif isinstance(value, np.number | np.bool_):
@@ -225,32 +227,32 @@ def _attributes(record: Any, names: tuple[str, ...]) -> tuple[Any, ...] | None:
         return None
     found, own = [], record.__dict__
     for name in names:
-        for owner in kind.__mro__:  # A dataclass's default is harmless, but a property is not.
-            if name in owner.__dict__ and hasattr(type(owner.__dict__[name]), "__get__"):
-                return None
         if name not in own:
             return None
+        for owner in kind.__mro__:  # A dataclass's default is harmless, but a property is not.
+            if owner is not object and hasattr(type(vars(owner).get(name)), "__get__"):
+                return None
         found.append(own[name])
     return tuple(found)
 
 
-def prove(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proof | None:
+def prove(function: Any, args: Any, kwargs: dict[str, Any]) -> Proof | None:
     """Return the proof that a call is pure, if there is one."""
     proof = Proof()
+    proof.key, proof.tensors = [known_default(), ERRSTATE.get(), len(args)], []
     if (code := proof._function(function, 0)) is None:
         return None
     if code.records:
-        read = list(args)
+        args = list(args)
         for at, names in code.records.items():
-            if at < len(args):
-                read[at] = _attributes(args[at], names)
-                if read[at] is None:
+            if at >= len(args):
+                if code.reads_records:
                     return None
-            elif code.reads_records:
+            elif (read := _attributes(args[at], names)) is None:
                 return None
-        args = tuple(read)
-    proof.key.append(len(args))
+            else:
+                args[at] = read[0] if len(read) == 1 else read
     if kwargs:
-        proof.key += kwargs
-        args += tuple(kwargs.values())
+        proof.key.append(tuple(kwargs))
+        args = (*args, *kwargs.values())
     return proof if proof._values(args, 0) else None

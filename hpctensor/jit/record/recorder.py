@@ -22,12 +22,14 @@ from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit.record.log import Log
-from hpctensor.jit.run.errstate import ERRSTATE, is_strict
+from hpctensor.jit.run.errstate import ERRSTATE, LENIENT, is_strict
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor_kernels.expr import APPROXIMATE, Expr, operands_first
 
 #: A log is flushed once it may be all that keeps this many bytes a rank alive.
 HELD_BYTES = 64 << 20
+#: Sweeping over fewer elements takes less time than starting a segment.
+_SMALL = 1 << 16
 
 
 class Call:
@@ -67,6 +69,10 @@ class _Route(NamedTuple):
     ints: tuple[tuple[int, Any], ...] = ()
     #: The positions of the replicated operands.
     replicas: tuple[int, ...] = ()
+    #: Whether it is worth recording only to fuse with pending work on its operands.
+    follows: bool = False
+    #: Whether any of the last three needs a look at the operands.
+    picky: bool = False
     #: The bytes of a rank's part of its sharded results.
     nbytes: int = 0
 
@@ -81,7 +87,6 @@ class Recorder:
         self.call: Call | None = None
         self.postponing = self.depth = 0
         self._owed: list[Log] = []
-        self._errstate, self._strict = None, False
 
     def adopt(self, tensor: Any) -> Any:
         """Return a tensor as it is."""
@@ -90,14 +95,14 @@ class Recorder:
     def record(self, op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any]) -> Any:
         """Return an operator's pending result, or None once its operands are ready for it to run."""
         route = plan.memo or _route(plan, operands)
-        key, errstate = route.log, ERRSTATE.get()
-        if errstate is not self._errstate:
-            self._errstate, self._strict = errstate, is_strict()
-        if key is None or self.call is None or self._strict:
-            if self._owed and not self._strict and _continues(self._owed[-1], plan, operands):
+        if (key := route.log) is None or self.call is None:
+            if self._owed and _continues(self._owed[-1], plan, operands):
                 return self._append(self._owed[-1], op, plan, operands, static)
             return self._at_once(op, plan, operands)
-        if (route.ints or route.replicas or route.gathers) and not self._admits(route, operands):
+        errstate = ERRSTATE.get()
+        if (errstate is not LENIENT[0] and is_strict()) or (
+            route.picky and not self._admits(route, operands)
+        ):
             return self._at_once(op, plan, operands)
         log = self.logs.get(key)
         if log is not None and (log.due or log.held > HELD_BYTES or log.call is not self.call):
@@ -116,7 +121,7 @@ class Recorder:
             return self.record(op, plan, operands, static)
         if self.dry:
             self._appended(log)
-        if plan.order is not None:
+        if not log.plain:
             ordered(made, plan, operands)
         if route.gathers:
             log.due = f"{op.name} makes a replicated result"
@@ -125,7 +130,7 @@ class Recorder:
         return made
 
     def _append(self, log: Log, op: Op, plan: Plan, operands: Any, static: Any) -> Any:
-        made = log.append(op, plan, operands, static, self._errstate)
+        made = log.append(op, plan, operands, static, ERRSTATE.get())
         self._appended(log)
         return made
 
@@ -150,15 +155,21 @@ class Recorder:
                 return False  # The host code may change it at any time, and a copy would not pay.
             if not local and buffer.log is not None:
                 self._complete(x, "sharded work")
-        return not route.gathers or operands[0]._buffer.log is not None
+        if route.follows:
+            log = self.logs.get(route.log)
+            return bool(log) and any(
+                isinstance(x, DTensor) and x._buffer.log is log for x in operands
+            )
+        return True
 
     def _at_once(self, op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
         if self.call is not None:
             self.call.flushes = None
         for place, x in enumerate(operands):
-            if isinstance(x, DTensor):
+            if isinstance(x, DTensor) and (self.logs or x._buffer.log):
                 self._ready(x, op.name, plan.result is None and not place)
-        self._hold(plan)
+        if self.logs:
+            self._hold(plan)
         return None
 
     def _ready(self, tensor: DTensor, action: str, write: bool = False) -> None:
@@ -169,7 +180,7 @@ class Recorder:
 
     def _hold(self, plan: Plan) -> None:
         """Count a new array, which later operators in the log may be all that keeps alive."""
-        if plan.memo.nbytes and self.logs:
+        if plan.memo.nbytes:
             result = plan.result[0] if isinstance(plan.result, tuple) else plan.result
             if log := self.logs.get(result and result.mesh):
                 if log.held > HELD_BYTES:
@@ -322,7 +333,7 @@ def _continues(log: Log, plan: Plan, operands: Sequence[Any]) -> bool:
     """Tell whether a plan is arithmetic on a log's pending totals, such as a mean's division."""
     tensors = [x for x in operands if isinstance(x, DTensor)]
     totals = all(x._buffer.log is log and x._view is None and not x.ndim for x in tensors)
-    return bool(plan.pointwise and plan.result and totals)
+    return bool(plan.pointwise and plan.result and totals) and not is_strict()
 
 
 @cache
@@ -344,7 +355,13 @@ def _route(plan: Plan, operands: Sequence[Any]) -> _Route:
             ints = tuple((at, dtype) for at, dtype in typed if type(operands[at]) is int)
             tensors = [(at, x) for at, x in enumerate(operands) if isinstance(x, DTensor)]
             replicas = tuple(at for at, x in tensors if x._spec.is_replicated)
-            route = _Route(key, key is target.mesh and target.is_replicated, ints, replicas, nbytes)
+            gathers = key is target.mesh and target.is_replicated
+            follows = gathers or bool(
+                plan.pointwise and plan.pointwise.compiled and target.largest_block < _SMALL
+            )
+            route = _Route(
+                key, gathers, ints, replicas, follows, bool(ints or replicas or follows), nbytes
+            )
     plan.memo = route
     return route
 

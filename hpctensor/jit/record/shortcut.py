@@ -41,13 +41,15 @@ def shortcut(
     except _UnrepeatableError:
         return None
 
+    run = segment.runner(live, name, sealed)
+
     def repeat(tensors: list[DTensor]) -> Any:
         slots = blank.copy()
         for slot, at in inputs:
             slots[slot] = tensors[at]._local
         for slot, window in windows:
             slots[slot] = window(slots[slot])
-        segment.run(slots, live, name, sealed)
+        run(slots)
         for at in written:
             tensors[at]._shared().changed = True
         return build(tensors, slots)

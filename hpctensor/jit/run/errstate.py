@@ -14,8 +14,12 @@ def _variable() -> ContextVar[Any]:
 
 
 ERRSTATE = _variable()
+#: The latest state that was found not to be strict.
+LENIENT: list[Any] = [None]
 
 
 def is_strict() -> bool:
     """Tell whether a floating-point error would now raise, or call the user's code."""
-    return not {"ignore", "warn"}.issuperset(np.geterr().values())
+    if lenient := {"ignore", "warn"}.issuperset(np.geterr().values()):
+        LENIENT[0] = ERRSTATE.get()
+    return not lenient

@@ -31,10 +31,11 @@ class Program:
         self.escaping = shared(units, kept)
         touched = [{access.slot for access in unit.reads + unit.writes} for unit in units]
         last_use = {slot: at for at, slots in enumerate(touched) for slot in slots}
-        self.actions = [
-            Action(unit, self._lowered(unit), [s for s in touched[at] - kept if last_use[s] == at])
-            for at, unit in enumerate(units)
-        ]
+        self.actions = []
+        for at, unit in enumerate(units):
+            later = at + 1 < len(units)
+            dead = [slot for slot in touched[at] - kept if later and last_use[slot] == at]
+            self.actions.append(Action(unit, self._lowered(unit), dead))
 
     def _lowered(self, unit: Step | Run | Chain) -> Callable[[Slots], None]:
         if isinstance(unit, Step):

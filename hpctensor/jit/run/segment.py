@@ -4,7 +4,7 @@ Which results are still referred to can differ between ranks. Where storing one 
 each rank stores those that it has. Otherwise the ranks first agree to store all that any of them has.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 
 from hpctensor.comm.collectives import AxisGroup
@@ -66,6 +66,13 @@ class Segment:
             size = self.mask_bytes
             live = attributed("flush", union, live, size) if LISTENERS else union(live, size)
         (self._programs.get(live & self._optional) or self.program(live))(slots, name)
+
+    def runner(self, live: int, name: str, sealed: bool) -> Callable[[Slots], None]:
+        """Return the quickest function that does what ``run`` does, while no profile is open."""
+        actions = self.program(live).actions
+        if self._aliases or (self.sensitive and not sealed) or len(actions) > 1:
+            return lambda slots: self.run(slots, live, name, sealed)
+        return actions[0].run.__call__  # type: ignore[no-any-return]
 
 
 def _is_sensitive(run: Run, stored: set[int]) -> bool:

@@ -71,7 +71,7 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
             spec.local_shape == result.local_shape and spec.dtype.char in "fd?" for spec in operands
         )
         compiles = all(spec.dtype.char != "e" for spec in specs)
-        fused = Pointwise((dtype,) * len(kinds), build) if compiles else None
+        fused = Pointwise((dtype,) * len(kinds), build, compiled=True) if compiles else None
         return Plan(
             streaming if large and alike else kernel,
             result,

@@ -10,7 +10,7 @@ from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.views import select_by
+from hpctensor.core.views import known_view, select_by
 from hpctensor.layout.selection import Selection, expand_ellipsis
 from hpctensor.layout.spec import DTensorSpec
 
@@ -81,6 +81,8 @@ def getitem(x: DTensor, index: Any) -> Any:
     key = basic_key(index)
     if key is None:
         return SPECIALS["advanced getitem"](x, index)
+    if (known := known_view(x, key)) is not None:
+        return known
     if not _is_point(x, key):
         return _view(x, key)
     cell = _view(x, (*key, None))
@@ -92,6 +94,9 @@ def setitem(x: DTensor, index: Any, value: Any) -> None:
     key = basic_key(index)
     if key is None:
         SPECIALS["advanced setitem"](x, index, value)
+        return
+    if (known := known_view(x, key)) is not None:
+        assign(known, value)
         return
     if _is_point(x, key):
         if Ellipsis not in key and (

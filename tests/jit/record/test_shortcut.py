@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.core.trees import map_leaves
 from hpctensor.jit.record.purity import prove
 from tests.support.oracle import assert_matches
 
@@ -56,8 +57,9 @@ def test_what_is_skipped(function, skipped):
     assert runs_python(jitted, ht.ones(8), 4.0) != skipped
     if skipped:
         u = ht.arange(8.0)
-        expected = function(u, 4.0)
-        numbers = [x.numpy() if isinstance(x, ht.DTensor) else x for x in expected] if type(expected) is tuple else expected.numpy()  # fmt: skip
+        numbers = map_leaves(
+            lambda x: x.numpy() if isinstance(x, ht.DTensor) else x, function(u, 4.0)
+        )
         assert_matches(jitted(u, 4.0), numbers, exact=True)
 
 
