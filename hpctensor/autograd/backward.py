@@ -125,9 +125,9 @@ def _run(
         nodes = [node for node in nodes if node in urgent]
     sums: dict[Node, dict[int, Sum]] = {}
     # A leaf is finished as soon as its last user has run, which frees its addends early.
-    users: Counter[Node] = Counter(
-        edge.node for node in nodes for edge in node.edges if edge and type(edge.node) is Leaf
-    )
+    users: dict[Node, int] = {}
+    for edge in [edge for node in nodes for edge in node.edges if edge and type(edge.node) is Leaf]:
+        users[edge.node] = users.get(edge.node, 0) + 1
 
     def send(edge: Edge, gradient: DTensor, owned: bool) -> None:
         if edge.node not in urgent:
@@ -136,7 +136,7 @@ def _run(
         totals = sums.setdefault(edge.node, {})
         if edge.index not in totals:
             totals[edge.index] = Sum(edge.node.specs[edge.index])
-        fit = fitted(gradient, edge.spec)
+        fit = gradient if gradient._spec is edge.spec else fitted(gradient, edge.spec)
         totals[edge.index].add_through(edge.path, fit, owned or fit._buffer is not gradient._buffer)
 
     def report(node: Node, totals: dict[int, Sum]) -> None:
@@ -191,13 +191,15 @@ def _step(
         before, part = unwrite(gradient, owned and may_own, node.path)
         return [(before, True), (part, owned and may_own and len(node.path) == 1)]
     assert node.backward is not None
-    results = node.backward(*(given[i][0] if i in given else None for i in range(len(node.specs))))
+    results = node.backward(*[given[i][0] if i in given else None for i in range(len(node.specs))])
     others = [g for g, owned in given.values() if not (owned and may_own)] + [
         s.tensor for s in node.saved
     ]
     families = [t._shared().family for t in (*others, *results) if t is not None]
-    shared = Counter(families) if len(families) > len(set(families)) else {}
-    return [(t, t is not None and shared.get(t._buffer.family, 1) == 1) for t in results]
+    if len(families) == len(set(families)):
+        return [(t, True) for t in results]
+    shared = Counter(families)
+    return [(t, t is not None and shared[t._buffer.family] == 1) for t in results]
 
 
 def _needed(
@@ -210,9 +212,7 @@ def _needed(
             if edge is not None and edge.node not in reached:
                 reached.add(edge.node)
                 stack.append(edge.node)
-    ordered = sorted(
-        (node for node in reached if type(node) is not Leaf), key=lambda node: node.serial
-    )
+    ordered = sorted((node for node in reached if type(node) is not Leaf), key=attrgetter("serial"))
     live = reached
     if wanted is not None:
         live, candidates, ordered = {node for node, _ in wanted}, ordered, []

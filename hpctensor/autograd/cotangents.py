@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 from hpctensor.autograd.tape import Hop
@@ -227,9 +228,8 @@ class Sum:
         """Return the sum, sharded wherever the tensor is, and whether it is owned."""
         if self._slices:
             self._add_slices()
-        parts = [self._placed(*part) for part in self._whole.values()]
-        total, owned = parts[0]
-        for part, _ in parts[1:]:
+        (total, owned), *others = starmap(self._placed, self._whole.values())
+        for part, _ in others:
             total, owned = total + part, True
         return total, owned
 

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hpctensor.core.buffer import Buffer
@@ -296,37 +297,62 @@ def _prepared(
     made: Any,
 ) -> tuple[Callable[..., list[Any]], list[Saved]]:
     """Save what an operator's derivatives need, and return the function that runs them."""
+    key = (op, tuple([edge is not None for edge in edges]), tuple(static))
+    missing, recipe = _recipe(*key, tuple([static.get(name) for name in op.cases]))
     saved: dict[int, Saved] = {}
-    known = {
-        **dict(zip(op.operand_names, operands, strict=False)),
-        **{name: tuple(operands[part]) for name, part in op.rest.items()},
-        "operands": tuple(operands),
-        "out": made,
-        "extras": made[1:] if type(made) is tuple else (),
-    }
     calls: list[tuple[Derivative, Sequence[int], dict[str, Any]]] = []
-    missing = {place for place, edge in enumerate(edges) if edge is not None}
-    for derivative in op.derivatives:
-        places = derivative.places or range(len(edges))
-        if missing.isdisjoint(places) or any(
-            static.get(k) != v for k, v in derivative.case.items()
-        ):
-            continue
+    for derivative, places, wants in recipe:
         given = {}
-        for name in derivative.wants:
-            if name in static:
+        for name, form, source in wants:
+            if form == "static":
                 given[name] = static[name]
-            elif name in known:
-                given[name] = _kept(known[name], saved)
-            elif name.removesuffix("_spec") in known:
-                given[name] = _spec_of(known[name.removesuffix("_spec")])
-            elif name.removesuffix("_order") in known:
-                given[name] = known[name.removesuffix("_order")]._geometry.order
-            elif name == "needs":
-                given[name] = tuple(place in missing for place in places)
+            elif form == "constant":
+                given[name] = source
+            else:
+                value = made if source == "out" else _source(source, operands, made)
+                if form == "value":
+                    given[name] = _kept(value, saved)
+                else:
+                    given[name] = _spec_of(value) if form == "spec" else value._geometry.order
         calls.append((derivative, places, given))
-        missing.difference_update(places)
     return Derivatives(op.name, len(edges), type(made) is tuple, missing, calls), [*saved.values()]
+
+
+def _source(source: Any, operands: Sequence[Any], made: Any) -> Any:
+    if type(source) is int:
+        return operands[source]
+    if source == "extras":
+        return made[1:] if type(made) is tuple else ()
+    return tuple(operands[source])
+
+
+@lru_cache(maxsize=4096)
+def _recipe(
+    op: Any, needed: tuple[bool, ...], static: tuple[str, ...], cases: tuple[Any, ...]
+) -> tuple[frozenset[int], list[tuple[Derivative, Sequence[int], list[tuple[str, str, Any]]]]]:
+    """Return the operands that lack a derivative, and for each one that applies what it is given."""
+    sources = {name: at for at, name in enumerate(op.operand_names[: len(needed)])}
+    sources |= {**op.rest, "operands": slice(None), "out": "out", "extras": "extras"}
+    missing, recipe = {at for at, need in enumerate(needed) if need}, []
+    for derivative in op.derivatives:
+        places = derivative.places or range(len(needed))
+        fits = all(cases[op.cases.index(k)] == v for k, v in derivative.case.items())
+        if missing.isdisjoint(places) or not fits:
+            continue
+        wants: list[tuple[str, str, Any]] = []
+        for name in derivative.wants:
+            stem, _, form = name.rpartition("_")
+            if name in static:
+                wants.append((name, "static", None))
+            elif name in sources:
+                wants.append((name, "value", sources[name]))
+            elif form in ("spec", "order") and stem in sources:
+                wants.append((name, form, sources[stem]))
+            elif name == "needs":
+                wants.append((name, "constant", tuple(at in missing for at in places)))
+        recipe.append((derivative, places, wants))
+        missing.difference_update(places)
+    return frozenset(missing), recipe
 
 
 @dataclass(slots=True)
@@ -337,7 +363,7 @@ class Derivatives:
     operands: int
     several: bool
     #: The operands that need a gradient and have no derivative.
-    missing: set[int]
+    missing: frozenset[int]
     calls: list[tuple[Derivative, Sequence[int], dict[str, Any]]]
 
     def __call__(self, *gradients: Any) -> list[Any]:
@@ -348,11 +374,12 @@ class Derivatives:
             )
         found: list[Any] = [None] * self.operands
         for derivative, places, given in self.calls:
-            values = derivative.function(
-                gradients if self.several else gradients[0],
-                **{k: _restored(v) for k, v in given.items()},
-            )
-            for place, value in zip(places, values if derivative.joint else [values], strict=True):
+            restored = {k: _restored(v) for k, v in given.items()} if given else given
+            values = derivative.function(gradients if self.several else gradients[0], **restored)
+            if not derivative.joint:
+                found[places[0]] = values
+                continue
+            for place, value in zip(places, values, strict=True):
                 if place < self.operands:
                     found[place] = value
         return found

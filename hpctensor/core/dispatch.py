@@ -98,8 +98,10 @@ def _protect(target: DTensor, recorded: bool) -> None:
 def readable(tensor: DTensor, action: str) -> Array:
     """Return a tensor's block with its current values, for work outside dispatch. Collective."""
     tensor._require_values(action)
-    refresh(tensor)
-    settle(tensor)
+    if tensor._buffer.tied:
+        refresh(tensor)
+    if tensor._spec.partial:
+        settle(tensor)
     return tensor._local
 
 
@@ -120,13 +122,17 @@ def writable(tensor: DTensor, action: str, *, recorded: bool = False) -> Array:
 
 def prepare(op: Op, operands: Sequence[Any], static: dict[str, Any]) -> Plan:
     """Bring the operands up to date, sum those that can't stay Partial, and return the plan."""
+    kinds = []
     for x in operands:
         if isinstance(x, DTensor):
-            if not x._buffer.plain:
+            if x._buffer.tied or x._local is None:
                 refresh(x)
             if x._spec.partial and not op.takes_partial:
                 settle(x)
-    plan = plan_for(op, [kind_of(x) for x in operands], static)
+            kinds.append(x._spec)
+        else:
+            kinds.append(None if x is None else type(x))
+    plan = plan_for(op, kinds, static)
     if plan.run is None:
         for x in operands:
             if isinstance(x, DTensor):

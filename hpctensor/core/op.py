@@ -123,11 +123,14 @@ class Op:
             else {}
         )
         self.derivatives: list[Derivative] = []
+        #: The static arguments whose values choose among the derivatives.
+        self.cases: list[str] = []
 
     def differentiate(
         self, *, case: Mapping[str, Any] | None = None, **functions: Callable[..., Any]
     ) -> None:
         """Declare a gradient for each named operand. See :class:`Derivative` for the functions."""
+        self.cases += case or ()
         for name, function in functions.items():
             self.derivatives.append(
                 Derivative.of(function, (self.operand_names.index(name),), False, case)
@@ -137,6 +140,7 @@ class Op:
         self, function: Callable[..., Any], *names: str, case: Mapping[str, Any] | None = None
     ) -> None:
         """Declare one function that returns the gradients of the named operands, by default of all."""
+        self.cases += case or ()
         self.derivatives.append(
             Derivative.of(function, tuple(map(self.operand_names.index, names)), True, case)
         )

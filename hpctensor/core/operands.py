@@ -76,6 +76,11 @@ def as_tensor(value: Any, mesh: ProcessMesh | None = None) -> DTensor:
 
 def as_tensors(*values: Any) -> list[DTensor]:
     """Return values as tensors, on the mesh of the first that is one."""
+    for value in values:
+        if not isinstance(value, DTensor):
+            break
+    else:
+        return list(values)
     mesh = mesh_of(*values)
     return [as_tensor(value, mesh) for value in values]
 

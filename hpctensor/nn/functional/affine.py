@@ -51,7 +51,8 @@ def LINEAR(x: DTensorSpec, weight: DTensorSpec, bias: DTensorSpec | None) -> Pla
 
 
 def _as_rows(block: Array) -> Array:
-    return block.reshape(math.prod(block.shape[:-1]), block.shape[-1])
+    shape = block.shape
+    return block if len(shape) == 2 else block.reshape(math.prod(shape[:-1]), shape[-1])
 
 
 @operator("linear backward")

@@ -45,6 +45,8 @@ def product_plan(
     matmul, add = (portable(f, result.mesh.backend) for f in (np.matmul, add_product))
 
     def begin(a: Array, b: Array, dtype: Any) -> Array:
+        if a.ndim == 2 == b.ndim and a.dtype is dtype is b.dtype:
+            return matmul(a, b, empty((len(a), b.shape[1]), dtype))
         left, right = a.shape[:-2], b.shape[:-2]
         stack = left if left == right else np.broadcast_shapes(left, right)
         total = empty((*stack, a.shape[-2], b.shape[-1]), dtype)
