@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 lint format clean
+.PHONY: run test test-programs test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 lint format clean
 .PHONY: test-cuda test-cuda-generated test-cuda-serial test-cuda-1 test-gpu
 .PHONY: bench bench-planning bench-growth bench-gpu
 
@@ -46,7 +46,11 @@ test-examples: $(VENV)/.test
 	$(PYTEST) $(EXAMPLES) $(ARGS)
 
 test-1 test-2 test-3 test-4 test-7: test-%: $(VENV)/.test
-	$(MPIRUN) -n $* $(PYTEST) --only-mpi $(ARGS)
+	$(MPIRUN) -n $* $(PYTEST) --only-mpi --ignore=tests/programs $(ARGS)
+
+# Twelve plain programs against NumPy. Most of the time goes into compiling their kernels.
+test-programs: $(VENV)/.test
+	set -e; for n in 1 2 3 4; do $(MPIRUN) -n $$n $(PYTEST) --only-mpi tests/programs $(ARGS); done
 
 # Needs Debian's openmpi-bin. Without yield_when_idle, oversubscribed runs crawl.
 test-openmpi: export MPI4PY_LIBMPI := libmpi.so.40
@@ -61,7 +65,7 @@ test-openmpi: $(VENV)/.test
 	MPIRUN=mpirun.openmpi $(PYTEST) tests/comm tests/rpc/test_sessions.py
 	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/autograd tests/test_hard_cases.py \
 		tests/pipeline tests/rpc tests/paramserver
-	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_programs.py
+	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_random_programs.py
 
 # The tests that run with every mesh on GPUs.
 ON_DEVICE := $(addprefix tests/,cuda ops fft linalg random jit comm core autograd io checkpoint inspection testing \

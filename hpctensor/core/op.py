@@ -83,6 +83,8 @@ class Plan:
     reduction: Reduction | None = None
     #: The kernel only allocates its result.
     allocates: bool = False
+    #: The kernel calls the user's code, which may read any block.
+    calls_user: bool = False
 
     #: The kernel with its moves, or None if a Partial operand has to be summed first.
     run: Any = field(init=False)

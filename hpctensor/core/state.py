@@ -37,8 +37,8 @@ class Recorder(Protocol):
     def before_copies(self, tensor: Any) -> None:
         """Finish what must precede copying the values that autograd has saved from a tensor."""
 
-    def resume(self) -> None:
-        """Do the flushes that were postponed."""
+    def resume(self, failed: bool = False) -> None:
+        """Do the flushes that were postponed. If the caller ``failed``, they are left due."""
 
     def pretend(self, name: str, tensor: Any, result: Any, move: Any) -> None:
         """If dry: note that a tensor's block would go through ``move``, into the spec ``result``."""
@@ -128,13 +128,13 @@ def consuming(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not WATCHERS or (active := STATE.recorder) is None:
             return function(*args, **kwargs)
-        active.postponing += 1
+        active.postponing, failed = active.postponing + 1, True
         try:
-            result = function(*args, **kwargs)
+            result, failed = function(*args, **kwargs), False
         finally:
+            del args, kwargs  # CPython hands a temporary over to the callee, so this frees it.
             active.postponing -= 1
-        del args, kwargs  # CPython hands a temporary over to the callee, so this frees it.
-        active.resume()
+            active.resume(failed)
         return result
 
     return cast(F, call)

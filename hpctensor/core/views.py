@@ -13,10 +13,10 @@ from hpctensor.core.tensor import DTensor, Scalar, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.sharding.cache import CACHE
+from hpctensor.sharding.cache import VIEWS
 from hpctensor_kernels import Array
 
-_new_tuple, _plans = tuple.__new__, CACHE.plans
+_new_tuple, _plans = tuple.__new__, VIEWS.plans
 
 
 class _ViewPlan(NamedTuple):
@@ -53,10 +53,10 @@ def select_by(tensor: DTensor, key: Hashable, make: Callable[[], Selection]) -> 
         else (tensor, None)
     )
     assert base is not None
-    full_key = ("view", base._spec, base._view and base._view.geometry, outer, key)
-    plan = CACHE.find(full_key)
+    full_key = (base._spec, base._view and base._view.geometry, outer, key)
+    plan = VIEWS.find(full_key)
     if plan is None:
-        plan = CACHE.make(full_key, lambda: _plan(base, outer.then(make()) if outer else make()))
+        plan = VIEWS.make(full_key, lambda: _plan(base, outer.then(make()) if outer else make()))
     buffer = base._shared()
     if plan.permuted:
         buffer.plain = False
@@ -66,12 +66,12 @@ def select_by(tensor: DTensor, key: Hashable, make: Callable[[], Selection]) -> 
 
 def known_view(tensor: DTensor, key: Hashable) -> DTensor | None:
     """The fast path of ``select_by``: the view, if the tensor is no view itself and the cache has it."""
-    plan = _plans.get(("view", tensor._spec, None, None, key))
+    plan = _plans.get((tensor._spec, None, None, key))
     if plan is None or tensor._view is not None or plan.permuted or type(tensor) is not DTensor:
         return None
     if (whole := tensor._local) is None or (WATCHERS and STATE.recorder and STATE.recorder.dry):
         return select_by(tensor, key, lambda: plan.selection)
-    CACHE.hits += 1
+    VIEWS.hits += 1
     view = _new_tuple(View, (plan.geometry, tensor, plan.selection, True, None))
     return wrap(plan.block(whole), plan.spec, DTensor, tensor._shared(), view)
 

@@ -51,6 +51,9 @@ class Geometry(NamedTuple):
 
     def overlaps(self, other: "Geometry") -> bool:
         """Tell whether two views of one buffer may share an element."""
+        (low, high), (first, stop) = _bounds(self), _bounds(other)
+        if high <= first or stop <= low:
+            return False
         try:
             return bool(np.shares_memory(self.phantom(), other.phantom(), _OVERLAP_EFFORT))  # type: ignore[arg-type, unused-ignore]
         except np.exceptions.TooHardError:
@@ -86,6 +89,14 @@ def _dense(shape: Shape, itemsize: int, order: tuple[int, ...] | None) -> Geomet
         strides[dim] = stride
         stride *= max(shape[dim], 1)
     return Geometry(shape, tuple(strides), itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _bounds(geometry: Geometry) -> tuple[int, int]:
+    """Return a range of bytes that holds all the elements."""
+    shape, strides, itemsize, offset = geometry
+    spans = [stride * (n - 1) for stride, n in zip(strides, shape, strict=True)]
+    return offset + sum(min(s, 0) for s in spans), offset + itemsize + sum(max(s, 0) for s in spans)
 
 
 @lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,6 +87,7 @@ class Selection(NamedTuple):
         walked = {walk.dim for walk in self.walks}
         return [dim for dim in range(len(self.shape)) if dim not in walked]
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def spec(self, base: DTensorSpec) -> DTensorSpec:
         """Return the view's spec, in which every rank keeps the elements that it has.
 

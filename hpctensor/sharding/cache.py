@@ -44,9 +44,11 @@ class PlanCache:
         return plan
 
 
-CACHE = PlanCache()
+#: Views have their own, so that slices which move along an array don't push out operators' plans.
+CACHE, VIEWS = PlanCache(), PlanCache()
 
 
 def cache_info() -> CacheInfo:
     """Return the ``hits``, ``misses`` and ``size`` of this rank's propagation cache."""
-    return CacheInfo(CACHE.hits, CACHE.misses, len(CACHE.plans))
+    size = len(CACHE.plans) + len(VIEWS.plans)
+    return CacheInfo(CACHE.hits + VIEWS.hits, CACHE.misses + VIEWS.misses, size)

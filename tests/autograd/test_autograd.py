@@ -12,7 +12,7 @@ from hpctensor.examples.heat import step
 from tests.support.layouts import place, random_spec, specs_for
 from tests.support.oracle import assert_matches
 from tests.support.programs import draw_program
-from tests.test_programs import FIRST, SCALE, advance
+from tests.test_random_programs import FIRST, SCALE, advance
 
 pytestmark = pytest.mark.mpi
 

@@ -14,7 +14,7 @@ from hpctensor.core.trees import leaves
 from tests.ops.gradient_cases import ROWS
 from tests.ops.test_table import TABLE, layouts
 from tests.support.layouts import place
-from tests.test_programs import SCALE
+from tests.test_random_programs import SCALE
 
 pytestmark = pytest.mark.mpi
 

@@ -12,7 +12,7 @@ from hpctensor.core.table import FUNCTIONS, SUBMODULES
 from tests.support.cases import all_cases
 from tests.support.layouts import place, specs_for
 from tests.support.oracle import assert_matches
-from tests.test_programs import SCALE
+from tests.test_random_programs import SCALE
 
 TABLE = all_cases()
 

@@ -30,8 +30,7 @@ def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..
     #: By a pure call's key. False marks one that has been seen once, or that has no shortcut.
     shortcuts: dict[tuple[Any, ...], Any] = {}
 
-    # A model's own attributes must not be copied, since they would then go out of date.
-    @functools.wraps(function, updated=("__dict__",) * inspect.isroutine(function))
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if WATCHERS and STATE.recorder is not None and STATE.recorder.call is not None:
             return function(*args, **kwargs)

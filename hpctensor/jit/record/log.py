@@ -80,8 +80,7 @@ class Log:
                 slot = buffer.slot
             else:
                 slot = known[0] if (known := self.inputs.get(id(x))) else self._input(x)
-            # The node keeps the selection, and so its id.
-            key.append((slot, id(selection)) if selection else slot)
+            key.append((slot, selection) if selection else slot)
         node = self.node.children.get(found := tuple(key))
         if node is None:
             described = tuple(_described(operands, key[1:], first, self.local))

@@ -165,6 +165,9 @@ class Recorder:
     def _at_once(self, op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
         if self.call is not None:
             self.call.flushes = None
+        for x in operands if plan.calls_user else ():
+            if isinstance(x, DTensor) and not x._spec.is_replicated:
+                self.flush(op.name, x.mesh)
         for place, x in enumerate(operands):
             if isinstance(x, DTensor) and (self.logs or x._buffer.log):
                 self._ready(x, op.name, plan.result is None and not place)
@@ -240,8 +243,10 @@ class Recorder:
             if within is None or _ranks(log.mesh) <= _ranks(within):
                 self._flush(log, f"{action} needs values")
 
-    def resume(self) -> None:
-        """Do the flushes that were postponed."""
+    def resume(self, failed: bool = False) -> None:
+        """Do the flushes that were postponed. If the caller ``failed``, they are left due."""
+        if failed and not self.postponing:
+            self._owed.clear()
         while self._owed and not self.postponing:
             log = self._owed.pop(0)
             if self.logs.get(log.mesh) is log:

@@ -14,6 +14,7 @@ from hpctensor.jit.run.segment import Segment
 from hpctensor.jit.schedule.steps import Access, Base, Param, Step
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
+from hpctensor.sharding.schema import static_key
 
 #: Beyond this many nodes, or segments, they are forgotten.
 MOST_NODES, MOST_SEGMENTS = 50_000, 512
@@ -81,10 +82,7 @@ class Node:
     def lower(self) -> tuple[Segment, list[tuple[int, Any]]]:
         """Find or make the segment. Logs that differ only in where they slice an array share one."""
         steps, windows = narrowed(list(_steps(self.path())))
-        key = tuple(
-            (s.plan, *[(x.base, x.selection) if type(x) is Access else x for x in s.operands + s.results])
-            for s in steps
-        )  # fmt: skip
+        key = tuple(map(_signature, steps))
         segments = TRIE.segments
         segment = segments.get(key) or Segment(steps)
         if len(segments) >= MOST_SEGMENTS:
@@ -92,6 +90,14 @@ class Node:
         TRIE.segments[key] = segment
         self.lowered = segment, windows
         return self.lowered
+
+
+def _signature(step: Step) -> tuple[Any, ...]:
+    """Return what decides a step's plan. The plan itself may have left the cache, and been made anew."""
+    tensors = [
+        (x.base, x.selection) if type(x) is Access else x for x in step.operands + step.results
+    ]
+    return step.op, static_key(tuple(step.static.items())), *tensors
 
 
 def _steps(entries: Sequence[Entry | Reorder]) -> Iterator[Step]:

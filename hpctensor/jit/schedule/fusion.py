@@ -15,6 +15,8 @@ from hpctensor_kernels.expr import Expr, operands_first
 _LONGEST_RUN = 256
 #: How many units a step may pass to join a run.
 _LOOK_BACK = 12
+#: A loop such as ``x[i] -= c * x[i + 1]`` is cut after this many turns, so that its kernels repeat.
+_LONGEST_RECURRENCE = 4
 
 
 @dataclass(eq=False)
@@ -41,6 +43,9 @@ class Run:
     results: list[Access] = field(default_factory=list)
     #: The layout of the existing tensors that it assigns to, if any. Writes never move.
     pinned: Tiling | None = None
+    #: For each place that is stored: the latest assigned place that its value comes from, and how
+    #: many places of that one's array it has passed through.
+    turns: dict[Any, tuple[Any, int]] = field(default_factory=dict)
 
     def accepts(self, new: Statement) -> bool:
         """Tell whether a statement can be done at the same point as all before it."""
@@ -54,6 +59,8 @@ class Run:
         if len(self.statements) >= _LONGEST_RUN or (assigns and self.pinned not in (None, tiling)):
             return False
         touched = [x for x in new.operands if isinstance(x, Access)]
+        if any(self.turns.get(x.key, (0, 0))[1] >= _LONGEST_RECURRENCE for x in touched):
+            return False
         linked = False
         for access in touched + [new.target] * assigns:
             stored = self.stores.get(replace(access, shifts=()).key)
@@ -75,6 +82,11 @@ class Run:
             assert plan.pointwise is not None
             values = map(self._value, new.operands, plan.pointwise.dtypes)
             self.stores[new.target.key] = new, plan.pointwise.build(*values)
+        read = [self.turns.get(x.key) for x in new.operands if isinstance(x, Access)]
+        source, count = max(filter(None, read), key=lambda turn: turn[1], default=(None, 0))
+        if not new.step.results and source != (key := new.target.key):
+            source, count = key, count + 1 if source and source[0] == key[0] else 1
+        self.turns[new.target.key] = source, count
         self.statements.append(new)
         self.reads += new.step.reads
         self.writes += new.step.writes

@@ -85,7 +85,7 @@ def padded(x: DTensor, before: int, after: int = 0) -> DTensor:
 
 
 def as_array(item: Any, x: DTensor) -> Any:
-    """Read an array beside ``x``. One without tensors stays NumPy's, so a trace knows its values."""
+    """Read an array beside ``x``. One without tensors stays NumPy's, so that reading it is free."""
     if first_tensor(item) is not None:
         return as_tensor(item, x.mesh)
     array = np.asarray(item)

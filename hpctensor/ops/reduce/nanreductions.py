@@ -1,7 +1,7 @@
 """Reductions that skip NaN.
 
 A slice of nothing but NaN gives NumPy's value but not its warning, which would take a further
-collective and a read that no trace can make.
+collective.
 """
 
 import math

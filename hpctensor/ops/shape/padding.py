@@ -122,7 +122,7 @@ _OPTIONS: dict[str, tuple[str | None, Any]] = {
 
 
 def _pairs(value: Any, ndim: int) -> list[Any]:
-    """Return a value for the start and one for the end of each dim. They may be traced or tensors."""
+    """Return a value for the start and one for the end of each dim. They may be tensors."""
 
     def nested(item: Any) -> Any:
         if isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0:

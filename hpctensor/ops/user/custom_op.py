@@ -170,7 +170,9 @@ class CustomOp:
             return made if several else made[0]
 
         with_steps(kernel, group, *totals.values())
-        return Plan(kernel, results if several else results[0], operands, trusted=True)
+        return Plan(
+            kernel, results if several else results[0], operands, trusted=True, calls_user=True
+        )
 
 
 def custom_op(

@@ -73,7 +73,7 @@ def LOCAL_MAP(
         return made if several else made[0]
 
     with_steps(kernel, *(padding.carry.step(x.dtype) for x in specs if padding and x.ndim), group)
-    return Plan(kernel, results if several else results[0], operands, trusted=True)
+    return Plan(kernel, results if several else results[0], operands, trusted=True, calls_user=True)
 
 
 LOCAL_MAP.differentiate_jointly(

@@ -109,7 +109,9 @@ def EACH(function: type, *specs: DTensorSpec, dtypes: tuple["np.dtype[Any]", ...
         )
 
     results = tuple(result.replace(dtype=dtype) for dtype in dtypes)
-    return Plan(_agreed(kernel, result.mesh, "vectorize"), results, operands, scalar=False)
+    return Plan(
+        _agreed(kernel, result.mesh, "vectorize"), results, operands, scalar=False, calls_user=True
+    )
 
 
 class vectorize:
@@ -184,7 +186,9 @@ def LINES(function: type, x: DTensorSpec, *, axis: int, shape: Shape, dtype: Any
             made[(*at[:axis], ..., *at[axis:])] = call(lines[at])
         return x.mesh.backend.bring(made)
 
-    return Plan(_agreed(kernel, x.mesh, "apply_along_axis"), result, operands, scalar=False)
+    return Plan(
+        _agreed(kernel, x.mesh, "apply_along_axis"), result, operands, scalar=False, calls_user=True
+    )
 
 
 def apply_along_axis(

@@ -1,4 +1,4 @@
-"""Programs that a jit which traces once gets wrong, or refuses. The right value is the eager one."""
+"""Programs with changing state, branches and masks, under ht.jit. The right value is the eager one."""
 
 import gc
 import math
@@ -144,6 +144,17 @@ def thomas_sweep(xp, jit):
 )  # fmt: skip
 def test_equals_numpy(program):
     assert_matches(program(ht, ht.jit), program(np, lambda function: function))
+
+
+@pytest.mark.one_rank
+def test_a_recurrence_is_cut_into_small_kernels():
+    @ht.jit
+    def sweep(x):
+        for i in range(1, len(x)):
+            x[i] -= 0.5 * x[i - 1]
+
+    stages = ht.explain(sweep, ht.ones((41, 3)), show=False).stages
+    assert [len(stage.operators) for stage in stages] == [12] * 10
 
 
 def test_a_list_that_grows_plans_nothing_new():

@@ -410,7 +410,30 @@ def test_errors_reach_the_users_handlers(line):
     assert_matches(v, FIELD + 1)
 
 
+@on_cpu
+def test_the_users_kernel_sees_current_blocks(line):
+    @ht.jit
+    def step(u, weights):
+        weights += 1
+        return ht.local_map(lambda block: block * weights.local, u)
+
+    assert_matches(step(ht.asarray(FIELD), ht.asarray(FIELD)), FIELD * (FIELD + 1), exact=True)
+
+
 # An exception sends nothing.
+
+
+def test_a_reduction_that_fails_leaves_its_flush_to_a_collective_call(line):
+    @ht.jit
+    def step(u, table):
+        v = ht.roll(u, 1, 0) + 1
+        with pytest.raises(ValueError, match="out has shape"):
+            v.sum(out=table)
+        if line.rank == 0:
+            assert float(table.sum()) == 2
+        return v
+
+    assert_matches(step(ht.asarray(FIELD), replicated(np.ones(2))), np.roll(FIELD, 1, 0) + 1)
 
 
 @pytest.mark.parametrize("where", ["everywhere", "on one rank"])

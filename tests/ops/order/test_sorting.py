@@ -81,9 +81,9 @@ def test_they_run_under_jit(line):
             xp.nanquantile(x, 0.3),
         )
 
-    traced = ht.jit(lambda x: work(ht, x))
+    jitted = ht.jit(lambda x: work(ht, x))
     for seed in range(2):
-        assert_matches(traced(ht.asarray(noise(seed, 21))), work(np, noise(seed, 21)))
+        assert_matches(jitted(ht.asarray(noise(seed, 21))), work(np, noise(seed, 21)))
 
 
 def test_many_counts_are_sharded(line, monkeypatch):

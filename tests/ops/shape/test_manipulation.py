@@ -128,7 +128,7 @@ def test_what_numpy_alone_supports_is_refused(line):
         "xp.meshgrid(a[0], a[:, 0]), xp.polyval([b, 2], a), xp.diag(a[0]), xp.kron(a[0], a[1])",
     ],
 )
-def test_composites_replay_under_jit(mesh, text):
+def test_composites_run_under_jit(mesh, text):
     function, a = case(text, 0, 0).function, floats(5, 4)
     jitted = ht.jit(lambda x, k: function(ht, x, k))
     for k in 0.5, 3.0:

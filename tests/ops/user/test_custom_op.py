@@ -63,8 +63,8 @@ def test_keywords_are_static_and_scalar_operands_are_not(line):
     assert_matches(results, [s * array[:, order[:k]] for k in (1, 2) for s in (2.0, 3.0)])
     order.reverse()
     assert_matches(columns(x, 1.0, k=1, order=[2, 0, 1]), array[:, [2]])
-    traced = ht.jit(lambda x, scale: columns(x, scale, k=1, order=order))
-    assert_matches([traced(x, 2.0), traced(x, 4.0)], [2 * array[:, [1]], 4 * array[:, [1]]])
+    jitted = ht.jit(lambda x, scale: columns(x, scale, k=1, order=order))
+    assert_matches([jitted(x, 2.0), jitted(x, 4.0)], [2 * array[:, [1]], 4 * array[:, [1]]])
     with pytest.raises(TypeError, match="pass its extent as k="):
         columns(x, 1.0, order=order)
     with pytest.raises(TypeError, match="static"):
