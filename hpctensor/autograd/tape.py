@@ -331,7 +331,7 @@ def _recipe(
     op: Any, needed: tuple[bool, ...], static: tuple[str, ...], cases: tuple[Any, ...]
 ) -> tuple[frozenset[int], list[tuple[Derivative, Sequence[int], list[tuple[str, str, Any]]]]]:
     """Return the operands that lack a derivative, and for each one that applies what it is given."""
-    sources = {name: at for at, name in enumerate(op.operand_names[: len(needed)])}
+    sources: dict[str, Any] = {name: at for at, name in enumerate(op.operand_names[: len(needed)])}
     sources |= {**op.rest, "operands": slice(None), "out": "out", "extras": "extras"}
     missing, recipe = {at for at, need in enumerate(needed) if need}, []
     for derivative in op.derivatives:

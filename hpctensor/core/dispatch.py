@@ -122,7 +122,7 @@ def writable(tensor: DTensor, action: str, *, recorded: bool = False) -> Array:
 
 def prepare(op: Op, operands: Sequence[Any], static: dict[str, Any]) -> Plan:
     """Bring the operands up to date, sum those that can't stay Partial, and return the plan."""
-    kinds = []
+    kinds: list[Any] = []
     for x in operands:
         if isinstance(x, DTensor):
             if x._buffer.tied or x._local is None:

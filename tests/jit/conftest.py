@@ -11,3 +11,5 @@ def uncompiled(monkeypatch):
     """Interpret the CPU's kernels, in tests of what is recorded and sent."""
     if DEVICE == "cpu":
         interpreter.install(monkeypatch)
+    else:
+        interpreter.forget_segments(monkeypatch)

@@ -47,8 +47,9 @@ def families():
         if prefix:
             yield name, prefix, package
             continue
-        for family in sorted(found.name for found in pkgutil.iter_modules(package.__path__)):
-            yield family, prefix, importlib.import_module(f"{package.__name__}.{family}")
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            title = found.name.rpartition(".")[2].replace("operators", "elementwise")
+            yield title, prefix, importlib.import_module(found.name)
 
 
 def listing(label, entries):

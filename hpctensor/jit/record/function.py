@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,7 @@ class _Arrays:
 
     def _convert(self, value: Any) -> Any:
         if id(value) in self._seen:
-            return self._seen.get(id(value), value)
+            return self._seen[id(value)]
         made = self._seen[id(value)] = value
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             made = replicated(value, mesh_of(*self._args, *self._kwargs.values()))
@@ -119,25 +120,16 @@ def _static_arguments(function: Callable[..., Any], static: list[int | str]) -> 
     """Return both the positions and the names of the static arguments."""
     if not static:
         return set()
-    parameters = inspect.signature(function).parameters.values()
-    positional = [
-        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    kinds = {p.kind for p in parameters}
+    parameters = inspect.signature(function).parameters
+    kinds = {p.kind for p in parameters.values()}
+    positional = [name for name, p in parameters.items() if p.kind < Parameter.VAR_POSITIONAL]
     for item in static:
         if isinstance(item, str):
-            known = (
-                any(p.name == item for p in parameters) or inspect.Parameter.VAR_KEYWORD in kinds
-            )
+            known = item in parameters or Parameter.VAR_KEYWORD in kinds
         else:
-            known = item >= 0 and (
-                item < len(positional) or inspect.Parameter.VAR_POSITIONAL in kinds
-            )
+            known = 0 <= item < len(positional) or (item >= 0 and Parameter.VAR_POSITIONAL in kinds)
         if not known:
             raise ValueError(
                 f"ht.jit: static names {item!r}, which is not an argument of {function}"
             )
-    return {
-        *static,
-        *(both for pair in enumerate(positional) if set(pair) & set(static) for both in pair),
-    }
+    return {*static}.union(*(pair for pair in enumerate(positional) if set(pair) & set(static)))

@@ -35,8 +35,10 @@ class Log:
     #: Whether all its operands so far were plain, and so its results C-ordered.
     plain = True
 
-    def __init__(self, mesh: ProcessMesh, local: bool, call: Any) -> None:
-        self.mesh, self.local, self.call = mesh, local, call
+    def __init__(self, key: Any, call: Any) -> None:
+        """The ``key`` is the mesh, or for a local log a tuple of that."""
+        self.key, self.local, self.call = key, type(key) is tuple, call
+        self.mesh: ProcessMesh = key[0] if self.local else key
         self.node = TRIE.root
         self.values: Slots = []
         #: The slot of each input, by its id, and the input, which keeps that id in use.

@@ -40,30 +40,15 @@ _TAKE_TUPLES = ("BINARY_SUBSCR", "STORE_SUBSCR", "COPY", "UNPACK_SEQUENCE")
 _ATTRIBUTES = frozenset({
     *FUNCTIONS, *(name for name in dir(math) if not name.startswith("_")), "T", "mT", "dtype",
     "itemsize", "mesh", "fill", "newaxis", "__wrapped__",
-    *(name for name in numpy_names.__all__ if np.dtype in type(getattr(np, name)).__mro__
-      or getattr(np, name) in np.sctypeDict.values()),
+    *(name for name in numpy_names.__all__ if getattr(np, name) in np.sctypeDict.values()),
 })  # fmt: skip
-_BUILTINS = (
-    abs,
-    bool,
-    complex,
-    enumerate,
-    float,
-    int,
-    len,
-    max,
-    min,
-    range,
-    reversed,
-    slice,
-    sum,
-    zip,
-)
+_BUILTINS = "abs bool complex enumerate float int len max min range reversed slice sum zip"
 #: By id: what gives the same result whenever it is called, or is asked for one of ``_ATTRIBUTES``.
 _STEADY = {
     id(value): value
     for value in (
-        sys.modules["hpctensor"], np, math, *_BUILTINS, *FUNCTIONS.values(), *np.sctypeDict.values(),
+        sys.modules["hpctensor"], np, math, *FUNCTIONS.values(), *np.sctypeDict.values(),
+        *(getattr(builtins, name) for name in _BUILTINS.split()),
         *(getattr(math, name) for name in _ATTRIBUTES.intersection(dir(math))),
     )
 }  # fmt: skip
@@ -89,7 +74,7 @@ class _Code(NamedTuple):
 def _examine(code: CodeType) -> _Code | None:
     names, straight, returns_tuple = list[str](), True, False
     records = {name: dict[str, None]() for name in code.co_varnames[: code.co_argcount]}
-    escaping, owner = set(code.co_cellvars), None
+    escaping, owner = set(code.co_cellvars), ""
     listed = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
     for this, following in zip(listed, [*listed[1:], listed[-1]], strict=True):
         name, value = this.opname, this.argval
@@ -103,8 +88,8 @@ def _examine(code: CodeType) -> _Code | None:
             elif value not in _ATTRIBUTES:
                 return None
             else:
-                escaping.add(owner or "")
-            owner = None
+                escaping.add(owner)
+            owner = ""
         elif "_FAST" in name:  # From Python 3.13, one instruction may name two variables.
             used = list(value) if isinstance(value, tuple) else [value]
             if following.opname in _GETTERS and name.rfind("LOAD") > name.rfind("STORE"):

@@ -97,7 +97,9 @@ class Recorder:
         route = plan.memo or _route(plan, operands)
         if (key := route.log) is None or self.call is None:
             if self._owed and _continues(self._owed[-1], plan, operands):
-                return self._append(self._owed[-1], op, plan, operands, static)
+                made = self._owed[-1].append(op, plan, operands, static, ERRSTATE.get())
+                self._appended(self._owed[-1])
+                return made
             return self._at_once(op, plan, operands)
         errstate = ERRSTATE.get()
         if (errstate is not LENIENT[0] and is_strict()) or (
@@ -109,7 +111,7 @@ class Recorder:
             self._flush(log, log.due or "the log holds too much memory")
             log = None
         if log is None:
-            log = self._open(key)
+            log = self.logs[key] = Log(key, self.call)
         if plan.result is None and log.local and (main := self.logs.get(log.mesh)):
             main.copy_replicas(operands[0]._shared().family)
         made = log.append(op, plan, operands, static, errstate)
@@ -128,16 +130,6 @@ class Recorder:
             self._owed.append(log)
             self.resume()
         return made
-
-    def _append(self, log: Log, op: Op, plan: Plan, operands: Any, static: Any) -> Any:
-        made = log.append(op, plan, operands, static, ERRSTATE.get())
-        self._appended(log)
-        return made
-
-    def _open(self, key: Any) -> Log:
-        local = type(key) is tuple
-        log = self.logs[key] = Log(key[0] if local else key, local, self.call)
-        return log
 
     def _admits(self, route: _Route, operands: Sequence[Any]) -> bool:
         """Tell whether a plan that can be recorded should be, given its operands."""
@@ -262,7 +254,7 @@ class Recorder:
             self.call.flushes = None
 
     def _flush(self, log: Log, reason: str) -> None:
-        del self.logs[(log.mesh,) if log.local else log.mesh]
+        del self.logs[log.key]
         try:
             if log.node.length:
                 self._run(log, reason)

@@ -1,4 +1,4 @@
-"""Reductions. Each rank reduces its block; then only the totals travel.
+"""Reductions, and the positions of extremes. Each rank reduces its block; then only the totals travel.
 
 A sum along a sharded dim is left Partial, unless it is a scalar. Other reductions end with an
 all-reduce over the mesh axes that split the reduced dims.
