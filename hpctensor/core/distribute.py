@@ -141,6 +141,8 @@ def from_local(
                 f"from_local: the spec gives rank {spec.mesh.me} a block of shape {spec.local_shape} "
                 f"and dtype {spec.dtype}, not {block.shape} and {block.dtype}"
             )
+        if (active := recorder()) is not None:
+            active.hold(spec)
         tensor = wrap(block, spec, DTensor, Buffer(foreign=True, dense=False))
         return tensor if writable else read_only(tensor)
 

@@ -12,6 +12,10 @@ from hpctensor.comm.job.runtime import DEBUG
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+#: In place of a mesh to flush within: only the work that this rank can finish without communicating.
+ALONE = object()
+
+
 class Recorder(Protocol):
     """Takes a thread's operators, and may put them off. See ``jit.record.recorder``."""
 
@@ -33,6 +37,9 @@ class Recorder(Protocol):
 
     def flush(self, action: str, within: Any = None) -> None:
         """Finish the work on every mesh, or on those whose ranks are all in the mesh ``within``."""
+
+    def hold(self, spec: Any) -> None:
+        """Count a new array that is made outside dispatch, against the bound on a log's memory."""
 
     def before_copies(self, tensor: Any) -> None:
         """Finish what must precede copying the values that autograd has saved from a tensor."""

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from hpctensor.core.state import need_values
+from hpctensor.core.state import ALONE, need_values
 from hpctensor.nn.module import Module
 from hpctensor.paramserver.deltas import Piece, Replica
 from hpctensor.paramserver.server import Pieces, Terms
@@ -136,10 +136,9 @@ class Trainer:
         self.close()
 
     def _require_open(self, action: str) -> None:
-        need_values(f"a trainer's {action}")
+        need_values(f"a trainer's {action}", ALONE)
         if self._closed:
             raise RuntimeError(f"{action}: this trainer is closed, by close() or rpc.shutdown()")
-        need_values(f"a trainer's {action}", current().mesh)
 
     def _by_server(
         self, take: Callable[[Replica], Piece | None], buffers: bool

@@ -8,7 +8,7 @@ from typing import Any
 
 from hpctensor.comm.debug.counters import LISTENERS
 from hpctensor.core.observe.profile import attributed
-from hpctensor.core.state import need_values
+from hpctensor.core.state import ALONE, need_values
 from hpctensor.nn.module import Module
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.future import Future
@@ -27,7 +27,7 @@ def _start(
 ) -> Any:
     """Check a call, and have the agent send it in one of its two ways."""
     agent = current()
-    need_values("a remote call", agent.mesh)
+    need_values("a remote call", ALONE)
     if type(rank) is not int and (isinstance(rank, bool) or not isinstance(rank, Integral)):
         raise TypeError(f"a remote call goes to an integer rank, not to {rank!r}")
     if not 0 <= int(rank) < agent.size:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+from hpctensor.core.state import ALONE, need_values
 from hpctensor.rpc.failures import Failure
 from hpctensor.rpc.scope import Inherited, adopt, inherited
 from hpctensor.rpc.workers import WorkerPool
@@ -34,6 +35,7 @@ class Future:
     def wait(self) -> Any:
         """Return the call's value, or raise its exception or a TimeoutError."""
         if not self._outcomes:
+            need_values("waiting for a remote call", ALONE)
             self._workers.wait(self._gate, self._abandon)
         return self._outcomes[0]()
 

@@ -9,6 +9,7 @@ from hpctensor.comm.job.failure import abort
 from hpctensor.comm.job.runtime import enabled
 from hpctensor.comm.mesh import ProcessMesh, known_default
 from hpctensor.comm.messaging.rpc_transport import before_finalize, require_threads
+from hpctensor.core.state import ALONE, need_values
 from hpctensor.random.source import LOCAL_AXES
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.scope import SCOPE
@@ -60,6 +61,7 @@ def shutdown() -> None:
     """
     if SCOPE.agent is not None:
         raise RuntimeError("rpc.shutdown() inside a remote call would wait for that call itself")
+    need_values("rpc.shutdown", ALONE)  # The calls that it serves may use this thread's tensors.
     _stop(current(), math.inf)
 
 

@@ -33,6 +33,27 @@ def test_shutdown_waits_for_calls_that_nobody_waits_for(line):
     assert future.then(lambda _: 7).wait() == 7
 
 
+def served():
+    eventually(lambda: ARRIVED)
+    return ARRIVED[0].tolist()
+
+
+@pytest.mark.mpi
+def test_a_jitted_program_serves_its_pending_tensors(line):
+    @ht.jit
+    def main():
+        rpc.init()
+        with rpc.local_mesh():
+            echoed = rpc.rpc_sync(after(), abs, (ht.ones(2) * -2,)).tolist()
+            future = rpc.rpc_async(after(), served)
+            ARRIVED.append(ht.ones(2) * 2)
+        rpc.shutdown()
+        return future.wait(), echoed
+
+    ARRIVED.clear()
+    assert main() == ([2, 2], [2, 2])
+
+
 def stuck():
     STARTED.set()
     GATE.wait()

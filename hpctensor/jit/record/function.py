@@ -18,6 +18,8 @@ from hpctensor.jit.record.recorder import Call, enter
 from hpctensor.jit.record.shortcut import shortcut
 
 _MOST_SHORTCUTS = 64
+#: A longer container is left as it is: searching a list of results on each call would be quadratic.
+_MOST_ITEMS = 256
 
 
 def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..., Any]:
@@ -102,9 +104,9 @@ class _Arrays:
         made = self._seen[id(value)] = value
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             made = replicated(value, mesh_of(*self._args, *self._kwargs.values()))
-        elif (contents := unpack(value)) and any(
-            map(_may_hold_arrays, set(map(type, contents[1])))
-        ):
+        elif isinstance(value, list | tuple | dict) and len(value) > _MOST_ITEMS:
+            pass
+        elif (contents := unpack(value)) and any(map(_may_hold_arrays, map(type, contents[1]))):
             keys, items = contents[0], [self._convert(item) for item in contents[1]]
             if any(new is not old for new, old in zip(items, contents[1], strict=True)):
                 if isinstance(value, tuple):

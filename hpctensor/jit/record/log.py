@@ -11,7 +11,7 @@ from weakref import ref
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.op import Op, Plan
-from hpctensor.core.tensor import DTensor
+from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.jit.record.trie import TRIE, Entry, Operand, Reorder
 from hpctensor.jit.schedule.steps import Base, Param, Slots
 from hpctensor.layout.geometry import Geometry
@@ -46,8 +46,8 @@ class Log:
         #: The first slot of each buffer among the inputs, and the buffers that it writes to.
         self.buffers: dict[Buffer, int] = {}
         self.written: set[Buffer] = set()
-        #: The replicated operands of sharded work, by their buffers' families.
-        self.replicas: dict[Buffer, list[DTensor]] = {}
+        #: The replicated operands of sharded work, with their slots, by their buffers' families.
+        self.replicas: dict[Buffer, list[tuple[int, DTensor]]] = {}
         #: The families that autograd saved values of while those were pending.
         self.saved: set[Buffer] = set()
         self.made: list[Buffer] = []
@@ -120,26 +120,24 @@ class Log:
         return x._spec, geometry, self.buffers.setdefault(buffer, slot), buffer.foreign
 
     def _replica(self, x: DTensor) -> int | None:
-        """Return the slot of a replicated operand, or None if it gets a new one.
+        """Give a replicated operand a slot. If it is a scalar that has one, return that instead.
 
         One rank may write to it alone, which can't flush. So it is copied then, or if the host code
-        could write to it unseen, now.
+        could write to it unseen, now. Every use takes a slot, so that all ranks number them alike.
         """
         self.held += x._spec.nbytes
-        if known := self.inputs.get(id(x)):
-            return known[0]
-        family, block = x._shared().family, x._local
-        if not family.foreign:
-            self.inputs[id(x)] = len(self.values), x
-            self.replicas.setdefault(family, []).append(x)
+        slot, family, block = len(self.values), x._shared().family, x._local
         self.values.append(block.copy() if family.foreign and block is not None else block)
+        if type(x) is Scalar:  # It never changes.
+            first = self.inputs.setdefault(id(x), (slot, x))[0]
+            return None if first == slot else first
+        self.replicas.setdefault(family, []).append((slot, x))
         return None
 
     def copy_replicas(self, family: Buffer) -> None:
         """Keep the present values of the replicated operands in some buffers, which are about to change."""
-        for x in self.replicas.pop(family, ()):
-            slot = self.inputs.pop(id(x))[0]
-            if self.values[slot] is not None:
+        for slot, x in self.replicas.pop(family, ()):
+            if x._local is not None:
                 self.values[slot] = self.values[slot].copy()
 
     def reorder(self, slot: int, geometry: Geometry) -> None:
@@ -205,6 +203,7 @@ def _described(
             continue
         key, selection = next(remaining), x._view and x._view.selection
         if x._spec.is_replicated and not local and x._buffer.result is None:
+            slot += key is not None
             key, selection = (x._spec, None, slot, False) if key is None else key, None
         elif selection:
             key = key[0]

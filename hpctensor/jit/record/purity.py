@@ -4,8 +4,10 @@ A *pure* call reads only tensors and immutable values, which may be plain attrib
 arguments. It uses them only in operators, and stores nothing outside itself. Running its operators
 again is then as good as running it.
 
-A *sealed* call is pure and has no way to choose among tensors: no branch, and no container to index.
-So all ranks keep the same results, and need not ask each other which those are.
+A *sealed* call is pure, and its own code is all that runs, with no way to choose among tensors: no
+branch, and no container to index. So all ranks keep the same results, and need not ask each other.
+Every rank must come to the same verdict, so nothing that is often given to one rank alone may decide
+it: a helper, a callback, a callable under another name, or None.
 """
 
 import builtins
@@ -62,8 +64,6 @@ class _Code(NamedTuple):
 
     names: tuple[str, ...]
     straight: bool
-    #: Whether it builds a tuple to return, which only the jitted function itself may if sealed.
-    returns_tuple: bool
     #: The positional parameters that it uses for nothing but some attributes, as ``self`` in
     #: ``self.dt``, each with those attributes.
     records: dict[int, tuple[str, ...]]
@@ -71,8 +71,8 @@ class _Code(NamedTuple):
     reads_records: bool
 
 
-def _examine(code: CodeType) -> _Code | None:
-    names, straight, returns_tuple = list[str](), True, False
+def _examine(code: CodeType, inner: bool = False) -> _Code | None:
+    names, straight = list[str](), True
     records = {name: dict[str, None]() for name in code.co_varnames[: code.co_argcount]}
     escaping, owner = set(code.co_cellvars), ""
     listed = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
@@ -100,21 +100,21 @@ def _examine(code: CodeType) -> _Code | None:
         elif name == "LOAD_GLOBAL":
             names.append(value)
         elif name == "BUILD_TUPLE":
-            returns_tuple |= (returned := following.opname == "RETURN_VALUE")
+            returned = following.opname == "RETURN_VALUE" and not inner
             index = following.opname in _TAKE_TUPLES or following.argrepr == "[]"
             straight &= returned or index or isinstance(following.argval, CodeType)
         elif isinstance(value, CodeType):
-            if (inner := _examine(value)) is None or inner.reads_records:
+            if (nested := _examine(value, inner=True)) is None or nested.reads_records:
                 return None
-            names += inner.names
-            straight &= inner.straight and not inner.returns_tuple
+            names += nested.names
+            straight &= nested.straight
     unlisted = {name for name, read in records.items() if not _ATTRIBUTES.issuperset(read)}
     if unlisted & escaping:
         return None
     kept = {
         at: tuple(read) for at, (name, read) in enumerate(records.items()) if name not in escaping
     }
-    return _Code(tuple(dict.fromkeys(names)), straight, returns_tuple, kept, bool(unlisted))
+    return _Code(tuple(dict.fromkeys(names)), straight, kept, bool(unlisted))
 
 
 class Proof:
@@ -133,16 +133,19 @@ class Proof:
         if (code := known[1]) is None or (depth and code.reads_records):
             return None
         self.key.append(known[2])
-        if not code.straight or (depth and code.returns_tuple):
+        if depth or not code.straight:
             self.sealed = False
         if code.names or function.__closure__ or function.__defaults__ or function.__kwdefaults__:
             scope = function.__globals__
             try:
                 reached = [scope[n] if n in scope else getattr(builtins, n) for n in code.names]
+                for at, name in enumerate(code.names):
+                    if id(reached[at]) in _STEADY and getattr(reached[at], "__name__", "") == name:
+                        reached[at] = id(reached[at])  # Under its own name, it is plain.
                 reached += [cell.cell_contents for cell in function.__closure__ or ()]
             except (AttributeError, ValueError):  # A name or a cell is not set.
                 return None
-            reached += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+            reached += [function.__defaults__ or (), *(function.__kwdefaults__ or {}).values()]
             if not self._values(reached, depth):
                 return None
         return code
@@ -168,6 +171,7 @@ class Proof:
                 key.append(value or str(value))  # The text tells -0.0 from 0.0.
             elif kind in _PLAIN:
                 key += (kind, value)
+                self.sealed &= value is not None
             elif isinstance(value, np.number | np.bool_):
                 key += (kind, value.tobytes())
             elif kind is complex or isinstance(value, np.dtype):
@@ -178,6 +182,7 @@ class Proof:
                     return False
             elif id(value) in _STEADY:
                 key.append(id(value))
+                self.sealed &= not callable(value)
             elif kind is not FunctionType or not self._function(_unwrapped(value), depth + 1):
                 return False
         return True

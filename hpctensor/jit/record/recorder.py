@@ -19,9 +19,10 @@ from hpctensor.core.assign import as_element
 from hpctensor.core.dispatch import ordered
 from hpctensor.core.observe.profile import open_profiles
 from hpctensor.core.op import Op, Plan
-from hpctensor.core.state import STATE, WATCHERS
+from hpctensor.core.state import ALONE, STATE, WATCHERS
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit.record.log import Log
+from hpctensor.jit.record.windows import THINNESS
 from hpctensor.jit.run.errstate import ERRSTATE, LENIENT, is_strict
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor_kernels.expr import APPROXIMATE, Expr, operands_first
@@ -43,6 +44,8 @@ class Call:
 
     def __init__(self, name: str, sealed: bool = False) -> None:
         self.name, self.sealed = name, sealed
+        #: The meshes on which it has used the values of sharded tensors.
+        self.interrupted: set[ProcessMesh] = set()
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -73,8 +76,6 @@ class _Route(NamedTuple):
     follows: bool = False
     #: Whether any of the last three needs a look at the operands.
     picky: bool = False
-    #: The bytes of a rank's part of its sharded results.
-    nbytes: int = 0
 
 
 class Recorder:
@@ -107,6 +108,8 @@ class Recorder:
         ):
             return self._at_once(op, plan, operands)
         log = self.logs.get(key)
+        if plan.result is None and self._writes_at_once(log, operands):
+            return self._at_once(op, plan, operands)
         if log is not None and (log.due or log.held > HELD_BYTES or log.call is not self.call):
             self._flush(log, log.due or "the log holds too much memory")
             log = None
@@ -131,10 +134,31 @@ class Recorder:
             self.resume()
         return made
 
+    def _writes_at_once(self, log: Log | None, operands: Sequence[Any]) -> bool:
+        """Tell whether a write that could be recorded should not be."""
+        target = operands[0]
+        buffer, view = target._buffer, target._view
+        if buffer.parent is not None and buffer.family.foreign:  # The host's array follows at once.
+            self.flush(
+                "a write to a tied copy", ALONE if target._spec.is_replicated else target.mesh
+            )
+            return True
+        # An entry in a table of results has nothing to fuse with, and would make each log a new one.
+        # Unlike a boundary's, its value has been read from the mesh earlier in this call.
+        thin = view and view.selection and target._spec.size * THINNESS <= view.base._spec.size
+        if not thin or self.call is None or target.mesh not in self.call.interrupted:
+            return False
+        if log is None:
+            return True
+        tensors = (x._buffer for x in operands if isinstance(x, DTensor))
+        return buffer not in log.buffers and all(x.log is not log for x in tensors)
+
     def _admits(self, route: _Route, operands: Sequence[Any]) -> bool:
         """Tell whether a plan that can be recorded should be, given its operands."""
         for place, dtype in route.ints:
             if not 0 <= operands[place] < 128:
+                if abs(operands[place]) >> 53:  # It may round twice on its way to a kernel.
+                    return False
                 try:
                     with np.errstate(over="ignore"):
                         as_element(operands[place], dtype)
@@ -155,16 +179,22 @@ class Recorder:
         return True
 
     def _at_once(self, op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
-        if self.call is not None:
-            self.call.flushes = None
-        for x in operands if plan.calls_user else ():
-            if isinstance(x, DTensor) and not x._spec.is_replicated:
-                self.flush(op.name, x.mesh)
+        if (call := self.call) is not None:
+            call.flushes = None
         for place, x in enumerate(operands):
-            if isinstance(x, DTensor) and (self.logs or x._buffer.log):
+            if not isinstance(x, DTensor):
+                continue
+            if call is not None and not x._spec.is_replicated:
+                call.interrupted.add(x._spec.mesh)
+                if plan.calls_user:
+                    self.flush(op.name, x.mesh)
+            if self.logs or x._buffer.log:
                 self._ready(x, op.name, plan.result is None and not place)
         if self.logs:
-            self._hold(plan)
+            for spec in (
+                plan.result if isinstance(plan.result, tuple) else filter(None, [plan.result])
+            ):
+                self.hold(spec)
         return None
 
     def _ready(self, tensor: DTensor, action: str, write: bool = False) -> None:
@@ -173,15 +203,13 @@ class Recorder:
     def _appended(self, log: Log) -> None:
         """Only a dry recorder is told this."""
 
-    def _hold(self, plan: Plan) -> None:
+    def hold(self, spec: DTensorSpec) -> None:
         """Count a new array, which later operators in the log may be all that keeps alive."""
-        if plan.memo.nbytes:
-            result = plan.result[0] if isinstance(plan.result, tuple) else plan.result
-            if log := self.logs.get(result and result.mesh):
-                if log.held > HELD_BYTES:
-                    self._flush(log, "the log holds too much memory")
-                else:
-                    log.held += plan.memo.nbytes
+        if log := self.logs.get((spec.mesh,) if spec.is_replicated else spec.mesh):
+            if log.held > HELD_BYTES:
+                self._flush(log, "the log holds too much memory")
+            else:
+                log.held += spec.largest_block * spec.dtype.itemsize
 
     def require(self, tensor: DTensor, action: str, write: bool, alone: bool) -> None:
         """Finish what must precede a use of a tensor's block. If ``alone``, don't communicate."""
@@ -216,8 +244,7 @@ class Recorder:
                 )
             self._flush(log, log.due or f"{action} needs values")
         if buffer.log is not None:  # It is another thread's, which may be waiting for this one.
-            for log in [log for log in self.logs.values() if log.local or log.mesh.size == 1]:
-                self._flush(log, f"{action} waits for another thread")
+            self.flush(action, ALONE)
 
     def before_copies(self, tensor: DTensor) -> None:
         """Finish what must precede copying the values that autograd has saved from a tensor.
@@ -229,10 +256,14 @@ class Recorder:
         if log is not None and family in log.saved:
             self._flush(log, "a write would change values that backward needs")
 
-    def flush(self, action: str, within: ProcessMesh | None = None) -> None:
+    def flush(self, action: str, within: Any = None) -> None:
         """Finish the work on every mesh, or on those whose ranks are all in the mesh ``within``."""
         for log in list(self.logs.values()):
-            if within is None or _ranks(log.mesh) <= _ranks(within):
+            if (
+                log.local or log.mesh.size == 1
+                if within is ALONE
+                else within is None or _ranks(log.mesh) <= _ranks(within)
+            ):
                 self._flush(log, f"{action} needs values")
 
     def resume(self, failed: bool = False) -> None:
@@ -255,6 +286,8 @@ class Recorder:
 
     def _flush(self, log: Log, reason: str) -> None:
         del self.logs[log.key]
+        if not log.local:
+            log.call.interrupted.add(log.mesh)
         try:
             if log.node.length:
                 self._run(log, reason)
@@ -297,8 +330,8 @@ class Recorder:
         self.call = None
         try:
             for log in list(self.logs.values()):
-                if log.call is call and ended:
-                    self._flush(log, ended)
+                if log.call is call and (ended or log.local or log.mesh.size == 1):
+                    self._flush(log, ended or "the function raises")
         finally:
             for log in self.logs.values():
                 if log.call is call:
@@ -339,26 +372,19 @@ def _ranks(mesh: ProcessMesh) -> frozenset[int]:
 
 
 def _route(plan: Plan, operands: Sequence[Any]) -> _Route:
-    results = plan.result if isinstance(plan.result, tuple) else (plan.result,)
-    made = [spec for spec in results if spec is not None]
-    nbytes = sum(s.largest_block * s.dtype.itemsize for s in made if not s.is_replicated)
-    route = _Route(None, nbytes=nbytes)
+    route = _Route(None)
     if plan.pointwise or plan.reduction or plan.allocates:
-        given = [x._spec for x in operands if isinstance(x, DTensor)]
-        target = (made or given)[0]
-        if (key := _log_for(plan, given, target)) is not None:
+        given = {at: x._spec for at, x in enumerate(operands) if isinstance(x, DTensor)}
+        target: Any = plan.result or given[0]
+        if (key := _log_for(plan, list(given.values()), target)) is not None:
             dtypes = plan.pointwise.dtypes if plan.pointwise else ()
             typed = zip(range(len(operands))[::-1], dtypes[::-1], strict=False)
             ints = tuple((at, dtype) for at, dtype in typed if type(operands[at]) is int)
-            tensors = [(at, x) for at, x in enumerate(operands) if isinstance(x, DTensor)]
-            replicas = tuple(at for at, x in tensors if x._spec.is_replicated)
+            replicas = tuple(at for at, spec in given.items() if spec.is_replicated)
             gathers = key is target.mesh and target.is_replicated
-            follows = gathers or bool(
-                plan.pointwise and plan.pointwise.compiled and target.largest_block < _SMALL
-            )
-            route = _Route(
-                key, gathers, ints, replicas, follows, bool(ints or replicas or follows), nbytes
-            )
+            quick = plan.pointwise and plan.pointwise.compiled and target.largest_block < _SMALL
+            follows = bool(gathers or quick)
+            route = _Route(key, gathers, ints, replicas, follows, bool(ints or replicas or follows))
     plan.memo = route
     return route
 

@@ -1,6 +1,7 @@
 """The shortcut: repeating a pure call's one segment without running its Python."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from hpctensor.core.tensor import DTensor, wrap
@@ -24,8 +25,9 @@ def shortcut(
     log, values, live, kept = call.flushes[0]
     places = {id(tensor): at for at, tensor in enumerate(tensors)}
     (segment, windows), name, sealed = log.node.lowered, call.name, call.sealed
-    inputs = [(slot, places.get(key, -1)) for key, (slot, _) in log.inputs.items()]
-    known = {slot for slot, at in inputs if at >= 0}
+    given = chain(log.inputs.values(), *log.replicas.values())
+    inputs = [(slot, places[id(x)]) for slot, x in given if id(x) in places]
+    known = {slot for slot, _ in inputs}
     blank = [None] * len(values)
     for step in segment.steps:
         for x in step.operands:
@@ -34,7 +36,6 @@ def shortcut(
             elif x.slot not in known:
                 return None
         known.add(step.slot)
-    inputs = [(slot, at) for slot, at in inputs if at >= 0]
     written = [at for at, tensor in enumerate(tensors) if tensor._buffer in log.written]
     try:
         build = _builder(result, places, dict(kept))

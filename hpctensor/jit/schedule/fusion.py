@@ -15,6 +15,8 @@ from hpctensor_kernels.expr import Expr, operands_first
 _LONGEST_RUN = 256
 #: How many units a step may pass to join a run.
 _LOOK_BACK = 12
+#: A loop that takes a new array in each turn is cut at this many, so that its kernels repeat.
+_MOST_ARRAYS = 24
 #: A loop such as ``x[i] -= c * x[i + 1]`` is cut after this many turns, so that its kernels repeat.
 _LONGEST_RECURRENCE = 4
 
@@ -43,6 +45,8 @@ class Run:
     results: list[Access] = field(default_factory=list)
     #: The layout of the existing tensors that it assigns to, if any. Writes never move.
     pinned: Tiling | None = None
+    #: The slots that it reads, but for those of 0-d arrays.
+    arrays: set[int] = field(default_factory=set)
     #: For each place that is stored: the latest assigned place that its value comes from, and how
     #: many places of that one's array it has passed through.
     turns: dict[Any, tuple[Any, int]] = field(default_factory=dict)
@@ -59,6 +63,9 @@ class Run:
         if len(self.statements) >= _LONGEST_RUN or (assigns and self.pinned not in (None, tiling)):
             return False
         touched = [x for x in new.operands if isinstance(x, Access)]
+        arrays = self.arrays.union(x.slot for x in touched if x.base.spec.ndim)
+        if len(arrays.difference(result.slot for result in self.results)) > _MOST_ARRAYS:
+            return False
         if any(self.turns.get(x.key, (0, 0))[1] >= _LONGEST_RECURRENCE for x in touched):
             return False
         linked = False
@@ -89,6 +96,7 @@ class Run:
         self.turns[new.target.key] = source, count
         self.statements.append(new)
         self.reads += new.step.reads
+        self.arrays.update(x.slot for x in new.step.reads if x.base.spec.ndim)
         self.writes += new.step.writes
         self.results += new.step.results
         self.pinned = self.pinned if new.step.results else new.space.tiling

@@ -157,6 +157,17 @@ def test_a_recurrence_is_cut_into_small_kernels():
     assert [len(stage.operators) for stage in stages] == [12] * 10
 
 
+@pytest.mark.one_rank
+def test_a_loop_over_new_arrays_is_cut_into_small_kernels():
+    @ht.jit
+    def walk(x):
+        for _ in range(100):
+            x += ht.random.standard_normal(8)
+
+    stages = ht.explain(walk, ht.zeros(8), show=False).stages
+    assert 20 < max(len(stage.operators) for stage in stages) <= 50
+
+
 def test_a_list_that_grows_plans_nothing_new():
     probe, u = [], ht.zeros(16)
 

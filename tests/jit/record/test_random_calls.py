@@ -67,7 +67,7 @@ def draw_statement(rng, me, ranks):
     def peek(s, x):
         s.row[1:] = s.row[:-1] + s.dt
         if alone:
-            s.seen.append((s.row * 2 + 1).tolist())
+            s.seen.append((s.row * 2 + 1).tolist() + np.asarray(s.row).tolist())
             repr(s.f[a])
 
     def masked(s, x):

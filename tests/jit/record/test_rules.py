@@ -102,6 +102,46 @@ def test_ranks_agree_only_where_it_matters(line):
         assert (kernels(p), p.collectives) == (1, +Counter(expected))
 
 
+@pytest.mark.parametrize("negations", [1, 3, 6])
+def test_one_rank_may_take_the_memory_of_a_replicated_operand(line, negations):
+    def step(u, v, k):
+        b = u * k
+        if line.rank == 0:
+            assert np.asarray(k)[0] == 2
+        b = b * k
+        for _ in range(negations):
+            b = -b
+        jump = abs(b[2:] - b[:-2])
+        v[1:-1] = u[1:-1] - jump
+        return jump, v
+
+    tensors = ht.asarray(FIELD), ht.zeros(FIELD.shape), replicated(np.array([2.0]))
+    assert_matches(ht.jit(step)(*tensors), step(FIELD, 0 * FIELD, np.array([2.0])), exact=True)
+
+
+def test_ranks_may_have_different_helpers(line):
+    note = [].append if line.rank == 0 else (lambda value: None)
+    turns = (lambda n: iter(range(n))) if line.rank == 0 else range
+    tag = object() if line.rank == 0 else None
+
+    def noting(u, v):
+        v[1:-1] = u[1:-1] + 0.5 * (u[2:] - u[:-2])
+        note(0)
+
+    def turning(u, v):
+        for _ in turns(1):
+            v[1:-1] = u[1:-1] + 0.5 * (u[2:] - u[:-2])
+
+    def tagging(u, v):
+        v[1:-1] = u[1:-1] + 0.5 * (u[2:] - u[:-2])
+        return tag
+
+    for step in (noting, turning, tagging):
+        step(FIELD, expected := 0 * FIELD)
+        ht.jit(step)(ht.asarray(FIELD), v := ht.zeros(FIELD.shape))
+        assert_matches(v, expected, exact=True)
+
+
 # Cuts are a pure function of the log.
 
 
@@ -150,18 +190,25 @@ def test_a_log_without_a_period_is_cut_too(line, monkeypatch):
 
 @on_cpu
 @pytest.mark.one_rank
-def test_a_loop_takes_bounded_memory(line, monkeypatch):
+@pytest.mark.parametrize("source", ["random", "NumPy", "replicated", "from_local"])
+def test_a_loop_takes_bounded_memory(line, monkeypatch, source):
     monkeypatch.setattr(recorder, "HELD_BYTES", 1 << 18)
 
     @ht.jit
     def noisy(u, steps):
-        rng, noise = ht.random.default_rng(0), np.ones(u.shape)
+        make = {
+            "random": lambda: ht.random.random(u.shape),
+            "NumPy": lambda: np.ones(u.shape),
+            "replicated": lambda: ht.sin(start),
+            "from_local": lambda: ht.from_local(np.ones(u.shape), spec=u.spec),
+        }[source]
+        start = u.copy()
         for _ in range(steps):
-            u = u + rng.random(u.shape) + noise
+            u += make()
 
     peaks = []
     for steps in (40, 40, 400):
-        u = ht.zeros(1 << 13)
+        u = (replicated if source == "replicated" else ht.asarray)(np.zeros(1 << 13))
         POOL.clear()
         tracemalloc.start()
         noisy(u, steps)
@@ -327,6 +374,20 @@ def test_an_operator_that_runs_at_once_sees_writes_through_another_wrapper(line)
     assert_matches(ht.jit(step)(other, x), np.sin(FIELD + 2))
 
 
+def test_a_write_through_a_tied_copy_reaches_the_hosts_array(line):
+    host = np.zeros(6)
+    u = ht.from_local(line.backend.bring(host))
+
+    @ht.jit
+    def step(u):
+        before, rows = u + 5, u.reshape(3, -1)
+        rows += 1
+        return before, u * 2
+
+    size = 6 * line.size
+    assert_matches([*step(u), u], [np.full(size, 5.0), np.full(size, 2.0), np.ones(size)])
+
+
 # Operands are read as they were at the call.
 
 
@@ -451,7 +512,7 @@ def test_what_an_exception_leaves_is_done_in_the_next_collective_call(line, wher
         with ht.profile() as p:
             step(u, where == "everywhere" or line.rank == 0)
     except KeyError:
-        assert p.messages == 0 and "pending" in repr(u)
+        assert p.messages == 0 and ("pending" in repr(u)) == (line.size > 1)
     if then == "jit":
         step(u, False)
         step.__wrapped__(expected, False)
@@ -482,6 +543,31 @@ def test_scalars_and_offsets_need_no_new_segment(line):
     assert_matches(tensors, arrays, exact=True)
     # One for each owner of the window, and two more where it straddles a cut.
     assert len(TRIE.segments) <= line.size + 2 * (line.size - 1)
+
+
+def test_a_table_of_results_makes_no_new_logs(line):
+    @ht.jit
+    def step(u, totals, n):
+        u[1:] += 0.5 * u[:-1]
+        totals[n] = u.max()
+        u *= 0.5
+
+    arrays, sizes = (FIELD.copy(), np.zeros(32)), []
+    tensors = [ht.asarray(array) for array in arrays]
+    for n in range(32):
+        step(*tensors, n), step.__wrapped__(*arrays, n)
+        sizes.append(TRIE.size)
+    assert_matches(tensors, arrays, exact=True)
+    assert sizes[0] == sizes[-1]
+
+
+@on_cpu
+def test_huge_ints_act_as_they_do_eagerly(line):
+    x, huge = ht.ones(4, "f4"), 2**60 + 2**36 + 1
+    pick = lambda x: ht.where(x + 0 < 0, x, huge)  # noqa: E731
+    assert_matches(ht.jit(pick)(x), pick(x).numpy(), exact=True)
+    with pytest.raises(OverflowError):
+        ht.jit(lambda x: ht.logical_and(x + 0, 2**63))(x)
 
 
 # Backward and optimizers.
@@ -554,6 +640,7 @@ def test_arrays_arrive_as_tensors_and_containers_keep_them(line):
     step(a, (a, 2), named, a)
     assert named["x"][0] is b and named["sum"].tolist() == [3] * 3
     assert b.tolist() == [1] * 3 or DEVICE != "cpu"
+    assert ht.jit(lambda history: type(history[0]))([a] * 1000) is np.ndarray
 
 
 def test_explain_and_profile_say_where_segments_end(line):

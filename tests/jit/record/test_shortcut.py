@@ -127,6 +127,8 @@ def test_a_method_may_read_plain_attributes():
     ("function", "sealed"),
     [
         (lambda u, n: (u[1:, :n] + u[:-1, :n], u), True),
+        (lambda u, n: abs(ht.roll(u, len(u))), True),
+        (lambda u, n: scaled(u), False),
         (lambda u, n: u + 1 if n else u, False),
         (lambda u, n: (u, u + 1)[n], False),
         (lambda u, n: [u, u + 1][n], False),

@@ -270,7 +270,9 @@ def test_a_halo_is_as_deep_as_the_blocks_allow(line, rows, exchanges, depth):
     told = ht.explain(ht.jit(heat(16)), spec, spec, 0.2, show=False)
     arrays, width = (2, 1 << 15) if depth > 1 else (1, (1 << 15) - 2)
     assert told.exact and len(told.stages) == exchanges
-    assert (told.messages, told.bytes_sent) == (2 * arrays * exchanges, 2 * arrays * 16 * width * 8)
+    halos = [event for stage in told.stages for event in stage.transfers if event.kind == "halo"]
+    assert sum(event.messages for event in halos) == 2 * arrays * exchanges == told.messages - 1
+    assert sum(event.bytes_sent for event in halos) == 2 * arrays * 16 * width * 8
     assert (f"{depth} sweeps, tiled together" in str(told)) == (depth > 1)
 
 
