@@ -255,7 +255,11 @@ def unary_entry(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
                 result._buffer = UNSHARED
                 result._view = result._track = None
                 return result
-        return general(a, *args, **kwargs)
+        if args or kwargs:
+            return general(a, *args, **kwargs)
+        handed = [a]
+        del a  # So that a ``consuming`` function can free it.
+        return general(handed.pop())
 
     return entry
 

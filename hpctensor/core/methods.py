@@ -103,7 +103,7 @@ class ArrayMethods:
     all, any = _reduction("all"), _reduction("any")
     argmax, argmin = _method("argmax"), _method("argmin")
     max, min, prod = _reduction("max"), _reduction("min"), _reduction("prod")
-    sum = _reduction("sum")
+    sum = _method("sum")  # The reductions put their fast path here.
     mean, std, var = _reduction("mean"), _method("std"), _method("var")
     clip, round = _method("clip"), _method("round")
     conj, conjugate = _method("conj"), _method("conjugate")

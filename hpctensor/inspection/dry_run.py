@@ -104,9 +104,6 @@ class DryRun(Recorder):
     def _appended(self, log: Log) -> None:
         self._lines.setdefault(log, {})[len(log.values) - 1] = Line.current()
 
-    def _ready(self, tensor: DTensor, action: str, write: bool = False) -> None:
-        self._complete(tensor, action, write)
-
     def _at_once(self, op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
         super()._at_once(op, plan, operands)
         given = [x._spec if isinstance(x, DTensor) else None for x in operands]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from inspect import Parameter
 from typing import Any
 
@@ -15,7 +16,7 @@ from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.trees import refill, repack, unpack
 from hpctensor.jit.record.purity import Proof, prove
 from hpctensor.jit.record.recorder import Call, enter
-from hpctensor.jit.record.shortcut import shortcut
+from hpctensor.jit.record.shortcut import Script, UnrepeatableError
 
 _MOST_SHORTCUTS = 64
 #: A longer container is left as it is: searching a list of results on each call would be quadratic.
@@ -47,13 +48,17 @@ def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..
 
     def pure(proof: Proof, seen: bool, args: Any, kwargs: Any) -> Any:
         this = Call(name, proof.sealed)
-        this.flushes = [] if seen else None
-        result = _recorded(this, function, args, kwargs)
+        this.script = Script(proof.tensors) if seen else None
+        try:
+            result = _recorded(this, function, args, kwargs)
+        finally:
+            script, this.script = this.script, None
         if proof.repeatable and not WATCHERS:
             if len(shortcuts) >= _MOST_SHORTCUTS:
                 shortcuts.clear()
-            shortcuts[tuple(proof.key)] = shortcut(this, proof.tensors, result) or False
-        this.flushes = None
+            shortcuts[key := tuple(proof.key)] = False
+            with suppress(UnrepeatableError):
+                shortcuts[key] = script.finish(result) if script else False
         return result
 
     return call

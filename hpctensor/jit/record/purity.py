@@ -176,6 +176,10 @@ class Proof:
                 key += (kind, value.tobytes())
             elif kind is complex or isinstance(value, np.dtype):
                 key += (kind, repr(value))
+            elif kind is slice:
+                key += (kind, *map(type, bounds := (value.start, value.stop, value.step)), *bounds)
+                if not _PLAIN.issuperset(map(type, bounds)):
+                    return False
             elif kind is tuple:
                 key += (kind, len(value))
                 if depth > _DEEPEST or not self._values(value, depth + 1):

@@ -5,7 +5,7 @@ for reasons that they all see. Work on replicated tensors has a local log, which
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,8 +22,10 @@ from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import ALONE, STATE, WATCHERS
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit.record.log import Log
+from hpctensor.jit.record.shortcut import Script, UnrepeatableError
 from hpctensor.jit.record.windows import THINNESS
 from hpctensor.jit.run.errstate import ERRSTATE, LENIENT, is_strict
+from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor_kernels.expr import APPROXIMATE, Expr, operands_first
 
@@ -39,8 +41,8 @@ class Call:
     It is ``sealed`` if its code proves that all ranks keep the same tensors: see ``purity``.
     """
 
-    #: Its flushes, as a shortcut needs them, or None if it has done anything else too.
-    flushes: list[Any] | None = None
+    #: What it has run, while it may still get a shortcut.
+    script: Script | None = None
 
     def __init__(self, name: str, sealed: bool = False) -> None:
         self.name, self.sealed = name, sealed
@@ -179,8 +181,7 @@ class Recorder:
         return True
 
     def _at_once(self, op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
-        if (call := self.call) is not None:
-            call.flushes = None
+        call = self.call
         for place, x in enumerate(operands):
             if not isinstance(x, DTensor):
                 continue
@@ -195,10 +196,19 @@ class Recorder:
                 plan.result if isinstance(plan.result, tuple) else filter(None, [plan.result])
             ):
                 self.hold(spec)
+        if call is not None and (script := call.script) is not None:
+            # An error in a repetition must not lose work that was recorded before it.
+            floating = plan.order is result_order and plan.result.dtype.kind == "f"  # type: ignore[union-attr]
+            if plan.pointwise or plan.reduction or floating or not self.logs:
+                with suppress(UnrepeatableError):
+                    return script.run_operator(plan, operands)
+            call.script = None
         return None
 
     def _ready(self, tensor: DTensor, action: str, write: bool = False) -> None:
-        tensor._require_values(action, write=write)
+        self._complete(tensor, action, write)
+        if (log := tensor._buffer.log) is not None:
+            log.wait(tensor._buffer, action)
 
     def _appended(self, log: Log) -> None:
         """Only a dry recorder is told this."""
@@ -214,7 +224,7 @@ class Recorder:
     def require(self, tensor: DTensor, action: str, write: bool, alone: bool) -> None:
         """Finish what must precede a use of a tensor's block. If ``alone``, don't communicate."""
         if self.call is not None:
-            self.call.flushes = None
+            self.call.script = None
         if self.logs:
             self._complete(tensor, action, write, alone)
 
@@ -282,7 +292,7 @@ class Recorder:
     def need_values(self, action: str) -> None:
         """Note something that is done outside the log."""
         if self.call is not None:
-            self.call.flushes = None
+            self.call.script = None
 
     def _flush(self, log: Log, reason: str) -> None:
         del self.logs[log.key]
@@ -309,13 +319,15 @@ class Recorder:
                 profile.flushes[call.name, Line.current(), reason] += 1
         segment, windows = log.node.lowered or log.node.lower()
         live, waiting = log.waiting()
-        if call.flushes is not None:
-            call.flushes.append(
-                (log, values.copy(), live, [(id(t), s) for t, s, f in waiting if not f])
-            )
+        given = call.script and values.copy()
         for slot, window in windows:
             values[slot] = window(values[slot])
         segment.run(values, live, call.name, call.sealed)
+        if call.script is not None and given:
+            try:
+                call.script.add_segment(log, given, live, [s for _, s, view in waiting if not view])
+            except UnrepeatableError:
+                call.script = None
         for tensor, slot, block in waiting:
             tensor._local = values[slot] if block is None else block(values[slot])
             if tensor._view and not tensor._view.writeable and type(tensor._local) is np.ndarray:

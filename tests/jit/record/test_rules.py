@@ -317,6 +317,7 @@ def test_replicated_work_fuses_too(line):
     "reduce",
     [
         lambda u: abs(u - 1).max(),
+        lambda u: (u * u).sum(),
         lambda u: ht.sum(u * u, axis=None),
         lambda u: (u * 2).mean(),
         lambda u: ht.vdot(u + 1, u),

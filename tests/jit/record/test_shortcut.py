@@ -8,6 +8,7 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.core.trees import map_leaves
+from hpctensor.examples.poisson import iterate
 from hpctensor.jit.record.purity import prove
 from tests.support.oracle import assert_matches
 
@@ -44,7 +45,11 @@ def runs_python(jitted, *args, **kwargs):
         (lambda u, k: u * SETTINGS["rate"], False),
         (lambda u, k: u * np.random.random(), False),
         (lambda u, k: u + np.ones(8), False),
-        (lambda u, k: ht.sin(u) + k, False),
+        (lambda u, k: ht.sin(u[1:] + k) * u[:-1] + ht.cos(u)[1:], True),
+        (lambda u, k: (u - k / (u * u).sum() * u[2], u.max()), True),
+        (lambda u, k: (u + k) * ht.sort(u), False),
+        (lambda u, k: ht.arange(8) + u, False),
+        (lambda u, k: ht.local_map(abs, u) + k, False),
         (lambda u, k: u * float((u + k).max()), False),
         (lambda u, k: (u + k)[1:], False),
         (lambda u, k: (v := u + k, v), False),
@@ -61,6 +66,18 @@ def test_what_is_skipped(function, skipped):
             lambda x: x.numpy() if isinstance(x, ht.DTensor) else x, function(u, 4.0)
         )
         assert_matches(jitted(u, 4.0), numbers, exact=True)
+
+
+def test_a_repeated_solver_step_equals_the_eager_one():
+    sides = []
+    for step in (iterate.__wrapped__, iterate):
+        rhs = ht.asarray(np.pad(np.random.default_rng(0).random((9, 9)), 1))
+        *fields, rr = ht.zeros_like(rhs), rhs.copy(), rhs.copy(), 0 * rhs, (rhs * rhs).sum()
+        for _ in range(6):
+            rr = step(*fields, rr)
+        sides.append([x.numpy() for x in (*fields, rr)])
+    np.testing.assert_allclose(np.stack(sides[1][:4]), np.stack(sides[0][:4]), atol=1e-12)
+    assert not runs_python(iterate, *fields, rr)
 
 
 def test_whatever_a_pure_function_reads_is_guarded(monkeypatch):
