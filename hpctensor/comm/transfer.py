@@ -145,7 +145,7 @@ class Transfer:
         ):
             return lambda source: self.start(source, target), self.wait
         send, receive, byte, sends = self._send, self._receive, self._byte, self._sends
-        landings = [((piece, byte), peer) for piece, peer in pieces]
+        landings, outgoing = [((piece, byte), peer) for piece, peer in pieces], HOST.outgoing
 
         def start(source: Array) -> list[Any]:
             if FENCES:
@@ -154,7 +154,7 @@ class Transfer:
             for message, peer in landings:
                 requests.append(receive(message, peer, 0))
             for peer, index in sends:
-                requests.append(send((HOST.outgoing(source[index]), byte), peer, 0))
+                requests.append(send((outgoing(source[index]), byte), peer, 0))
             if LISTENERS and self._kind is not None:
                 report(*self.event(source.itemsize))
             return requests

@@ -141,6 +141,7 @@ class Proof:
                 reached = [scope[n] if n in scope else getattr(builtins, n) for n in code.names]
                 for at, name in enumerate(code.names):
                     if id(reached[at]) in _STEADY and getattr(reached[at], "__name__", "") == name:
+                        self.key.append(known_default())
                         reached[at] = id(reached[at])  # Under its own name, it is plain.
                 reached += [cell.cell_contents for cell in function.__closure__ or ()]
             except (AttributeError, ValueError):  # A name or a cell is not set.
@@ -185,7 +186,7 @@ class Proof:
                 if depth > _DEEPEST or not self._values(value, depth + 1):
                     return False
             elif id(value) in _STEADY:
-                key.append(id(value))
+                key += (id(value), known_default())  # It may make tensors on that mesh.
                 self.sealed &= not callable(value)
             elif kind is not FunctionType or not self._function(_unwrapped(value), depth + 1):
                 return False
@@ -233,7 +234,7 @@ def _attributes(record: Any, names: tuple[str, ...]) -> tuple[Any, ...] | None:
 def prove(function: Any, args: Any, kwargs: dict[str, Any]) -> Proof | None:
     """Return the proof that a call is pure, if there is one."""
     proof = Proof()
-    proof.key, proof.tensors = [known_default(), ERRSTATE.get(), len(args)], []
+    proof.key, proof.tensors = [ERRSTATE.get(), len(args)], []
     if (code := proof._function(function, 0)) is None:
         return None
     if code.records:

@@ -120,6 +120,14 @@ def test_whatever_a_pure_function_reads_is_guarded(monkeypatch):
     assert jitted(x, 2.0).requires_grad
 
 
+@pytest.mark.parametrize("make", [lambda xp: xp.zeros(4) + 1, lambda xp: ht.zeros(4) + 1])
+def test_the_default_mesh_is_guarded(line, make):
+    jitted = ht.jit(make)
+    assert not runs_python(jitted, ht)
+    with ht.ProcessMesh(range(line.size), dim_names=["other"]) as other:
+        assert jitted(ht).mesh is other
+
+
 def test_a_method_may_read_plain_attributes():
     class Plate:
         def __init__(self):
