@@ -17,6 +17,7 @@ import hpctensor as ht
 from hpctensor.core.observe.text import in_bytes
 from hpctensor.examples import heat, transformer
 from hpctensor.inspection import simulated_mesh
+from hpctensor.jit.record.trie import TRIE
 from hpctensor.layout import split
 from hpctensor.sharding.cache import CACHE
 from tests.benchmarks.report import duration
@@ -82,6 +83,7 @@ def first_plan(shape, work):
     """Return a function that plans a work on a new mesh, which no cache knows."""
     mesh = simulated_mesh(shape, [f"data {next(_serials)}", "model"][: len(shape)])
     CACHE.plans.clear()
+    TRIE.clear()
     split._balanced.cache_clear()
     return lambda: ht.explain(*work(mesh), mesh=mesh, show=False)
 

@@ -12,7 +12,7 @@ from typing import Any
 from hpctensor.core.views import selector
 from hpctensor.jit.schedule.steps import Access, Base, Step
 from hpctensor.layout.geometry import Geometry
-from hpctensor.layout.selection import Selection
+from hpctensor.layout.selection import Selection, Walk
 
 #: A window is at most this fraction of a dim, which leaves stencils and components as they are.
 THINNESS = 16
@@ -59,5 +59,5 @@ def _span(accesses: list[Access], dim: int, extent: int) -> slice:
 
 def _within(selection: Selection, spans: list[slice]) -> Selection:
     pairs = zip(selection.walks, spans, strict=True)
-    walks = tuple(walk._replace(start=walk.start - span.start) for walk, span in pairs)
+    walks = tuple([Walk(start - span.start, step, dim) for (start, step, dim), span in pairs])
     return Selection(selection.shape, walks)

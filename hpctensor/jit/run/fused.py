@@ -1,6 +1,5 @@
 """Turning a run into one kernel, its halo exchanges, and the blocks that it leaves behind."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,8 +21,6 @@ from hpctensor_kernels.expr import Expr, Kernel, Store
 from hpctensor_kernels.loops import Nest, Place
 
 _BOUND_LAYOUTS = 16
-#: A smaller block waits for its halos first, and is done in one launch, which saves more than overlap.
-_OVERLAP_POINTS = 1 << 16
 
 
 class _Output(NamedTuple):
@@ -118,14 +115,13 @@ class FusedRun:
         )
         self._nests: tuple[list[Nest], list[Nest]] = [], []
         numbers = {load.key: at for at, load in enumerate(every)}
-        overlaps = math.prod(box_shape(self._tiling.box)) >= _OVERLAP_POINTS
         for cell, found, on_rim in halos.cells() if targets else ():
             corner, places = tuple(low for low, _ in cell), [found[numbers[a.key]] for a in loads]
             places += [
                 halos.place(t, corner) if isinstance(t, Access) else self._place(t, corner)
                 for t in targets
             ]
-            self._nests[on_rim or not overlaps].append(Nest(box_shape(cell), tuple(places)))
+            self._nests[on_rim].append(Nest(box_shape(cell), tuple(places)))
         self._scalars = Scalars(params)
         self._bound: dict[tuple[Any, ...], list[Any]] = {}
 
