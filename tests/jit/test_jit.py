@@ -11,14 +11,11 @@ import hpctensor as ht
 from hpctensor.examples.heat import step
 from tests.support.layouts import place, specs_for
 from tests.support.oracle import assert_matches
+from tests.support.recording import kernels
 
 pytestmark = pytest.mark.mpi
 
 FIELD = np.random.default_rng(3).random((12, 12))
-
-
-def kernels(p):
-    return sum(use.calls for name, use in p.operators.items() if name.startswith("jit "))
 
 
 def nine_point(xp, u):

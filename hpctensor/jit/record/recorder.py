@@ -7,7 +7,7 @@ for reasons that they all see. Work on replicated tensors has a local log, which
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,18 +21,16 @@ from hpctensor.core.observe.profile import open_profiles
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import ALONE, STATE, WATCHERS
 from hpctensor.core.tensor import DTensor
+from hpctensor.jit.record.eligibility import Eligibility, eligibility
 from hpctensor.jit.record.log import Log
 from hpctensor.jit.record.shortcut import Script, UnrepeatableError
 from hpctensor.jit.record.windows import THINNESS
 from hpctensor.jit.run.errstate import ERRSTATE, LENIENT, is_strict
 from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor_kernels.expr import APPROXIMATE, Expr, operands_first
 
 #: A log is flushed once it may be all that keeps this many bytes a rank alive.
 HELD_BYTES = 64 << 20
-#: Sweeping over fewer elements takes less time than starting a segment.
-_SMALL = 1 << 16
 
 
 class Call:
@@ -63,23 +61,6 @@ class Call:
             recorder.leave(call, ended)
 
 
-class _Route(NamedTuple):
-    """What follows from a plan alone."""
-
-    #: The key of the log that it may join: its mesh, or for the local log a tuple of that.
-    log: Any
-    #: Whether it makes a replicated result of sharded operands, which any rank may then read alone.
-    gathers: bool = False
-    #: The operands that are Python ints, by position, each with the dtype that it must fit.
-    ints: tuple[tuple[int, Any], ...] = ()
-    #: The positions of the replicated operands.
-    replicas: tuple[int, ...] = ()
-    #: Whether it is worth recording only to fuse with pending work on its operands.
-    follows: bool = False
-    #: Whether any of the last three needs a look at the operands.
-    picky: bool = False
-
-
 class Recorder:
     """One thread's logs. See ``core.state.Recorder`` for the methods that the library calls."""
 
@@ -97,8 +78,8 @@ class Recorder:
 
     def record(self, op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any]) -> Any:
         """Return an operator's pending result, or None once its operands are ready for it to run."""
-        route = plan.memo or _route(plan, operands)
-        if (key := route.log) is None or self.call is None:
+        terms = plan.memo or eligibility(plan, operands)
+        if (key := terms.log) is None or self.call is None:
             if self._owed and _continues(self._owed[-1], plan, operands):
                 made = self._owed[-1].append(op, plan, operands, static, ERRSTATE.get())
                 self._appended(self._owed[-1])
@@ -106,7 +87,7 @@ class Recorder:
             return self._at_once(op, plan, operands)
         errstate = ERRSTATE.get()
         if (errstate is not LENIENT[0] and is_strict()) or (
-            route.picky and not self._admits(route, operands)
+            terms.picky and not self._admits(terms, operands)
         ):
             return self._at_once(op, plan, operands)
         log = self.logs.get(key)
@@ -130,7 +111,7 @@ class Recorder:
             self._appended(log)
         if not log.plain:
             ordered(made, plan, operands)
-        if route.gathers:
+        if terms.gathers:
             log.due = f"{op.name} makes a replicated result"
             self._owed.append(log)
             self.resume()
@@ -155,9 +136,9 @@ class Recorder:
         tensors = (x._buffer for x in operands if isinstance(x, DTensor))
         return buffer not in log.buffers and all(x.log is not log for x in tensors)
 
-    def _admits(self, route: _Route, operands: Sequence[Any]) -> bool:
+    def _admits(self, terms: Eligibility, operands: Sequence[Any]) -> bool:
         """Tell whether a plan that can be recorded should be, given its operands."""
-        for place, dtype in route.ints:
+        for place, dtype in terms.ints:
             if not 0 <= operands[place] < 128:
                 if abs(operands[place]) >> 53:  # It may round twice on its way to a kernel.
                     return False
@@ -166,15 +147,15 @@ class Recorder:
                         as_element(operands[place], dtype)
                 except OverflowError:  # NumPy decides: it may raise, or, in a comparison, not.
                     return False
-        local = type(route.log) is tuple
-        for place in route.replicas:
+        local = type(terms.log) is tuple
+        for place in terms.replicas:
             buffer = (x := operands[place])._buffer
             if buffer.family.foreign and (local or x._spec.nbytes > HELD_BYTES):
                 return False  # The host code may change it at any time, and a copy would not pay.
             if not local and buffer.log is not None:
                 self._complete(x, "sharded work")
-        if route.follows:
-            log = self.logs.get(route.log)
+        if terms.follows:
+            log = self.logs.get(terms.log)
             return bool(log) and any(
                 isinstance(x, DTensor) and x._buffer.log is log for x in operands
             )
@@ -381,41 +362,3 @@ def _continues(log: Log, plan: Plan, operands: Sequence[Any]) -> bool:
 @cache
 def _ranks(mesh: ProcessMesh) -> frozenset[int]:
     return frozenset(mesh.context.world_ranks[rank] for rank in mesh.ids)
-
-
-def _route(plan: Plan, operands: Sequence[Any]) -> _Route:
-    route = _Route(None)
-    if plan.pointwise or plan.reduction or plan.allocates:
-        given = {at: x._spec for at, x in enumerate(operands) if isinstance(x, DTensor)}
-        target: Any = plan.result or given[0]
-        if (key := _log_for(plan, list(given.values()), target)) is not None:
-            dtypes = plan.pointwise.dtypes if plan.pointwise else ()
-            typed = zip(range(len(operands))[::-1], dtypes[::-1], strict=False)
-            ints = tuple((at, dtype) for at, dtype in typed if type(operands[at]) is int)
-            replicas = tuple(at for at, spec in given.items() if spec.is_replicated)
-            gathers = key is target.mesh and target.is_replicated
-            quick = plan.pointwise and plan.pointwise.compiled and target.largest_block < _SMALL
-            follows = bool(gathers or quick)
-            route = _Route(key, gathers, ints, replicas, follows, bool(ints or replicas or follows))
-    plan.memo = route
-    return route
-
-
-def _log_for(plan: Plan, given: list[DTensorSpec], target: DTensorSpec) -> Any:
-    """Return the key of the log that a plan of a kind that fuses can join, if any."""
-    space = given[0] if plan.reduction else target
-    if not space.ndim or not space.size or any(s.dtype.char in "egG" for s in (*given, target)):
-        return None
-    if not space.is_replicated:
-        return space.mesh
-    # Ranks may cut a local log differently, so only what fuses to NumPy's own bits can join it.
-    if plan.reduction or not all(spec.is_replicated for spec in given):
-        return None
-    if plan.pointwise:
-        value = plan.pointwise.build(*(Expr("load", d, value=0) for d in plan.pointwise.dtypes))
-        seen = set[Expr]()
-        for node in operands_first([value], seen):
-            seen.add(node)
-        if any(node.op in APPROXIMATE for node in seen):
-            return None
-    return (space.mesh,)
