@@ -41,6 +41,7 @@ def check(program, results, n, steps):
     assert_agree(gathered(results), gathered(program.main(np, n, steps)), program.tolerance)
 
 
+@pytest.mark.few_ranks
 @each_time_loop
 def test_a_jitted_step_compiles_nothing_after_the_first_steps(line, program):
     counts = []
@@ -60,6 +61,7 @@ def test_a_jitted_step_compiles_nothing_after_the_first_steps(line, program):
     assert len(counts) == steps and counts[FIRST_STEPS - 1] == counts[-1], counts
 
 
+@pytest.mark.few_ranks
 @each_time_loop
 def test_a_longer_jitted_program_needs_few_further_kernels(line, program):
     n, steps = program.test.n, 5 * FIRST_STEPS
@@ -69,6 +71,7 @@ def test_a_longer_jitted_program_needs_few_further_kernels(line, program):
     assert kernels() - known <= FURTHER_KERNELS
 
 
+@pytest.mark.few_ranks
 def test_ten_thousand_steps_in_one_jitted_call(line):
     (program,) = (program for program in PROGRAMS if program.name == "stencil_1d")
     n, steps = program.test.n, 10_000

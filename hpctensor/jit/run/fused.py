@@ -58,16 +58,17 @@ def allocator(spec: DTensorSpec, order: tuple[int, ...]) -> Callable[[], Array]:
 class FusedRun:
     """The action that does a run. ``escaping`` are the slots that anything outside it touches.
 
-    It exchanges the halos of all its statements, whichever are stored. So ranks that store different
-    results still send the same, unless a result has to move to another layout.
+    Its loads are ordered as if every statement were stored. So ranks that store different results
+    lay their messages out alike, as long as they need the same loads.
     """
 
     def __init__(self, run: Run, escaping: set[int]) -> None:
         fresh = {result.slot: result for result in run.results}
         stores, reductions = run.kept(escaping), run.reductions
         self._tiling, self._mesh = run.tiling, run.statements[0].space.mesh
-        every = numbered([value for _, value in (*run.stores.values(), *reductions)])[0]
         loads, params, values = numbered([value for _, value in (*stores, *reductions)])
+        needed = {load.key for load in loads}
+        every = [load for load in run.loads(set(fresh)) if load.key in needed]
         self._outputs: list[_Output] = []
         targets: list[Access | int] = []
         for target, value in stores:

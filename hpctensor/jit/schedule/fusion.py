@@ -114,6 +114,10 @@ class Run:
         unseen = {result.slot for result in self.results} - escaping
         return [(s.target, v) for s, v in self.stores.values() if s.target.slot not in unseen]
 
+    def loads(self, escaping: set[int]) -> list[Access]:
+        """Return the distinct loads that its totals, and the stores that can be seen, need."""
+        return numbered([value for _, value in (*self.kept(escaping), *self.reductions)])[0]
+
     def _value(self, operand: Any, dtype: "np.dtype[Any]") -> Expr:
         if not isinstance(operand, Access):
             return Expr("param", dtype, value=operand)

@@ -15,7 +15,7 @@ from hpctensor_kernels.cpu.pool import POOL
 from tests.support.device import DEVICE
 from tests.support.oracle import assert_matches
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("line", "uncompiled")]
+pytestmark = [pytest.mark.mpi, pytest.mark.few_ranks, pytest.mark.usefixtures("line", "uncompiled")]
 
 
 def changing_attribute(xp, jit):

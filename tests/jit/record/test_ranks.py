@@ -77,6 +77,20 @@ def test_ranks_agree_only_where_it_matters(line):
         assert (kernels(p), p.collectives) == (1, +Counter(expected))
 
 
+def test_one_rank_may_keep_the_inner_of_two_rolls(mesh):
+    kept = []
+
+    @ht.jit
+    def step(u):
+        inner = ht.roll(u, 3, 0)
+        kept.extend([inner] * (mesh.rank == 0))
+        return ht.roll(inner, -2, 0) + u
+
+    assert_matches(step(ht.asarray(FIELD)), np.roll(FIELD, 1, 0) + FIELD, exact=True)
+    for inner in kept:
+        assert_block(inner, np.roll(FIELD, 3, 0))
+
+
 @pytest.mark.parametrize("negations", [1, 3, 6])
 def test_one_rank_may_take_the_memory_of_a_replicated_operand(line, negations):
     def step(u, v, k):
@@ -132,6 +146,7 @@ def relax(u, steps):
     return u
 
 
+@pytest.mark.few_ranks
 @pytest.mark.parametrize(("loop", "flushes"), [(diffuse, 4), (relax, 5)])
 def test_a_long_loop_repeats_its_segments_whatever_a_rank_has_cached(line, loop, flushes):
     sides = []

@@ -280,6 +280,7 @@ def test_protective_copies_may_differ_between_ranks(line):
     assert_matches(gradients[1], gradients[0].numpy())
 
 
+@pytest.mark.few_ranks
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_a_whole_training_loop(line, stage):
     def train(x):
