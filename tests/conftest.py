@@ -66,6 +66,8 @@ def pytest_collection_modifyitems(config, items):
             return not config.getoption("--only-mpi")
         if item.get_closest_marker("one_rank") and SIZE > 1:
             return False
+        if item.get_closest_marker("few_ranks") and SIZE > 2:
+            return False
         return _reports is not None and all(m.kwargs.get("min_size", 1) <= SIZE for m in marks)
 
     items[:] = filter(runs, items)

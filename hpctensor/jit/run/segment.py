@@ -81,8 +81,11 @@ def _is_sensitive(run: Run, stored: set[int]) -> bool:
     tiling = run.tiling
     # Another kernel may add in another order.
     replicated_sum = run.reductions and tiling.mesh.parts(tiling.axes) < tiling.mesh.size
-    if optional and len(run.loads(stored)) < len(run.loads({r.slot for r in run.results})):
-        return True  # As for the inner roll of two, whose halo the outer does not need.
+    needed = {load.key for load in run.loads(stored)}
+    for load in run.loads({result.slot for result in run.results}):
+        moves = not load.spec.is_replicated and (load.shifts or load.spec.tiling != tiling)
+        if moves and load.key not in needed:
+            return True  # As for the inner roll of two, whose halo the outer does not need.
     return any(replicated_sum or result.spec.tiling != tiling for result in optional)
 
 

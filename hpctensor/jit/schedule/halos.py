@@ -54,7 +54,7 @@ class Halos:
         self.exchanges: list[Exchange] = []
         #: For each load: the source of each of its pieces, by the piece's first point in my box.
         self._sources: list[dict[Point, _Ghost | None]] = [{} for _ in loads]
-        for slot in dict.fromkeys(load.slot for load in loads):
+        for slot in sorted({load.slot for load in loads}):  # Ranks may differ in their local loads.
             self._plan(slot, first_ghost + len(self.exchanges))
 
     def _plan(self, slot: int, array: int) -> None:
