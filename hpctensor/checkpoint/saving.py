@@ -15,7 +15,7 @@ from hpctensor.checkpoint import manifest
 from hpctensor.checkpoint.checksums import Terms
 from hpctensor.checkpoint.tree import Encoding, spell
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.mesh import ProcessMesh, world_ranks
 from hpctensor.comm.sections import enclosing
 from hpctensor.core.dispatch import readable
 from hpctensor.core.observe.profile import attributed
@@ -65,9 +65,9 @@ def group_for(state: Any, mesh: ProcessMesh | None) -> AxisGroup:
 def _save(group: AxisGroup, folder: Path, state: Any) -> None:
     require_same(group, "a checkpoint's folder", str(folder))
     with group.agreement():
-        encoding, saving = Encoding(state), _world_ranks(group.mesh)
+        encoding, saving = Encoding(state), world_ranks(group.mesh)
         for place, array in encoding.arrays:
-            if isinstance(array, DTensor) and not _world_ranks(array.mesh) <= saving:
+            if isinstance(array, DTensor) and not world_ranks(array.mesh) <= saving:
                 raise ValueError(
                     f"{spell(place)} is on {array.mesh}, which has ranks outside {group.mesh}: "
                     "pass a mesh= that spans all tensors"
@@ -92,10 +92,6 @@ def _save(group: AxisGroup, folder: Path, state: Any) -> None:
     except Exception:
         manifest.abandon(folder, name)  # On every rank: the first to raise may end the job.
         raise
-
-
-def _world_ranks(mesh: ProcessMesh) -> set[int]:
-    return {mesh.context.world_ranks[rank] for rank in mesh.ids}
 
 
 def _require_one_state(group: AxisGroup, encoding: Encoding) -> None:
@@ -146,7 +142,7 @@ def _write_arrays(group: AxisGroup, paths: list[Path], encoding: Encoding) -> li
     for path, (place, array) in zip(paths, encoding.arrays, strict=True):
         found = None
         if isinstance(array, DTensor):
-            home = None if array.mesh.rank is None else min(_world_ranks(array.mesh))
+            home = None if array.mesh.rank is None else min(world_ranks(array.mesh))
             first = next(other for other in group.share(home) if other is not None)
             if home is not None:
                 found, failure = _write_tensor(path, array, home == first)

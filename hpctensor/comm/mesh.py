@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -240,6 +241,12 @@ def _world() -> ProcessMesh:
         return init_mesh()
     _defaults.last = ProcessMesh._build(context, (len(ids),), ids, axis_names(None, 1), "cpu", None)
     return _defaults.last
+
+
+@cache
+def world_ranks(mesh: ProcessMesh) -> frozenset[int]:
+    """Return a mesh's ranks as the world numbers them, so that any two meshes can be compared."""
+    return frozenset(mesh.context.world_ranks[rank] for rank in mesh.ids)
 
 
 def known_default() -> ProcessMesh | None:

@@ -34,11 +34,7 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
                 read = reader(op, operands, static)
                 break
     plan = prepare(op, read, static)
-    if not WATCHERS:
-        made = results(
-            plan, read, plan.run(*[x._local if isinstance(x, DTensor) else x for x in read])
-        )
-    elif (made := _recorded(op, plan, read, static)) is None:
+    if not WATCHERS or (made := _recorded(op, plan, read, static)) is None:
         made = results(plan, read, _run(op, plan, read))
     if not plain and STATE.recording:
         SPECIALS["tape"](op, operands, static, made)

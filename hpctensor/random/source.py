@@ -12,7 +12,7 @@ import numpy as np
 from hpctensor.autograd.recompute import on_each_call
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.job.runtime import mpi
-from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
+from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default, world_ranks
 from hpctensor.core.dispatch import apply
 from hpctensor.core.distribute import layout_for, reshard
 from hpctensor.core.operands import as_tensor, first_tensor, mesh_of
@@ -58,13 +58,13 @@ class Source:
 
     def _agree(self, mesh: ProcessMesh) -> None:
         self._next = Ticket(AxisGroup(mesh).share(secrets.randbits(64))[0], 0)
-        self._agreed = _members(mesh) if mesh.rank is not None else frozenset()
+        self._agreed = world_ranks(mesh) if mesh.rank is not None else frozenset()
 
     def _advance(self, mesh: ProcessMesh | None) -> Ticket:
         if self._next is None:
             self._agree(mesh or default_mesh())
         shared = mesh is not None and mesh.rank is not None and mesh.size > 1
-        if mesh and shared and self._agreed is not None and not _members(mesh) <= self._agreed:
+        if mesh and shared and self._agreed is not None and not world_ranks(mesh) <= self._agreed:
             raise ValueError(
                 f"not all ranks of {mesh} hold this generator's state, since it has no seed and "
                 "fewer ranks chose its key, or since it has drawn on a smaller communicator or on "
@@ -146,15 +146,10 @@ class Source:
 
 
 @cache
-def _members(mesh: ProcessMesh) -> frozenset[int]:
-    return frozenset(mesh.context.world_ranks[rank] for rank in mesh.ids)
-
-
-@cache
 def _callers(mesh: ProcessMesh) -> frozenset[int] | None:
     """Return the world's ranks that make each call on a mesh, unless all do."""
     alone = mesh.size == 1 and mesh.dim_names in (LOCAL_AXES, ("alone",))
-    ranks = _members(mesh) if alone else frozenset(mesh.context.world_ranks)
+    ranks = world_ranks(mesh) if alone else frozenset(mesh.context.world_ranks)
     return ranks if len(ranks) < mpi().COMM_WORLD.size else None
 
 

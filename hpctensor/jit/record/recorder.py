@@ -6,7 +6,6 @@ for reasons that they all see. Work on replicated tensors has a local log, which
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from hpctensor.comm.debug.counters import LISTENERS
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.job.runtime import DEBUG
-from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.mesh import ProcessMesh, world_ranks
 from hpctensor.core.assign import as_element
 from hpctensor.core.dispatch import ordered
 from hpctensor.core.observe.profile import open_profiles
@@ -253,7 +252,7 @@ class Recorder:
             if (
                 log.local or log.mesh.size == 1
                 if within is ALONE
-                else within is None or _ranks(log.mesh) <= _ranks(within)
+                else within is None or world_ranks(log.mesh) <= world_ranks(within)
             ):
                 self._flush(log, f"{action} needs values")
 
@@ -357,8 +356,3 @@ def _continues(log: Log, plan: Plan, operands: Sequence[Any]) -> bool:
     tensors = [x for x in operands if isinstance(x, DTensor)]
     totals = all(x._buffer.log is log and x._view is None and not x.ndim for x in tensors)
     return bool(plan.pointwise and plan.result and totals) and not is_strict()
-
-
-@cache
-def _ranks(mesh: ProcessMesh) -> frozenset[int]:
-    return frozenset(mesh.context.world_ranks[rank] for rank in mesh.ids)

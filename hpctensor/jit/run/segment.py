@@ -69,15 +69,17 @@ class Segment:
 
     def runner(self, live: int, name: str, sealed: bool) -> Callable[[Slots], None]:
         """Return the quickest function that does what ``run`` does, while no profile is open."""
-        actions = self.program(live).actions
-        if self._aliases or (self.sensitive and not sealed) or len(actions) > 1:
-            return lambda slots: self.run(slots, live, name, sealed)
-        return actions[0].run.__call__  # type: ignore[no-any-return]
+        direct = not self._aliases and (sealed or not self.sensitive)
+        if direct and len(actions := self.program(live).actions) == 1:
+            return actions[0].run.__call__  # type: ignore[no-any-return]
+        return lambda slots: self.run(slots, live, name, sealed)
 
 
 def _is_sensitive(run: Run, stored: set[int]) -> bool:
     """Tell whether storing more of a run's results would send more, or could make replicas differ."""
     optional = [result for result in run.results if result.slot not in stored]
+    if not optional:
+        return False
     tiling = run.tiling
     # Another kernel may add in another order.
     replicated_sum = run.reductions and tiling.mesh.parts(tiling.axes) < tiling.mesh.size
