@@ -10,6 +10,7 @@ from time import monotonic, sleep
 from typing import Any, NoReturn
 
 from hpctensor.comm.debug.counters import LISTENERS, report
+from hpctensor.comm.job.runtime import BACKGROUND
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.messaging.rpc_transport import Transport
 from hpctensor.rpc.failures import Failure
@@ -63,7 +64,6 @@ class Agent:
         self.bytes_sent = self.bytes_received = self._sent = self._received = 0
         self._awaited: dict[int, _Awaited] = {}
         self._numbers = itertools.count()
-        self._sending = threading.RLock()
         self._closed = False
 
     def call(self, rank: int, request: tuple[Any, ...], name: str, timeout: float) -> Future:
@@ -108,7 +108,7 @@ class Agent:
         """Return the number of bytes that leave this rank, or None if it is too late to send."""
         parts, claims = payload
         tickets = self.refcounts.tickets(claims) if claims else ()
-        with self._sending:
+        with BACKGROUND:
             if self._closed:
                 return None
             nbytes = self._transport.post(rank, (*head, tickets), parts) * (rank != self.rank)
@@ -117,7 +117,8 @@ class Agent:
         return nbytes
 
     def _poll(self) -> bool | None:
-        incoming = self._transport.collect()
+        with BACKGROUND:
+            incoming = self._transport.collect()
         if incoming is None:
             return False if self._transport.flowing else None
         source, (kind, number, detail, tickets), parts, nbytes = incoming
@@ -205,13 +206,14 @@ class Agent:
         deadline = monotonic() + patience
         if not self._drain(deadline):
             return False
-        with self._sending:
+        with BACKGROUND:
             self._closed = True
         # A finaliser, or a call that timed out, may have sent something just before that.
         if not self._drain(deadline):
             return False
         self.workers.stop()
-        self._transport.close()
+        with BACKGROUND:
+            self._transport.close()
         for future, *_ in self._awaited.copy().values():
             future._abandon()
         self._awaited.clear()
@@ -236,7 +238,7 @@ class Agent:
         return False
 
     def _counts_if_idle(self) -> list[int] | None:
-        with self.workers.polling, self._sending:
+        with self.workers.polling, BACKGROUND:
             return None if self.workers.owed else [self._sent, self._received]
 
 

@@ -157,6 +157,17 @@ def test_a_job_ends_without_a_shutdown(ending, shown):
     )
 
 
+def test_calls_in_flight_are_answered_inside_finalize():
+    """There MPICH has no locks, so threads that called it at once would crash or hang."""
+    script = """
+        futures = [rpc.rpc_async(1 - me, bytes, (k % 2 * 9000,)) for k in range(1500)]
+        MPI.Finalize()
+        assert sum(len(future.wait()) for future in futures) == 750 * 9000
+    """
+    job = run_script(2, PRELUDE.format(patience=30) + script)
+    assert not job.returncode, job.stderr
+
+
 def test_debugging_checks_lock_step_code_beside_calls_that_differ():
     script = """
         from hpctensor import nn

@@ -5,7 +5,6 @@ on a communicator of their own, so that any two calls can be compared, whatever 
 so that a wait can end. A rank that waits too long calls the roll, and ends the job.
 """
 
-import atexit
 import os
 import sys
 import threading
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.job.failure import abort
-from hpctensor.comm.job.runtime import mpi
+from hpctensor.comm.job.runtime import BACKGROUND, before_finalize, mpi
 from hpctensor.layout.grid import rank_list
 
 _CALL, _QUESTION, _ANSWER = range(3)
@@ -203,10 +202,7 @@ class _Process:
             if len(self._served) > 1:
                 return
         module = mpi()
-        atexit.register(self._leave)
-        # If the host code finalises MPI itself, deleting this attribute is the first thing done.
-        key = module.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
-        module.COMM_SELF.Set_attr(key, True)
+        before_finalize(self._leave)
         if module.Query_thread() == module.THREAD_MULTIPLE:
             self._thread = threading.Thread(target=self._listen, name="roll call", daemon=True)
             self._thread.start()
@@ -240,7 +236,8 @@ class _Process:
 
     def _listen(self) -> None:
         while not self._exited.wait(0.1):
-            self._answer()
+            with BACKGROUND:
+                self._answer()
 
     def _leave(self) -> None:
         """Stay until all have exited, as MPI_Finalize would, but notice if anyone waits for us."""

@@ -1,6 +1,9 @@
 """Loading MPI on first use, and what the launcher says about the job."""
 
+import atexit
 import os
+import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -21,6 +24,10 @@ def enabled(variable: str, *, default: bool = True) -> bool:
 
 #: Whether ranks compare their calls. It must be the same on all of them.
 DEBUG = enabled("HPCTENSOR_DEBUG", default=False)
+
+#: Held for the MPI calls of our own threads, and of the thread that stops them. MPICH turns its
+#: locks off as MPI_Finalize begins, which is before ``before_finalize`` hears of it.
+BACKGROUND = threading.RLock()
 
 
 def launched_size() -> tuple[str, int]:
@@ -49,6 +56,13 @@ def mpi() -> Any:
             'brings one: `pip install ".[mpich]"` in the hpctensor source folder.'
         ) from error
     return MPI
+
+
+def before_finalize(callback: Callable[[], None]) -> None:
+    """Have a function called when Python exits, and before that if a host code finalises MPI."""
+    atexit.register(callback)
+    module = mpi()
+    module.COMM_SELF.Set_attr(module.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
 
 
 def unstarted_mpi() -> Any:

@@ -4,7 +4,6 @@ A message is a small pickled frame, which holds its short parts and the sizes of
 follow as raw bytes under a tag of their own, so that threads may post at the same time.
 """
 
-import atexit
 import itertools
 import pickle
 from collections import deque
@@ -15,7 +14,7 @@ import numpy as np
 
 from hpctensor.comm import transfer
 from hpctensor.comm.context import context_of
-from hpctensor.comm.job.runtime import mpi, running_mpi
+from hpctensor.comm.job.runtime import BACKGROUND, mpi, running_mpi
 from hpctensor_kernels import cpu
 
 #: A frame up to this long leaves at once, without a word from its receiver. The parts in it take
@@ -45,15 +44,8 @@ def require_threads() -> None:
         )
 
 
-def before_finalize(callback: Callable[[], None]) -> None:
-    """Have a function called when Python exits, and before that if a host code finalises MPI."""
-    atexit.register(callback)
-    module = mpi()
-    module.COMM_SELF.Set_attr(module.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
-
-
 class Transport:
-    """Any thread may ``post``, and one at a time may ``collect``. Making one is collective.
+    """Callers hold ``BACKGROUND`` to ``post`` or ``collect``. Making one is collective.
 
     The messages that one thread posts to one rank arrive in order.
     """
@@ -143,8 +135,14 @@ class Transport:
     def start_sum(self, counts: Sequence[int]) -> Callable[[], list[int] | None]:
         """Start summing counts over all ranks. Return what gives the sums, or None while it waits."""
         sums = np.array(counts, np.int64)
-        request = self._comm.Iallreduce(mpi().IN_PLACE, sums)
-        return lambda: sums.tolist() if request.Test() else None
+        with BACKGROUND:
+            request = self._comm.Iallreduce(mpi().IN_PLACE, sums)
+
+        def result() -> list[int] | None:
+            with BACKGROUND:
+                return sums.tolist() if request.Test() else None
+
+        return result
 
     def close(self) -> None:
         """Free the communicator, once every message has been collected. Collective."""
