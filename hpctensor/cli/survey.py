@@ -5,11 +5,10 @@ import platform
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +79,7 @@ def ranks(comm: Any) -> list[Rank]:
     node = min(shared.allgather(comm.rank))
     shared.Free()
     blas = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
-    versions = [f"{name} {sys.modules[name].__version__}" for name in ("numpy", "numba", "mpi4py")]
+    versions = [f"{x} {import_module(x).__version__}" for x in ("numpy", "numba", "mpi4py")]
     mine = Rank(
         rank=comm.rank,
         node=node,

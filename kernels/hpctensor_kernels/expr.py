@@ -145,9 +145,12 @@ class Kernel:
 
     ``arrays`` and ``params`` give the dtypes of its arguments, in that order, and ``accesses``
     those of the places that it reads and writes. Loop nests say where in the arrays they lie.
+    A load that overlaps a store has the very same place, in the same argument.
     """
 
     arrays: tuple["np.dtype[Any]", ...]
     params: tuple["np.dtype[Any]", ...]
     accesses: tuple["np.dtype[Any]", ...]
     stores: tuple[Store, ...]
+    #: Whether subnormal numbers may count as zero, which some processors are much faster for.
+    flush_subnormals: bool = False

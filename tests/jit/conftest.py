@@ -2,14 +2,14 @@
 
 import pytest
 
-from tests.support import interpreter
+from tests.support import bounds
 from tests.support.device import DEVICE
 
 
 @pytest.fixture
-def uncompiled(monkeypatch):
-    """Interpret the CPU's kernels, in tests of what is recorded and sent."""
+def checked_kernels(monkeypatch):
+    """Bind all kernels anew, and check the bounds of the CPU's."""
     if DEVICE == "cpu":
-        interpreter.install(monkeypatch)
+        bounds.install(monkeypatch)
     else:
-        interpreter.forget_segments(monkeypatch)
+        bounds.forget_segments(monkeypatch)

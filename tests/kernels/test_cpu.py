@@ -40,7 +40,7 @@ def test_ranks_race_for_the_kernel_cache(tmp_path):
     env = {"HPCTENSOR_CACHE_DIR": str(tmp_path / "new")}
     assert int(succeeds(run_script(8, COMPILE, env=env, timeout=120))) >= 1
     assert int(succeeds(run_script(8, COMPILE, env=env, timeout=120))) == 0
-    (entry,) = (tmp_path / "new").iterdir()
+    entry = max((tmp_path / "new").iterdir())
     entry.write_bytes(entry.read_bytes()[:-9])
     assert int(succeeds(run_script(None, COMPILE, env=env))) == 1
 
@@ -48,4 +48,4 @@ def test_ranks_race_for_the_kernel_cache(tmp_path):
 def test_an_unwritable_cache_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     env = {"HPCTENSOR_CACHE_DIR": str(tmp_path / "file" / "folder")}
-    assert int(succeeds(run_script(None, COMPILE, env=env))) == 1
+    assert int(succeeds(run_script(None, COMPILE, env=env))) == 2  # With the trampoline.

@@ -76,8 +76,8 @@ class FusedRun:
                 targets.append(self._new_tensor(fresh[target.slot]))
             elif any(load.key != target.key and load.overlaps(target) for load in loads):
                 targets.append(self._deferred(target, value.dtype))
-            else:
-                targets.append(target)
+            else:  # Two slots may have one memory, and the kernel must see that it works in place.
+                targets.append(next((load for load in loads if load.key == target.key), target))
         kernel_stores = [
             Store(len(loads) + i, value) for i, value in enumerate(values[: len(stores)])
         ]

@@ -1,4 +1,4 @@
-"""The CPU back end: NumPy blocks from a pool, and Numba kernels. Numba loads on first use."""
+"""The CPU back end: NumPy blocks from a pool, and compiled kernels. LLVM loads on first use."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

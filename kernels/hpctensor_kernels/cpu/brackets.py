@@ -12,34 +12,29 @@ from hpctensor_kernels.cpu.pool import POOL
 DTYPES = "ilqILQfd"
 
 # Each value is written at both ends, and one end advances, so the only branch is rarely taken.
-# NaN goes to the back. Unsigned indices need no wrap-around.
+# NaN goes to the back.
 _SOURCE = """
-from numba import uint64 as u
-
-def kernel(values, low, high, out, within):
-    front, back, count = 0, values.size - 1, 0
-    for i in range(values.size):
-        x = values[u(i)]
-        out[u(front)] = x
-        out[u(back)] = x
+def kernel(values, out, within, counts, size, low, high):
+    front, back, count = 0, size - 1, 0
+    for i in range(size):
+        x = values[i]
+        out[front] = x
+        out[back] = x
         below, reached = x < low, x <= high
         front += below
         back -= 1 - reached
         if below != reached:
-            within[u(count)] = x
+            within[count] = x
             count += 1
-    return front, count
+    counts[0], counts[1] = front, count
 """
 
 
 @cache
-def _kernel(dtype: "np.dtype[Any]") -> Callable[..., tuple[int, int]]:
-    import numba
+def _kernel(dtype: "np.dtype[Any]") -> Callable[..., None]:
+    from hpctensor_kernels.cpu import handwritten
 
-    from hpctensor_kernels.cpu.compiler import build
-
-    element = numba.from_dtype(dtype)
-    return build(_SOURCE, (element[::1], element, element, element[::1], element[::1]))
+    return handwritten.build(_SOURCE, (dtype, dtype, dtype, np.int64), (np.int64, dtype, dtype))
 
 
 def sorted_within(values: Any, lows: Any, highs: Any) -> Any:
@@ -55,7 +50,9 @@ def sorted_within(values: Any, lows: Any, highs: Any) -> Any:
 def _divide(source: Any, part: Any, spare: Any, lows: Any, highs: Any) -> None:
     # Not a closure: one that calls itself is a cycle, and keeps its arrays until a collection.
     middle = len(lows) // 2
-    front, count = _kernel(part.dtype)(source, lows[middle], highs[middle], part, spare)
+    counts = np.empty(2, np.int64)
+    _kernel(part.dtype)(source, part, spare, counts, source.size, lows[middle], highs[middle])
+    front, count = counts.tolist()
     spare[:count].sort()
     part[front : front + count] = spare[:count]
     for side, rest in (

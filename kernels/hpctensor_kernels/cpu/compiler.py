@@ -1,30 +1,31 @@
-"""Compiles source with Numba, and keeps the machine code on disk under a hash of all it depends on.
+"""Compiles LLVM IR, and keeps the machine code on disk under a hash of all that it depends on.
 
-Numba's own cache keeps an index beside its entries, which many ranks on a shared file system can
-corrupt. Here an entry is one checksummed file that appears by an atomic rename. Ranks that race
-write equivalent files, and a damaged entry is compiled again.
+An entry is one checksummed file that appears by an atomic rename, with no index beside it that
+ranks on a shared file system could corrupt. Ranks that race write equivalent files, and a damaged
+entry is compiled again.
 """
 
 import contextlib
 import hashlib
 import os
-import pickle
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numba
-import numpy as np
-from numba.core import compiler, registry, serialize
-from numba.core.compiler_lock import global_compiler_lock
+import llvmlite
+from llvmlite import binding as llvm
+
+from hpctensor_kernels.cpu.target import host
 
 #: How many kernels this process has compiled, rather than loaded.
 compiled = 0
 
-_loaded: dict[str, Any] = {}
+_loaded: dict[str, int] = {}
+_lock = threading.RLock()
 
 
 def cache_folder() -> Path:
@@ -33,64 +34,79 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HPCTENSOR_CACHE_DIR") or Path(home, "hpctensor"))
 
 
-def build(source: str, signature: tuple[Any, ...]) -> Callable[..., Any]:
-    """Return the compiled form of the function ``kernel`` that a module's source defines.
+def address(description: object, printed: Callable[[str], str | list[str]]) -> int:
+    """Return where a function's machine code is, compiling it only if no cache has it.
 
-    It releases the GIL, and does not check that its arguments have the signature's types.
+    ``printed`` takes the function's name, and gives a module that defines it, or several to link.
+    That text may depend only on this package's source and on the ``repr`` of ``description``.
     """
-    entry: Callable[..., Any] = _result(source, signature).entry_point
-    return entry
-
-
-def pointer(source: str, signature: tuple[Any, ...]) -> int:
-    """Return the address of the same function's machine code, for ``intrinsics.call``."""
-    result = _result(source, signature)
-    with global_compiler_lock:
-        return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
-
-
-def _result(source: str, signature: tuple[Any, ...]) -> Any:
     global compiled
-    digest = hashlib.sha256(f"{_toolchain()}\n{signature}\n{source}".encode()).hexdigest()[:40]
-    with global_compiler_lock:
+    digest = hashlib.sha256(f"{_toolchain()}\n{description!r}".encode()).hexdigest()[:40]
+    with _lock:
         if digest not in _loaded:
-            path = cache_folder() / f"{digest}.kernel"
-            result = _read(path)
-            if result is None:
-                result = _compile(source, signature, digest)
+            path, name = cache_folder() / f"{digest}.kernel", f"kernel_{digest}"
+            if (machine_code := _read(path)) is None:
+                module = _module(name, printed(name))
+                machine_code = _machine().emit_object(module)
                 compiled += 1
-                _write(path, result)
-            _loaded[digest] = result
+                # Numba's debug modes call its run time, which a later process may not have loaded.
+                if not any(f.name.startswith(("numba_", "NRT_")) for f in module.functions):
+                    _write(path, machine_code)
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+            engine.finalize_object()
+            _loaded[digest] = engine.get_function_address(name)
     return _loaded[digest]
 
 
 @cache
 def _toolchain() -> str:
-    processor = registry.cpu_target.target_context.codegen().magic_tuple()
-    intrinsics = Path(__file__).with_name("intrinsics.py").read_text(encoding="utf-8")
-    return f"{sys.version} {np.__version__} {numba.__version__} {processor} {intrinsics}"
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted([package / "expr.py", *package.glob("cpu/**/*.py")]):
+        digest.update(path.read_bytes())
+    return f"{sys.version} {llvmlite.__version__} {host()} {digest.hexdigest()}"
 
 
-def _compile(source: str, signature: tuple[Any, ...], digest: str) -> Any:
-    scope: dict[str, Any] = {"__name__": __name__}
-    exec(compile(source, f"<kernel {digest}>", "exec"), scope)
-    function = scope["kernel"]
-    # Machine code from different processes meets in one symbol table, so names must not clash.
-    function.__name__ = function.__qualname__ = f"kernel_{digest}"
-    # The decorator itself would return plain Python under NUMBA_DISABLE_JIT, and addresses need it compiled.
-    options = {
-        "nopython": True,
-        "nogil": True,
-        "error_model": "numpy",
-        "no_cfunc_wrapper": True,
-        "_nrt": False,
-    }
-    dispatcher = registry.CPUDispatcher(function, targetoptions=options)
-    dispatcher.compile(signature)
-    return dispatcher.overloads[signature]
+def _new_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, cpu, features, *_ = host()
+    reloc = "static" if triple.startswith("x86") else "pic" if "powerpc" in triple else "default"
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=2, reloc=reloc, jit=True)
 
 
-def _read(path: Path) -> Any:
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> Any:
+    return llvm.create_mcjit_compiler(_module("", ""), _new_machine())
+
+
+def _module(name: str, texts: str | list[str]) -> Any:
+    """Parse and link. The printer has done the optimising, so only variables and dead code go."""
+    machine, context = _machine(), llvm.create_context()
+    parts = [
+        llvm.parse_assembly(x, context) for x in ([texts] if isinstance(texts, str) else texts)
+    ]
+    for part in parts:
+        part.triple, part.data_layout = host().triple, str(machine.target_data)
+    module = parts[0]
+    for part in parts[1:]:
+        module.link_in(part)
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != name:
+            value.linkage = llvm.Linkage.internal
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def _read(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
             # An entry is code, so only the user's own is trusted.
@@ -99,15 +115,10 @@ def _read(path: Path) -> Any:
             checksum, payload = file.read(32), file.read()
     except OSError:
         return None
-    if hashlib.sha256(payload).digest() != checksum:
-        return None
-    context = registry.cpu_target.target_context
-    context.refresh()
-    return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+    return payload if hashlib.sha256(payload).digest() == checksum else None
 
 
-def _write(path: Path, result: Any) -> None:
-    payload = serialize.dumps(result._reduce())
+def _write(path: Path, payload: bytes) -> None:
     with contextlib.suppress(OSError):  # A full or read-only folder only costs the next run time.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")

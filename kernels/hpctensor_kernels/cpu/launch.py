@@ -1,15 +1,13 @@
 """Binds a kernel to loop nests: picks the loops to compile, builds their table, and uses threads."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numba import from_dtype, types
 
-from hpctensor_kernels.cpu import compiler, printer, threads
+from hpctensor_kernels.cpu import printer, threads, trampoline
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.loops import Nest, Sweep, sweep
 
@@ -32,88 +30,79 @@ def bind(
     sweeps = [sweep(nest, strides, lead) for nest in nests]
     # Always two loops or more, so that whether rows happen to join compiles nothing new.
     loops = max(2, *(len(nest.shape) for nest in nests))
-    kernel, motions = specialised(kernel, sweeps)
-    arrays = [
-        types.Array(from_dtype(d), len(s), "A", readonly=True)
-        for d, s in zip(kernel.arrays, strides, strict=True)
-    ]
-    signature = (types.Array(types.int64, 2, "C"), *arrays, *map(from_dtype, kernel.params))
-    run = compiler.build(printer.source(kernel, motions, loops), signature)
-
-    sweeps = [strip for whole in sweeps for strip in _strips(whole)]
-    parts = sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS
-    if min(threads.count, parts) <= 1:
-        return partial(run, table_of(sweeps, loops))
+    parts = max(sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS, 1)
     totals = {sweeps[0].arrays[item.access]: item.combine for item in kernel.stores if item.combine}
     # Spare parts let a thread that starts late, or shares its core, do less. Each costs a total.
-    parts = min(parts, threads.count * (1 if totals else _PARTS_A_THREAD))
-    tables = [table_of([_share(s, k, parts) for s in sweeps], loops) for k in range(parts)]
+    spare = 1 if totals or threads.count == 1 else _PARTS_A_THREAD
+    tables = _tables(kernel, sweeps, loops, min(parts, threads.count * spare))
+    runs = [trampoline.function(len(kernel.arrays), kernel.params, table) for table in tables]
+    if len(runs) == 1:
+        return runs[0]
     if not totals:
-        return lambda *args: threads.share([partial(run, table, *args) for table in tables])
+        return lambda *args: threads.share([partial(run, *args) for run in runs])
 
     def run_on_threads(*args: Any) -> None:
-        calls = [[table, *args] for table in tables]
+        calls = [list(args) for _ in runs]
         for array, how in totals.items():
             for call in calls[1:]:
                 start = {"add": -0.0, "multiply": 1}.get(how, args[array])
-                call[1 + array] = np.full_like(args[array], start)
-        threads.run_all(run, calls)
+                call[array] = np.full_like(args[array], start)
+        threads.share([partial(run, *call) for run, call in zip(runs, calls, strict=True)])
         for array, how in totals.items():
             for call in calls[1:]:
-                getattr(np, how)(args[array], call[1 + array], out=args[array])
+                getattr(np, how)(args[array], call[array], out=args[array])
 
     return run_on_threads
 
 
-def specialised(kernel: Kernel, sweeps: list[Sweep]) -> tuple[Kernel, tuple[str, ...]]:
-    """Return the kernel to print for some sweeps, and how each access moves in the inner loop."""
-    motions = (_motion(sweeps, k, dtype.itemsize) for k, dtype in enumerate(kernel.accesses))
-    return _in_place(kernel, sweeps), tuple(motions)
+def _tables(kernel: Kernel, sweeps: list[Sweep], loops: int, parts: int) -> list[list[int]]:
+    """Return a table for each of so many parts of the work."""
+    alike: dict[tuple[int | None, ...], list[Sweep]] = {}
+    for whole in sorted(sweeps, key=lambda s: (s.shape[-1] == 1, -math.prod(s.shape))):
+        steps = printer.steps_of(kernel, whole)
+        alike.setdefault(next(iter(alike), steps) if whole.shape[-1] == 1 else steps, []).append(
+            whole
+        )
+    tables: list[list[int]] = [[] for _ in range(parts)]
+    for group in alike.values():
+        address = printer.address(kernel, printer.variant_for(kernel, group, loops))
+        for strips in _rows(group):
+            for k, table in enumerate(tables):
+                table += printer.entry(address, _share(strips, k, parts), loops)
+    return tables
 
 
-def _in_place(kernel: Kernel, sweeps: list[Sweep]) -> Kernel:
-    """Make a store use the very pointer that loads the same elements.
-
-    Given two pointers, LLVM tests at run time whether they overlap, and then takes its scalar loop.
-    """
-    paths = [
-        (dtype, [(s.arrays[k], s.offsets[k], s.strides[k]) for s in sweeps])
-        for k, dtype in enumerate(kernel.accesses)
-    ]
-    stores = (item._replace(access=paths.index(paths[item.access])) for item in kernel.stores)
-    return replace(kernel, stores=tuple(stores))
-
-
-def _motion(sweeps: list[Sweep], access: int, itemsize: int) -> str:
-    steps = {s.strides[access][-1] for s in sweeps if s.shape[-1] > 1}
-    return (
-        printer.UNIT if steps <= {itemsize} else printer.FIXED if steps == {0} else printer.STRIDED
-    )
+def _rows(sweeps: list[Sweep]) -> Iterator[list[Sweep]]:
+    """Gather the sweeps that are pieces of the same rows, and cut them into strips."""
+    groups: list[list[Sweep]] = []
+    latest: dict[Any, list[Sweep]] = {}
+    for piece in sorted(sweeps, key=lambda s: s.offsets[-1]):
+        # The last access is a store, which lies in one array for all sweeps.
+        strides = piece.strides[-1]
+        group = latest.get(key := (piece.shape[:-1], strides[:-1]))
+        if not group or len(strides) < 2 or piece.offsets[-1] - group[0].offsets[-1] >= strides[-2]:
+            groups.append(group := [])
+            latest[key] = group
+        group.append(piece)
+    for group in groups:
+        yield from _strips(group)
 
 
-def _strips(whole: Sweep) -> list[Sweep]:
-    """Cut the planes of a sweep that reads one array in several places."""
+def _strips(pieces: list[Sweep]) -> list[list[Sweep]]:
+    """Cut the planes of sweeps that read one array in several places."""
+    whole = max(pieces, key=lambda piece: piece.shape[-1])
     if len(whole.shape) < 3 or len(set(whole.arrays)) > len(whole.arrays) - 2:
-        return [whole]
+        return [pieces]
     n, row = whole.shape[1], math.prod(whole.shape[2:]) * max(abs(s[-1]) for s in whole.strides)
     rows = max(STRIP_BYTES // max(row, 1), 8)
-    return [whole.part(1, first, min(first + rows, n)) for first in range(0, n, rows)]
+    return [[p.part(1, at, min(at + rows, n)) for p in pieces] for at in range(0, n, rows)]
 
 
-def _share(whole: Sweep, worker: int, workers: int) -> Sweep:
+def _share(pieces: list[Sweep], worker: int, workers: int) -> list[Sweep]:
     """Return one thread's part of the outermost loop that is long enough to divide evenly."""
-    loop = max(range(len(whole.shape)), key=lambda k: min(whole.shape[k], 8 * workers))
-    n = whole.shape[loop]
-    return whole.part(loop, n * worker // workers, n * (worker + 1) // workers)
-
-
-def table_of(sweeps: list[Sweep], loops: int) -> "np.ndarray[Any, Any]":
-    """Return the table that printed kernels read, with a row for each sweep."""
-    rows = []
-    for shape, arrays, offsets, strides in sweeps:
-        unused = loops - len(shape)
-        row = [1] * unused + list(shape)
-        for array, offset, steps in zip(arrays, offsets, strides, strict=True):
-            row += [array, offset, *[0] * unused, *steps]
-        rows.append(row)
-    return np.array(rows, np.int64)
+    shape = max(piece.shape for piece in pieces)
+    loop = max(range(len(shape)), key=lambda k: min(shape[k], 8 * workers))
+    return [
+        p.part(loop, p.shape[loop] * worker // workers, p.shape[loop] * (worker + 1) // workers)
+        for p in pieces
+    ]

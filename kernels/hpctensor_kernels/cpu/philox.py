@@ -28,7 +28,6 @@ _ROUND = """
 
 _SOURCE = """
 import numpy as np
-from hpctensor_kernels.cpu.intrinsics import address, store
 U, F, LOW = np.uint64, np.float32, np.uint64(0xFFFFFFFF)
 
 def kernel(out, starts, length, at, stop, key, stream):
@@ -37,14 +36,14 @@ def kernel(out, starts, length, at, stop, key, stream):
         {rounds}
         return {values}
 
-    base, row, column = address(out), at // length, at % length
+    row, column = at // length, at % length
     while at < stop:
         position, left = starts[row] + column, min(length - column, stop - at)
         counter, skip = position // {n}, position % {n}
         if skip or left < {n}:
             done, made = min({n} - skip, left), values(counter)
             for k in range(done):
-                store(base, at + k, made[skip + k])
+                out[at + k] = made[skip + k]
         else:
             done = left - left % {n}
             for k in range(left // {n}):
@@ -58,9 +57,7 @@ def kernel(out, starts, length, at, stop, key, stream):
 
 @cache
 def _kernel(form: str) -> Any:
-    from numba import from_dtype, types
-
-    from hpctensor_kernels.cpu import compiler
+    from hpctensor_kernels.cpu import handwritten
 
     dtype, values = FORMS[form]
     n = len(values)
@@ -68,10 +65,9 @@ def _kernel(form: str) -> Any:
         n=n,
         rounds="".join(_ROUND.format(i=i) for i in range(10)),
         values=", ".join(values),
-        stores="; ".join(f"store(base, at + {n} * k + {i}, made[{i}])" for i in range(n)),
+        stores="; ".join(f"out[at + {n} * k + {i}] = made[{i}]" for i in range(n)),
     )
-    arrays = from_dtype(np.dtype(dtype))[::1], types.int64[::1]
-    return compiler.build(source, (*arrays, *[types.int64] * 3, *[types.uint64] * 2))
+    return handwritten.build(source, (dtype, np.int64), [np.int64] * 3 + [np.uint64] * 2)
 
 
 def runs(form: str, key: int, stream: int, starts: Any, length: int) -> "np.ndarray[Any, Any]":

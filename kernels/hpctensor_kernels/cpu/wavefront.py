@@ -7,17 +7,14 @@ first stage and the last would overflow the cache, the front crosses one narrow 
 A ring must keep what the next strip needs, so with temporaries it does that band by band.
 """
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
-from hpctensor_kernels.cpu import compiler, launch, printer, threads
-from hpctensor_kernels.cpu.intrinsics import address, call
+from hpctensor_kernels.cpu import compiler, printer, threads, trampoline
+from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Variable
 from hpctensor_kernels.cpu.pool import POOL
 from hpctensor_kernels.loops import Place, Stage, Sweep
 
@@ -208,14 +205,11 @@ def bind(
     wave, height, band, strip, width = _tiles(skews, sizes, temporaries)
     needed = {array: skews[wave].spans[array] + band for array in temporaries}
     rings, room = _rings(stages, order, wave, needed, sizes)
-    record = np.dtype([(f"x{k}", dtype) for k, dtype in enumerate(params)] or "u1", align=True)
-    fields: Any = record.fields
 
-    most = max(len(stage.nest.places) for stage in stages)
-    turns, moves, rows = [], np.zeros((len(stages), most, 5), np.int64), []
+    table, turns, numbered = list[int](), list[int](), list[int]()
     for s, (kernel, nest, corner, numbers) in enumerate(stages):
-        paths = []
-        for k, place in enumerate(nest.places):
+        paths, moves = [], []
+        for place in nest.places:
             if ring := rings.get(place.array):
                 start = [
                     _index(place, loop) - i for loop, i in zip(order, ring.origin, strict=True)
@@ -225,28 +219,26 @@ def bind(
             else:
                 by, period, phase = [_stride(place, place.steps[d], strides) for d in order], 0, 0
                 offset = _stride(place, place.start, strides)
-            moves[s, k] = offset - phase * by[wave], by[wave], by[strip], period, phase
+            moves += [offset - phase * by[wave], by[wave], by[strip], period, phase]
             paths.append((place.array, offset, tuple(by)))
         sweep = Sweep(tuple(nest.shape[loop] for loop in order), *zip(*paths, strict=True))
-        source = printer.stage_source(*launch.specialised(kernel, [sweep]), loops)
+        address = printer.address(kernel, printer.variant_for(kernel, [sweep], loops))
         sweep = sweep._replace(arrays=tuple(min(array, given) for array in sweep.arrays))
-        rows.append([*launch.table_of([sweep], loops)[0], *(fields[f"x{k}"][1] for k in numbers)])
-        turn = [compiler.pointer(source, (types.int64,) * 3), len(paths)]
+        turns += [len(table), len(numbered), len(paths)]
         for loop in (wave, strip):
-            turn += [corner[order[loop]] + skews[loop].lags[s], sweep.shape[loop]]
-        turns.append(turn)
-    longest = max(map(len, rows))
-    table = np.array([row + [0] * (longest - len(row)) for row in rows], np.int64)
-    plan = np.array(turns, np.int64)
-    limits = (loops, wave, *skews[wave].fronts, height, band, strip, *skews[strip].fronts, width)
-    advance = _driver()
+            turns += [corner[order[loop]] + skews[loop].lags[s], sweep.shape[loop]]
+        turns += moves
+        table += printer.entry(address, [sweep], loops)
+        numbered += numbers
+    limits = [given + 1, loops, wave, *skews[wave].fronts, height, band]
+    limits += [strip, *skews[strip].fronts, width]
+    driver = trampoline.entry(compiler.address("wavefront", _driver), limits + turns)
+    advance = trampoline.function(given + 2, [params[k] for k in numbered], driver)
+    entries = np.array(table, np.int64)
 
     def run(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
         scratch = POOL.empty((room,), np.uint8)
-        bases = np.array([array.ctypes.data for array in (*arrays, scratch)], np.int64)
-        with np.errstate(over="ignore"):
-            packed = np.array([tuple(scalars) or 0], record).view(np.uint8)
-        advance(plan, moves, table.copy(), bases, packed, limits)
+        advance(*arrays, scratch, entries.copy(), *[scalars[k] for k in numbered])
 
     return run
 
@@ -272,34 +264,41 @@ def _memory_order(stages: Sequence[Stage], strides: Sequence[tuple[int, ...]]) -
     return loops
 
 
-@cache
-def _driver() -> Callable[..., None]:
-    tables = (types.Array(types.int64, ndim, "C") for ndim in (2, 3, 2, 1))
-    signature = (*tables, types.Array(types.uint8, 1, "C"), types.UniTuple(types.int64, 10))
-    header = "from typing import Any\nfrom hpctensor_kernels.cpu.intrinsics import *\n"
-    return compiler.build(f"{header}{inspect.getsource(_advance)}kernel = _advance\n", signature)
+def _driver(name: str) -> str:
+    """Print what moves the front: in each tile, it fits every stage's entry to the tile, and runs it.
 
-
-def _advance(plan: Any, moves: Any, table: Any, bases: Any, scalars: Any, limits: Any) -> None:
-    """Move the front: in each tile, fit every stage's row of the table to it, and call the stage."""
-    loops, wave, first, stop, height, band, strip, leftmost, rightmost, width = limits
-    for top in range(first, stop, band):
-        for edge in range(leftmost, rightmost, width):
-            for front in range(top, min(top + band, stop), height):
-                for s in range(len(plan)):
-                    low, left = front - plan[s, 2], edge - plan[s, 4]
-                    high, right = min(low + height, plan[s, 3]), min(left + width, plan[s, 5])
-                    low, left = max(low, 0), max(left, 0)
-                    while low < high and left < right:
-                        count = high - low
-                        for k in range(plan[s, 1]):
-                            row, period = low + moves[s, k, 4], moves[s, k, 3]
-                            if period:  # A ring: stop where it wraps around.
-                                row %= period
-                                count = min(count, period - row)
-                            offset = moves[s, k, 0] + row * moves[s, k, 1] + left * moves[s, k, 2]
-                            table[s, loops + k * (2 + loops) + 1] = offset
-                        table[s, wave], table[s, strip] = count, right - left
-                        entry = address(table) + s * table.strides[0]
-                        call(plan[s, 0], entry, address(bases), address(scalars))
-                        low += count
+    After the limits, its own entry has a turn for each stage: seven words, and five for each access.
+    """
+    code = Code(name)
+    this, bases, scalars = code.args
+    table, loops, wave, first, stop, height, band, strip, leftmost, rightmost, width = (
+        this[2 + k] for k in range(11)
+    )
+    with (
+        code.range(first, stop, band) as top,
+        code.range(leftmost, rightmost, width) as edge,
+        code.range(top, (top + band).at_most(stop), height) as front,
+    ):
+        turns = Variable(code, this + 13 * 8)
+        with code.repeat(lambda: turns.get() < this + this[1] * 8):
+            turn = turns.get()
+            entry, accesses = bases[table] + turn[0] * 8, turn[2]
+            turns.set(turn + (accesses * 5 + 7) * 8)
+            low, left = front - turn[3], edge - turn[5]
+            high, right = (low + height).at_most(turn[4]), (left + width).at_most(turn[6])
+            rows, left = Variable(code, low.at_least(0)), left.at_least(0)
+            with code.repeat(lambda: code.builder.and_(rows.get() < high, left < right)):
+                count = Variable(code, high - rows.get())
+                with code.range(0, accesses) as k:
+                    move = turn + (k * 5 + 7) * 8
+                    row, period = Variable(code, rows.get() + move[4]), move[3]
+                    with code.builder.if_then(period > 0):  # A ring: stop where it wraps around.
+                        row.set(row.get() % period)
+                        count.set(count.get().at_most(period - row.get()))
+                    offset = move[0] + row.get() * move[1] + left * move[2]
+                    entry[loops + k * (loops + 2) + printer.EXTENTS + 1] = offset
+                entry[wave + printer.EXTENTS] = count.get()
+                entry[strip + printer.EXTENTS] = right - left
+                code.call_kernel(entry, bases, scalars + turn[1] * SCALAR_BYTES)
+                rows.set(rows.get() + count.get())
+    return code.finish()

@@ -15,7 +15,11 @@ from hpctensor_kernels.cpu.pool import POOL
 from tests.support.device import DEVICE
 from tests.support.oracle import assert_matches
 
-pytestmark = [pytest.mark.mpi, pytest.mark.few_ranks, pytest.mark.usefixtures("line", "uncompiled")]
+pytestmark = [
+    pytest.mark.mpi,
+    pytest.mark.few_ranks,
+    pytest.mark.usefixtures("line", "checked_kernels"),
+]
 
 
 def changing_attribute(xp, jit):

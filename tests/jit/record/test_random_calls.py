@@ -15,7 +15,7 @@ from tests.support.device import DEVICE, on_host
 from tests.support.layouts import place, random_spec
 from tests.support.oracle import assert_matches
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("uncompiled")]
+pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("checked_kernels")]
 
 FIRST = int(os.environ.get("HPCTENSOR_TEST_SEED", 0))
 SCALE = int(os.environ.get("HPCTENSOR_TEST_SCALE", 1))

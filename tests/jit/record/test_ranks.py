@@ -15,7 +15,7 @@ from hpctensor_kernels.cpu.pool import POOL
 from tests.support.oracle import assert_matches
 from tests.support.recording import FIELD, assert_block, kernels, on_cpu, reasons, replicated
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("uncompiled")]
+pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("checked_kernels")]
 
 
 # What is sent never depends on one rank's references.

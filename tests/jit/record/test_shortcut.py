@@ -12,7 +12,11 @@ from hpctensor.examples.poisson import iterate
 from hpctensor.jit.record.purity import prove
 from tests.support.oracle import assert_matches
 
-pytestmark = [pytest.mark.mpi, pytest.mark.few_ranks, pytest.mark.usefixtures("line", "uncompiled")]
+pytestmark = [
+    pytest.mark.mpi,
+    pytest.mark.few_ranks,
+    pytest.mark.usefixtures("line", "checked_kernels"),
+]
 
 RATE, SETTINGS = 0.5, {"rate": 0.5}
 

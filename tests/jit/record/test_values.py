@@ -14,7 +14,7 @@ from tests.support.device import DEVICE
 from tests.support.oracle import assert_matches
 from tests.support.recording import FIELD, assert_block, kernels, on_cpu, replicated
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("uncompiled")]
+pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("checked_kernels")]
 
 
 # Nothing flushes behind the user's back.

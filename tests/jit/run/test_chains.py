@@ -15,7 +15,7 @@ from hpctensor.jit.schedule import chains
 from hpctensor.layout.split import Split
 from hpctensor_kernels.cpu import threads, wavefront
 from hpctensor_kernels.cpu.pool import POOL
-from tests.support import interpreter
+from tests.support import bounds
 from tests.support.layouts import place, random_spec
 from tests.support.oracle import assert_matches
 
@@ -30,7 +30,7 @@ def tiled(monkeypatch, line):
     """Let small arrays be tiled, in tiny tiles, and list the chains that run."""
     if line.backend.tiler() is None:
         pytest.skip("this device does not tile")
-    interpreter.forget_segments(monkeypatch)
+    bounds.install(monkeypatch)
     monkeypatch.setattr(chains, "LARGE_BYTES", 0)
     monkeypatch.setattr(chains, "THICKNESS", 1)
     monkeypatch.setattr(tiling, "SHARE_THICKNESS", 1)
@@ -41,13 +41,6 @@ def tiled(monkeypatch, line):
         tiling.TiledChain, "__call__", lambda self, s: (ran.append(self._chain), call(self, s))
     )
     return ran
-
-
-@pytest.fixture
-def interpreted(monkeypatch, tiled):
-    """Compile nothing, where the point is what is planned."""
-    interpreter.install(monkeypatch)
-    monkeypatch.setattr(wavefront, "TURN_POINTS", 150)
 
 
 def random_program(rng, shape):
@@ -138,7 +131,7 @@ def scattered(x, way):
     return x.copy(order="F") if way == 0 else x.astype("f4") if way == 3 else x
 
 
-def test_random_chains_equal_the_eager_path(mesh, tiled, interpreted, monkeypatch):
+def test_random_chains_equal_the_eager_path(mesh, tiled, monkeypatch):
     seeds = range(FIRST, FIRST + 10 * SCALE)
     for seed in seeds:
         rng = np.random.default_rng([seed, *mesh.shape])
@@ -227,14 +220,12 @@ def wrapping(u, v, k):
     return u
 
 
-COMPILED = [shrinking, column_major, narrow_types, settling, wrapping]
+FORMS = [shrinking, column_major, narrow_types, settling, wrapping, components, unseen_components]
 
 
-@pytest.mark.parametrize("function", [*COMPILED, components, unseen_components])
+@pytest.mark.parametrize("function", FORMS)
 def test_other_forms_are_tiled_too(mesh, tiled, function, monkeypatch):
     monkeypatch.setattr(threads, "count", 2)
-    if function not in COMPILED:
-        interpreter.install(monkeypatch)
     values, sides = np.random.default_rng(0).random((2, 60, 44)), []
     for form in (function, ht.jit(function)):
         u, v = map(ht.asarray, values)
@@ -252,7 +243,7 @@ def test_a_rank_outside_the_mesh_takes_no_part(line, tiled):
     np.testing.assert_array_equal(sides[1].local, sides[0].local)
 
 
-def test_gradients_go_through_a_chain(line, tiled, interpreted):
+def test_gradients_go_through_a_chain(line, tiled):
     values, gradients = np.random.default_rng(0).random((48, 9)), []
     for form in (heat(2), ht.jit(heat(2))):
         start = ht.asarray(values).requires_grad_()
@@ -292,7 +283,7 @@ def test_a_step_in_place_needs_no_whole_scratch_array(line):
 
 
 @pytest.mark.one_rank
-def test_steps_that_make_arrays_with_components_hold_few_at_once(tiled, interpreted):
+def test_steps_that_make_arrays_with_components_hold_few_at_once(tiled):
     @ht.jit
     def steps(q):
         for _ in range(12):
