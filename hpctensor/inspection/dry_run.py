@@ -130,7 +130,11 @@ class DryRun(Recorder):
     def _run(self, log: Log, reason: str) -> None:
         segment, lines = (log.node.lowered or log.node.lower())[0], self._lines.pop(log)
         program = segment.program(log.waiting()[0])
-        stages = [_described(action, program.escaping, lines) for action in program.actions]
+        stages = [
+            _described(action, program.needs[action.unit], lines) for action in program.actions
+        ]
+        if not stages:  # Nothing refers to any result.
+            return
         if segment.sensitive and not log.call.sealed and log.mesh.rank is not None:
             stages[0].transfers.insert(0, Event("status", 1, *[segment.mask_bytes] * 2))
         stages[-1].flush = Line.current(), reason
@@ -165,17 +169,17 @@ def _alone(op: Op, plan: Plan, operands: list[DTensorSpec | None], line: Line) -
     return stage
 
 
-def _described(action: Action, escaping: set[int], lines: dict[int, Line]) -> Stage:
+def _described(action: Action, needed: set[int], lines: dict[int, Line]) -> Stage:
     unit, fused, _ = action
     if isinstance(unit, Step):
         specs = [x.spec if isinstance(x, Access) else None for x in unit.operands]
         return _alone(unit.op, unit.plan, specs, lines[unit.slot])
-    steps, unseen = [s.step for s in unit.statements], {r.slot for r in unit.results} - escaping
+    found = {step for s in unit.statements for step in (s.step, *s.inlined)}
+    steps = sorted(found, key=lambda step: step.slot)
     stage = Stage(
         [step.op.name for step in steps],
         list(dict.fromkeys(lines[step.slot] for step in steps)),
-        [access.spec for access in unit.writes if access.slot not in unseen]
-        or [unit.writes[-1].spec],
+        [access.spec for access in unit.writes if access.slot in needed] or [unit.writes[-1].spec],
         sweeps=len(unit.stages) if isinstance(unit, Chain) else 1,
     )
     stage._add(fused.steps)

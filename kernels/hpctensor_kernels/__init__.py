@@ -21,6 +21,8 @@ class Backend(Protocol):
     name: str
     #: The module of array functions, whose ``asarray`` brings a host array to the device.
     xp: Any
+    #: A kernel that has this many arrays and scalars should take no further work.
+    most_arguments: int
 
     def bring(self, array: Array) -> Array:
         """Return an array of either device on this one, without a copy if it is there."""

@@ -1,6 +1,6 @@
 """Scalar expressions: what a generated kernel computes at one point, for any target to print."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -119,6 +119,12 @@ def maximum(a: Expr, b: Expr) -> Expr:
 def minimum(a: Expr, b: Expr) -> Expr:
     """Return the smaller value, or the first NaN."""
     return where((a < b) | a.ne(a), a, b)
+
+
+#: How a reduction by each ufunc, as a ``Store`` names it, takes in one more value.
+COMBINE: dict[str | None, Callable[[Expr, Expr], Expr]] = {
+    "add": Expr.__add__, "multiply": Expr.__mul__, "maximum": maximum, "minimum": minimum,
+}  # fmt: skip
 
 
 def operands_first(roots: Sequence[Expr], done: Container[Expr]) -> Iterator[Expr]:

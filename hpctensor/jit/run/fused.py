@@ -1,6 +1,7 @@
 """Turning a run into one kernel, its halo exchanges, and the blocks that it leaves behind."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,16 @@ from hpctensor.comm.steps import LAUNCH, Steps, steps_of, with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import in_order, plan_for
 from hpctensor.core.views import selector
-from hpctensor.jit.schedule.fusion import Run, Statement, numbered
-from hpctensor.jit.schedule.halos import Halos
+from hpctensor.jit.schedule.fusion import Run, numbered
+from hpctensor.jit.schedule.halos import Halos, contains
+from hpctensor.jit.schedule.reindexing import nodes, rebuilt
+from hpctensor.jit.schedule.statements import Statement
 from hpctensor.jit.schedule.steps import Access, Slots
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Shape, box_shape
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
-from hpctensor_kernels.expr import Expr, Kernel, Store
+from hpctensor_kernels.expr import BOOL, Expr, Kernel, Store, const
 from hpctensor_kernels.loops import Nest, Place
 
 _BOUND_LAYOUTS = 16
@@ -56,19 +59,20 @@ def allocator(spec: DTensorSpec, order: tuple[int, ...]) -> Callable[[], Array]:
 
 
 class FusedRun:
-    """The action that does a run. ``escaping`` are the slots that anything outside it touches.
+    """The action that does a run. ``needed`` are the slots that anything after it uses.
 
     Its loads are ordered as if every statement were stored. So ranks that store different results
     lay their messages out alike, as long as they need the same loads.
     """
 
-    def __init__(self, run: Run, escaping: set[int]) -> None:
+    def __init__(self, run: Run, needed: set[int]) -> None:
         fresh = {result.slot: result for result in run.results}
-        stores, reductions = run.kept(escaping), run.reductions
+        stores, reductions = run.kept(needed), run.reductions
         self._tiling, self._mesh = run.tiling, run.statements[0].space.mesh
-        loads, params, values = numbered([value for _, value in (*stores, *reductions)])
-        needed = {load.key for load in loads}
-        every = [load for load in run.loads(set(fresh)) if load.key in needed]
+        values = [value for _, value in (*stores, *reductions)]
+        loads, params, _ = numbered(values)
+        keys = {load.key for load in loads}
+        every = [load for load in run.loads() if load.key in keys]
         self._outputs: list[_Output] = []
         targets: list[Access | int] = []
         for target, value in stores:
@@ -77,15 +81,12 @@ class FusedRun:
             elif any(load.key != target.key and load.overlaps(target) for load in loads):
                 targets.append(self._deferred(target, value.dtype))
             else:  # Two slots may have one memory, and the kernel must see that it works in place.
-                targets.append(next((load for load in loads if load.key == target.key), target))
-        kernel_stores = [
-            Store(len(loads) + i, value) for i, value in enumerate(values[: len(stores)])
-        ]
-        for (statement, _), value in zip(reductions, values[len(stores) :], strict=True):
+                targets.append(next((load for load in every if load.key == target.key), target))
+        combines: list[str | None] = [None] * len(stores)
+        for k, (statement, value) in enumerate(reductions, len(stores)):
             index, combine = self._total(statement)
-            kernel_stores.append(
-                Store(len(loads) + len(targets), value.cast(self._outputs[index].dtype), combine)
-            )
+            values[k] = value.cast(self._outputs[index].dtype)
+            combines.append(combine)
             targets.append(index)
 
         in_place = [target for target in targets if isinstance(target, Access)]
@@ -101,28 +102,31 @@ class FusedRun:
         self._keeps_ghosts = all(
             n * dtype.itemsize < POOLED_BYTES for *_, (n,), dtype in self._exchanges
         )
-        self._kernel = Kernel(
-            arrays=(
-                *(a.spec.dtype for a in tensors.values()),
-                *(o.dtype for o in self._outputs),
-                *(e[3] for e in self._exchanges),
-            ),
-            params=tuple(param.dtype for param in params),
-            accesses=(
-                *(load.spec.dtype for load in loads),
-                *(store.value.dtype for store in kernel_stores),
-            ),
-            stores=tuple(kernel_stores),
+        dtypes = (
+            *(a.spec.dtype for a in tensors.values()),
+            *(o.dtype for o in self._outputs),
+            *(e[3] for e in self._exchanges),
         )
-        self._nests: tuple[list[Nest], list[Nest]] = [], []
+        blank = Kernel(dtypes, tuple(x.dtype for x in params), (), (), run.flush_subnormals)
+        # Cells that lie inside different boxes compute different things, so they get kernels of their own.
+        boxes = list({node.value: None for node in nodes(values) if node.op == "inside"})
+        cases: dict[tuple[bool, ...], tuple[Kernel, list[Access]]] = {}
+        #: For the interior and for the rim, the nests of each kernel.
+        self._nests: list[dict[Kernel, list[Nest]]] = [{}, {}]
         numbers = {load.key: at for at, load in enumerate(every)}
-        for cell, found, on_rim in halos.cells() if targets else ():
-            corner, places = tuple(low for low, _ in cell), [found[numbers[a.key]] for a in loads]
+        for cell, found, on_rim in halos.cells(boxes):
+            corner = tuple(low for low, _ in cell)
+            point = [i + low for i, (low, _) in zip(corner, self._tiling.box, strict=True)]
+            if (case := tuple(contains(box, point) for box in boxes)) not in cases:
+                inside = dict(zip(boxes, case, strict=True))
+                cases[case] = _kernel(blank, values, combines, params, inside)
+            kernel, read = cases[case]
+            places: list[Any] = [found[numbers[a.key]] for a in read]
             places += [
                 halos.place(t, corner) if isinstance(t, Access) else self._place(t, corner)
                 for t in targets
             ]
-            self._nests[on_rim].append(Nest(box_shape(cell), tuple(places)))
+            self._nests[on_rim].setdefault(kernel, []).append(Nest(box_shape(cell), tuple(places)))
         self._scalars = Scalars(params)
         self._bound: dict[tuple[Any, ...], list[Any]] = {}
 
@@ -146,12 +150,12 @@ class FusedRun:
         pending = []
         for source, start, wait in exchanges:
             pending.append((wait, start(arrays[source])))
-        if interior is not None:
-            interior(*args)
+        for launch in interior:
+            launch(*args)
         for wait, started in pending:
             wait(started)
-        if rim is not None:
-            rim(*args)
+        for launch in rim:
+            launch(*args)
 
         if self._keeps_ghosts:
             self._spare_ghosts.append(prepared)
@@ -176,7 +180,7 @@ class FusedRun:
             self._bound.clear()
         bind, strides = self._mesh.backend.bind, tuple(array.strides for array in arrays)
         bound = self._bound[layout] = [
-            bind(self._kernel, nests, strides) if nests else None for nests in self._nests
+            [bind(kernel, nests, strides) for kernel, nests in part.items()] for part in self._nests
         ]
         return bound
 
@@ -249,6 +253,22 @@ class FusedRun:
         return self._add(
             _Output(shape, dtype, make, _keeper(statement.target, computed, finish))
         ), reduction.combine
+
+
+def _kernel(
+    blank: Kernel,
+    values: list[Expr],
+    combines: list[str | None],
+    params: list[Expr],
+    inside: dict[Any, bool],
+) -> tuple[Kernel, list[Access]]:
+    """Return the kernel for the points that are inside just some boxes, and the loads that it makes."""
+    if inside:
+        values = rebuilt(values, lambda x: const(inside[x.value], BOOL) if x.op == "inside" else x)
+    loads, _, values = numbered(values, params)
+    stores = (Store(len(loads) + k, value, combines[k]) for k, value in enumerate(values))
+    accesses = (*(load.spec.dtype for load in loads), *(value.dtype for value in values))
+    return replace(blank, accesses=accesses, stores=tuple(stores)), loads
 
 
 def _keeper(

@@ -1,6 +1,6 @@
 """A segment made ready to run on blocks: its actions in order, each block freed after its last use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from hpctensor.jit.run.fused import FusedRun
 from hpctensor.jit.run.tiling import TiledChain
 from hpctensor.jit.schedule.chains import Chain
 from hpctensor.jit.schedule.fusion import Run
-from hpctensor.jit.schedule.steps import Access, Param, Slots, Step, shared
+from hpctensor.jit.schedule.steps import Access, Param, Slots, Step
 
 
 class Action(NamedTuple):
@@ -27,20 +27,21 @@ class Action(NamedTuple):
 class Program:
     """Runs some units, and leaves the results in the slots ``kept``."""
 
-    def __init__(self, units: Sequence[Step | Run | Chain], kept: set[int]) -> None:
-        self.escaping = shared(units, kept)
-        touched = [{access.slot for access in unit.reads + unit.writes} for unit in units]
+    def __init__(self, needs: Mapping[Any, set[int]], kept: set[int]) -> None:
+        """Each unit comes with the slots that are needed after it."""
+        self.needs = needs
+        touched = [{access.slot for access in unit.reads + unit.writes} for unit in needs]
         last_use = {slot: at for at, slots in enumerate(touched) for slot in slots}
         self.actions = []
-        for at, unit in enumerate(units):
-            later = at + 1 < len(units)
+        for at, unit in enumerate(needs):
+            later = at + 1 < len(needs)
             dead = [slot for slot in touched[at] - kept if later and last_use[slot] == at]
             self.actions.append(Action(unit, self._lowered(unit), dead))
 
     def _lowered(self, unit: Step | Run | Chain) -> Callable[[Slots], None]:
         if isinstance(unit, Step):
             return _alone(unit)
-        return (TiledChain if isinstance(unit, Chain) else FusedRun)(unit, self.escaping)  # type: ignore[arg-type]
+        return (TiledChain if isinstance(unit, Chain) else FusedRun)(unit, self.needs[unit])  # type: ignore[arg-type]
 
     def __call__(self, slots: Slots, name: str) -> None:
         """Do the work. Profiles put fused kernels down to ``name``."""

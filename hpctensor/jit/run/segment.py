@@ -4,6 +4,7 @@ Which results are still referred to can differ between ranks. Where storing one 
 each rank stores those that it has. Otherwise the ranks first agree to store all that any of them has.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import combinations
 
@@ -12,8 +13,8 @@ from hpctensor.comm.debug.counters import LISTENERS
 from hpctensor.core.observe.profile import attributed
 from hpctensor.jit.run.program import Program
 from hpctensor.jit.schedule.chains import Chain, link
-from hpctensor.jit.schedule.fusion import Run, fuse
-from hpctensor.jit.schedule.steps import Slots, Step, shared
+from hpctensor.jit.schedule.fusion import Run, fuse, needs
+from hpctensor.jit.schedule.steps import Slots, Step
 
 _MOST_PROGRAMS = 16
 
@@ -21,21 +22,23 @@ _MOST_PROGRAMS = 16
 class Segment:
     """Steps, fused. Sets of slots come as an int with a bit for each."""
 
-    def __init__(self, steps: list[Step]) -> None:
-        self.steps, self._runs = steps, fuse(steps)
+    def __init__(self, steps: list[Step], flush_subnormals: bool = False) -> None:
+        self.steps, self._runs = steps, fuse(steps, flush_subnormals)
         made = {result.slot for step in steps for result in step.results}
-        # A result that no step reads is stored in any case, so no unit is ever left without work.
+        # A result that no step reads is stored in any case.
         read = {x.slot for step in steps for x in step.reads[0 if step.results else 1 :]}
         self._ends = made - read
         self._optional = sum(1 << slot for slot in made & read)
-        stored = shared(self._runs, self._ends)
-        self._chained = any(isinstance(unit, Chain) for unit in link(self._runs, stored))
+        least = needs(self._runs, self._ends)
+        users = Counter(slot for u in self._runs for slot in {a.slot for a in u.reads + u.writes})
+        likely = needs(self._runs, self._ends | {slot for slot in made if users[slot] > 1})
+        self._chained = any(isinstance(unit, Chain) for unit in link(likely))
         self.mesh = steps[0].writes[0].spec.mesh
         sharded = any(not x.spec.is_replicated for x in steps[0].reads + steps[0].writes)
         runs = [unit for unit in self._runs if isinstance(unit, Run)]
         #: Whether ranks must agree on the results that they keep, and how many bytes say which.
         self.sensitive = bool(sharded and self.mesh.size > 1 and self._optional) and (
-            self._chained or any(_is_sensitive(run, stored) for run in runs)
+            self._chained or any(_is_sensitive(run, least.get(run, set())) for run in runs)
         )
         self.mask_bytes = steps[-1].slot // 8 + 1
         self._group = AxisGroup(self.mesh)
@@ -47,10 +50,10 @@ class Segment:
         live &= self._optional
         if (program := self._programs.get(live)) is None:
             kept = self._ends | {step.slot for step in self.steps if live >> step.slot & 1}
-            units = link(self._runs, shared(self._runs, kept)) if self._chained else self._runs
+            units = needs(self._runs, kept)
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.clear()
-            program = self._programs[live] = Program(units, kept)
+            program = self._programs[live] = Program(link(units) if self._chained else units, kept)
         return program
 
     def run(self, slots: Slots, live: int, name: str, sealed: bool) -> None:
@@ -77,15 +80,16 @@ class Segment:
 
 def _is_sensitive(run: Run, stored: set[int]) -> bool:
     """Tell whether storing more of a run's results would send more, or could make replicas differ."""
-    optional = [result for result in run.results if result.slot not in stored]
+    optional = [s.target for s, _ in run.stores.values() if s.target.slot not in stored]
     if not optional:
         return False
     tiling = run.tiling
     # Another kernel may add in another order.
     replicated_sum = run.reductions and tiling.mesh.parts(tiling.axes) < tiling.mesh.size
     needed = {load.key for load in run.loads(stored)}
-    for load in run.loads({result.slot for result in run.results}):
-        moves = not load.spec.is_replicated and (load.shifts or load.spec.tiling != tiling)
+    for load in run.loads():
+        elsewhere = load.shifts or load.window or load.spec.tiling != tiling
+        moves = elsewhere and not load.spec.is_replicated
         if moves and load.key not in needed:
             return True  # As for the inner roll of two, whose halo the outer does not need.
     return any(replicated_sum or result.spec.tiling != tiling for result in optional)

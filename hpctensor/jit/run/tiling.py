@@ -41,9 +41,9 @@ class _Region(NamedTuple):
 
 
 class TiledChain:
-    """The action that does a chain. ``escaping`` are the slots that anything outside it touches."""
+    """The action that does a chain. ``needed`` are the slots that anything after it uses."""
 
-    def __init__(self, chain: Chain, escaping: set[int]) -> None:
+    def __init__(self, chain: Chain, needed: set[int]) -> None:
         self._chain, self._mesh, self._depths = chain, chain.mesh, chain.depths
         self._tiler = chain.mesh.backend.tiler()
         fresh = {result.slot: result for result in chain.results}
@@ -52,7 +52,7 @@ class TiledChain:
         self._made = [
             (slot, allocator(result.spec, result.base.geometry.order))
             for slot, result in fresh.items()
-            if slot in escaping or slot in whole
+            if slot in needed or slot in whole
         ]
         self._given = [slot for slot in chain.fields if slot >= 0 and slot not in fresh]
         self._slots = self._given + [slot for slot, _ in self._made if slot in chain.fields]

@@ -13,11 +13,13 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hpctensor.comm.job.runtime import DEBUG
-from hpctensor.jit.schedule.fusion import Run, Statement, as_statement, numbered
+from hpctensor.jit.schedule.fusion import Run, numbered
+from hpctensor.jit.schedule.reindexing import nodes
+from hpctensor.jit.schedule.statements import Statement, as_statement
 from hpctensor.jit.schedule.steps import Access, Step
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Range, Split
-from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, Store, operands_first
+from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, Store
 from hpctensor_kernels.loops import Nest, Place, Stage
 
 #: Smaller blocks stay in the cache from one sweep to the next anyway.
@@ -93,6 +95,7 @@ class Chain:
         self.splits: list[Split] = []
         self.periodic: set[int] = set()
         self.mesh: Any = None
+        self.flush_subnormals = False
         self._slots: dict[int, int] = {}
 
     @property
@@ -126,17 +129,17 @@ class Chain:
         )
         return any(map(sum, self.depths)) and max(sweeps.values(), default=0) > 1
 
-    def extended(self, unit: Step | Run, escaping: set[int]) -> "Chain | None":
+    def extended(self, unit: Step | Run, needed: set[int]) -> "Chain | None":
         """Return this chain with one more unit, if that fits."""
         longer = copy(self)
         vars(longer).update({k: copy(v) for k, v in vars(self).items() if k != "mesh"})
         try:
-            longer._add(unit, escaping)
+            longer._add(unit, needed)
         except _UnfitError:
             return None
         return longer
 
-    def _add(self, unit: Step | Run, escaping: set[int]) -> None:
+    def _add(self, unit: Step | Run, needed: set[int]) -> None:
         self.units.append(unit)
         self.reads += unit.reads
         self.writes += unit.writes
@@ -147,9 +150,11 @@ class Chain:
         run = unit if isinstance(unit, Run) else _as_run(unit)
         _require(not run.reductions)
         self.statements += run.statements
-        if not (stores := run.kept(escaping)):
+        if not (stores := run.kept(needed)):
             return
         loads, params, values = numbered([value for _, value in stores])
+        _require(all(node.op != "inside" for node in nodes(values)))
+        self.flush_subnormals = run.flush_subnormals
         targets = [target for target, _ in stores]
         corner, shape, places = self._lay_out([*targets, *loads], len(targets))
         written, read = places[: len(targets)], places[len(targets) :]
@@ -272,6 +277,7 @@ class Chain:
             tuple(param.dtype for param in params),
             (*dtypes, *(value.dtype for value in values)),
             tuple(Store(len(read) + k, value) for k, value in enumerate(values)),
+            self.flush_subnormals,
         )
         stage = Stage(kernel, Nest(shape, (*read, *written)), corner, tuple(numbers))
         self.stages.append((stage, margins))
@@ -303,13 +309,11 @@ def _widest(margins: Iterable[Margins], rank: int) -> Margins:
 
 def _as_run(step: Step) -> Run:
     """Return the run of a step that would run eagerly, if a kernel gives the same bits."""
-    statement, run, seen = as_statement(step), Run(), set[Expr]()
+    statement, run = as_statement(step), Run()
     if statement is None:
         raise _UnfitError
     run.add(statement)
-    for node in operands_first([value for _, value in run.stores.values()], seen):
-        _require(node.op not in APPROXIMATE)
-        seen.add(node)
+    _require(all(node.op not in APPROXIMATE for node in nodes([statement.value])))
     return run
 
 
@@ -330,19 +334,20 @@ def _reach(held: frozenset[tuple[Split, int]], periodic: bool) -> Reach:
     return Reach(tuple(every), tuple(some), thinnest, slack)
 
 
-def link(units: Sequence[Step | Run], escaping: set[int]) -> list[Step | Run | Chain]:
-    """Join consecutive units into chains, where that pays."""
-    linked: list[Step | Run | Chain] = []
-    at = 0
+def link(needs: dict[Step | Run, set[int]]) -> dict[Step | Run | Chain, set[int]]:
+    """Join consecutive units into chains, where that pays. Each has the slots needed after it."""
+    linked: dict[Step | Run | Chain, set[int]] = {}
+    at, units = 0, list(needs)
     while at < len(units):
         chain = Chain()
         for unit in units[at : at + 2 * LONGEST]:
-            if (longer := chain.extended(unit, escaping)) is None:
+            if (longer := chain.extended(unit, needs[unit])) is None:
                 break
             chain = longer
-        # Its later units may start a better one. Skipping half keeps the search linear.
-        pays = chain.pays
-        passed = len(chain.units) if pays else max(len(chain.units) // 2, 1)
-        linked += [chain] if pays else units[at : at + passed]
+        if chain.pays:
+            linked[chain], passed = needs[chain.units[-1]], len(chain.units)
+        else:  # Its later units may start a better one. Skipping half keeps the search linear.
+            passed = max(len(chain.units) // 2, 1)
+            linked.update((unit, needs[unit]) for unit in units[at : at + passed])
         at += passed
     return linked

@@ -65,23 +65,12 @@ class Halos:
         for load, sources in zip(self._loads, self._sources, strict=True):
             if load.slot != slot:
                 continue
-            have, shifts, origin = (
-                load.spec.tiling,
-                load.shifts or [0] * len(space.splits),
-                load.base.spec.box,
-            )
-            want = Tiling(
-                space.mesh,
-                tuple(s.shifted(-by) for s, by in zip(space.splits, shifts, strict=True)),
-            )
-            found = route(
-                have, want, periods={d: load.spec.shape[d] for d, by in enumerate(shifts) if by}
-            )
-            rolled = any(
-                by and space.mesh.parts(s.axes) > 1
-                for s, by in zip(have.splits, shifts, strict=True)
-            )
-            moves = moves or rolled or traffic(have, space).elements > 0
+            have, want, origin = load.spec.tiling, load.wanted(space), load.base.spec.box
+            shifts = dict(item for item in enumerate(load.shifts) if item[1])
+            found = route(have, want, periods={d: load.spec.shape[d] for d in shifts})
+            rolled = any(space.mesh.parts(have.splits[d].axes) > 1 for d in shifts)
+            moves = moves or rolled or traffic(have, space if shifts else want).elements > 0
+            skipped = [low for low, _ in self._active(load)]
             for peer, index in found.sends:
                 if peer != me:
                     first = tuple(
@@ -89,7 +78,7 @@ class Halos:
                     )
                     _absorb(outgoing[peer], _lattice(load.mapping, first, _shape(index)))
             for peer, index in found.receives:
-                corner = tuple(s.start for s in index)
+                corner = tuple(s.start + low for s, low in zip(index, skipped, strict=True))
                 sources[corner] = None
                 if peer != me:
                     lattice = _lattice(load.mapping, self._read_at(load, corner), _shape(index))
@@ -116,15 +105,28 @@ class Halos:
         ]
         self.exchanges.append(Exchange(slot, Route(sends, receives), size))
 
+    def _active(self, load: Access) -> Box:
+        """Return the part of my box in which a load is made, which may be empty."""
+        box = self._space.box
+        return tuple(
+            (min(max(first - low, 0), high - low), max(min(stop, high) - low, 0))
+            for (low, high), (first, stop) in zip(box, load.window or box, strict=True)
+        )
+
     def _read_at(self, load: Access, point: Point) -> Point:
         """Return the global index in the load's view that is read at a point of my box."""
         at = [i + low for i, (low, _) in zip(point, self._space.box, strict=True)]
+        if load.window:
+            at = [i - first for i, (first, _) in zip(at, load.window, strict=True)]
         if load.shifts:
             at = [(i - by) % n for i, by, n in zip(at, load.shifts, load.spec.shape, strict=True)]
         return tuple(at)
 
-    def cells(self) -> Iterator[tuple[Box, list[Place], bool]]:
-        """Yield each cell of my box, the place of every load there, and whether any is a ghost."""
+    def cells(self, boxes: Sequence[Box]) -> Iterator[tuple[Box, list[Place | None], bool]]:
+        """Yield each cell of my box, the place of every load there, and whether any is a ghost.
+
+        No cell crosses an edge of these boxes of the space. A load has no place outside its window.
+        """
         extents = box_shape(self._space.box)
         if 0 in extents:
             return
@@ -132,23 +134,24 @@ class Halos:
             [sorted({corner[d] for corner in sources}) for d in range(len(extents))]
             for sources in self._sources
         ]
-        cuts = [
-            sorted({0, n}.union(*(per_load[d] for per_load in starts)))
-            for d, n in enumerate(extents)
-        ]
+        active, cuts = list(map(self._active, self._loads)), []
+        for d, (low, high) in enumerate(self._space.box):
+            edges = {edge - low for box in boxes for edge in box[d] if low < edge < high}
+            edges.update(*(box[d] for box in active), *(per_load[d] for per_load in starts))
+            cuts.append(sorted({0, high - low, *edges}))
         for cell in product(*map(pairwise, cuts)):
-            corner = tuple(low for low, _ in cell)
-            ghosts = [
-                sources[
-                    tuple(s[bisect_right(s, i) - 1] for s, i in zip(per_dim, corner, strict=True))
-                ]
-                for sources, per_dim in zip(self._sources, starts, strict=True)
-            ]
-            places = [
-                self.place(load, corner, ghost)
-                for load, ghost in zip(self._loads, ghosts, strict=True)
-            ]
-            yield cell, places, any(ghosts)
+            corner, places, on_rim = tuple(low for low, _ in cell), list[Place | None](), False
+            for load, sources, per_dim, box in zip(
+                self._loads, self._sources, starts, active, strict=True
+            ):
+                if load.window and not contains(box, corner):
+                    places.append(None)
+                    continue
+                pairs = zip(per_dim, corner, strict=True)
+                ghost = sources[tuple(s[bisect_right(s, i) - 1] for s, i in pairs)]
+                places.append(self.place(load, corner, ghost))
+                on_rim = on_rim or ghost is not None
+            yield cell, places, on_rim
 
     def place(self, access: Access, corner: Point, ghost: _Ghost | None = None) -> Place:
         """Return where an access lies for the cell that starts at a point of my box."""
@@ -167,6 +170,11 @@ class Halos:
 
         first = flat([i - span.start for i, span in zip(index, ghost.lattice, strict=True)])
         return Place(ghost.array, (ghost.offset + first,), tuple((flat(step),) for step in steps))
+
+
+def contains(box: Box, point: Sequence[int]) -> bool:
+    """Tell whether a point lies in a box."""
+    return all(low <= i < high for i, (low, high) in zip(point, box, strict=True))
 
 
 def _shape(index: tuple[slice, ...]) -> Shape:

@@ -1,6 +1,6 @@
 """What a segment consists of: steps, and the parts of arrays that they read and write."""
 
-from collections import Counter
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,8 @@ from hpctensor.core.op import Op, Plan
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.layout.split import Shape
+from hpctensor.layout.split import Box, Shape, Tiling
+from hpctensor.sharding.cost import LATENCY, traffic
 
 #: The blocks and scalars of one run of a segment, by slot.
 Slots = list[Any]
@@ -54,6 +55,8 @@ class Access:
     selection: Selection | None = None
     #: For a load: how far back it reads along each dim, wrapping around.
     shifts: tuple[int, ...] = ()
+    #: For a load that only some points of a statement make: their box, which is what it selects.
+    window: Box | None = None
 
     @property
     def slot(self) -> int:
@@ -81,7 +84,19 @@ class Access:
     @cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal for accesses that touch the same element at every point."""
-        return self.base.buffer, self.geometry, self.base.spec.dtype, self.shifts
+        return self.base.buffer, self.geometry, self.base.spec.dtype, self.shifts, self.window
+
+    def wanted(self, space: Tiling) -> Tiling:
+        """Return what each rank reads of it, to do its share of a space. Indices may wrap around."""
+        splits = space.splits
+        if self.window:
+            pairs = zip(splits, self.window, strict=True)
+            splits = tuple(split.shifted(-low).clipped(high - low) for split, (low, high) in pairs)
+        elif self.shifts:
+            splits = tuple(
+                split.shifted(-by) for split, by in zip(splits, self.shifts, strict=True)
+            )
+        return Tiling(space.mesh, splits)
 
     def broadcast(self, shape: Shape) -> "Access":
         """Return the access that repeats this one to fill a shape."""
@@ -145,7 +160,7 @@ def must_precede(first: Unit, second: Unit) -> bool:
     )
 
 
-def shared(units: Iterable[Unit], outputs: Iterable[int]) -> set[int]:
-    """Return the slots that are outputs, or that more than one of some units touches."""
-    users = Counter(slot for u in units for slot in {a.slot for a in u.reads + u.writes})
-    return {*outputs, *(slot for slot, count in users.items() if count > 1)}
+def are_near(have: Tiling, want: Tiling) -> bool:
+    """Tell whether moving from one layout to another sends little more than a halo."""
+    largest = math.prod(split.longest for split in have.splits)
+    return traffic(have, want).elements <= max(LATENCY, largest // 4)

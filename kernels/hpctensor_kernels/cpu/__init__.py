@@ -1,5 +1,6 @@
 """The CPU back end: NumPy blocks from a pool, and compiled kernels. LLVM loads on first use."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from hpctensor_kernels.loops import Nest, Tiler
 
 name = "cpu"
 xp: Any = np
+most_arguments = sys.maxsize
 empty = POOL.empty
 
 

@@ -8,7 +8,7 @@ A row that isn't a whole number of vectors ends with one that overlaps the one b
 is shorter than a vector is done point by point.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Int, Variable
 from hpctensor_kernels.cpu.lanes import NEAR, Lanes, each, part_of
 from hpctensor_kernels.cpu.target import host
 from hpctensor_kernels.cpu.vectormath import EXPANSIONS
-from hpctensor_kernels.expr import Expr, Kernel, Store, maximum, minimum, operands_first
+from hpctensor_kernels.expr import COMBINE, Expr, Kernel, Store, operands_first
 from hpctensor_kernels.loops import Sweep
 
 #: From this many operations for each access, arithmetic and not memory sets a kernel's speed.
@@ -29,10 +29,6 @@ _LONG_ROW = 64
 _HELD_SCALARS = 24
 #: Where an entry has its number of pieces, and the first of its outer extents.
 PIECES, EXTENTS = 2, 3
-
-_COMBINE: dict[str | None, Callable[[Expr, Expr], Expr]] = {
-    "add": Expr.__add__, "multiply": Expr.__mul__, "maximum": maximum, "minimum": minimum,
-}  # fmt: skip
 
 
 class Variant(NamedTuple):
@@ -233,8 +229,8 @@ class _Rows:
             with code.range(0, n) as point:
                 self.body(lanes, point, None)
         for (k, value, how), old in zip(self.held, before, strict=True):
-            total = lanes.across(_COMBINE[how], value.dtype, each(Variable.get, self.totals[k]))
-            total = scalar.apply(_COMBINE[how], value.dtype, old, total) if count else total
+            total = lanes.across(COMBINE[how], value.dtype, each(Variable.get, self.totals[k]))
+            total = scalar.apply(COMBINE[how], value.dtype, old, total) if count else total
             scalar.store(self.starts[k], total, value.dtype)
 
     def ahead(self, n: Int, lanes: int) -> Int | int:
@@ -268,7 +264,7 @@ class _Rows:
         dtype, step, total = item.value.dtype, self.steps[item.access], self.totals.get(item.access)
         if item.combine or (mask is not None and self.variant.in_place):
             old = lanes.load(place, dtype, step) if total is None else each(Variable.get, total)
-            new = lanes.apply(_COMBINE[item.combine], dtype, old, new) if item.combine else new
+            new = lanes.apply(COMBINE[item.combine], dtype, old, new) if item.combine else new
             new = new if mask is None else lanes.select(mask, new, old)
         if total is None:
             lanes.store(place, new, dtype, step)

@@ -16,6 +16,8 @@ from hpctensor_kernels.folds import RowProgram, RowStrides
 from hpctensor_kernels.loops import Nest
 
 name = "cuda"
+#: Every driver takes 4,096 bytes of arguments, and a scalar has at most 16.
+most_arguments = 192
 #: CuPy. The module's ``__getattr__`` imports it.
 xp: Any
 #: This process's GPU among the visible ones, once it has taken one.

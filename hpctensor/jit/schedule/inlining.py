@@ -1,0 +1,199 @@
+"""Inlining: computing a temporary again where it is read at other points, if that is cheaper.
+
+Such a read would otherwise store the temporary, and end the kernel. An array that is filled part by
+part, as by ``pad`` and ``concatenate``, is read from whichever part a point lies in. The temporary's
+own statement stays, and is dropped later unless something else needs its result.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+from hpctensor.jit.schedule.reindexing import (
+    Reindex,
+    ReindexError,
+    load,
+    loads,
+    nodes,
+    rebuilt,
+    rolled,
+)
+from hpctensor.jit.schedule.statements import Statement
+from hpctensor.jit.schedule.steps import Access, Step, are_near
+from hpctensor_kernels.expr import APPROXIMATE, Expr, where
+
+#: Writing an element to memory and reading it back takes about as long as this many additions.
+STORE_COST = 56
+#: What primitives cost, in additions. The approximate ones are all long formulas.
+_COSTS = {"div": 6, "sqrt": 6, "param": 0, "const": 0, "inside": 0, "cast": 0}
+_FORMULA_COST = 24
+#: The most parts that one read may come from.
+_MOST_PARTS = 16
+
+
+class _Part(NamedTuple):
+    """What a view of an array holds, in terms of arrays that are stored in any case."""
+
+    view: Access
+    value: Expr
+    loads: list[Access]
+    cost: int
+    #: The steps that the value comes from.
+    steps: frozenset[Step]
+
+    @property
+    def is_stencil(self) -> bool:
+        return len({access.slot for access in self.loads}) < len(self.loads)
+
+
+def inlined(items: list[Step | Statement]) -> list[Step | Statement]:
+    """Return a segment's statements, with cheap temporaries in place of loads."""
+    inliner = _Inliner(items)
+    found = [inliner.visit(item) for item in items]
+    # A plan would always store its result, where a kernel need not even run.
+    return [
+        replace(x, plain=False) if isinstance(x, Statement) and x.step in inliner.used else x
+        for x in found
+    ]
+
+
+class _Inliner:
+    """Follows what each new array holds, statement by statement."""
+
+    def __init__(self, items: list[Step | Statement]) -> None:
+        self.used: set[Step] = set()
+        #: For the arrays whose whole content is known: its parts, the latest last.
+        self._parts: dict[int, list[_Part]] = {}
+        #: The arrays that may never be stored, and those that have been written.
+        self._temporary = {result.slot for item in items for result in item.results}
+        self._made, self._written = set(self._temporary), set[int]()
+        self._readers: dict[int, set[Step]] = defaultdict(set)
+        #: For each array, the number of points of each view that is read, and those that are written.
+        self._views: dict[int, dict[Any, int]] = defaultdict(dict)
+        self._targets = {item.writes[0].key for item in items}
+        for item in items:
+            for access in item.reads:
+                self._views[access.slot][access.key] = prod(access.mapping.shape)
+                if isinstance(item, Step):
+                    self._temporary.discard(access.slot)
+                else:
+                    self._readers[access.slot].add(item.step)
+
+    def visit(self, item: Step | Statement) -> Step | Statement:
+        """Return an item with its loads inlined, and note what it writes."""
+        part = None
+        if isinstance(item, Statement):
+            if any(access.slot in self._parts for access in item.reads):
+                item = self._rewritten(item)
+            if item.target.slot in self._temporary and not item.reduces:
+                part = self._part(item)
+        self._write(item, part)
+        return item
+
+    def _rewritten(self, item: Statement) -> Statement:
+        new, steps = {}, set[Step]()
+        for access in item.reads:
+            try:
+                value, parts = self._read(access, item.space.shape)
+            except ReindexError:
+                continue
+            if self._pays(access, parts) and all(
+                are_near(x.spec.tiling, x.wanted(item.space.tiling)) for x in loads([value])
+            ):
+                new[access.key] = value
+                steps = steps.union(*(part.steps for part in parts))
+        if not new:
+            return item
+        self.used |= steps
+        (value,) = rebuilt([item.value], lambda x: new.get(x.value.key, x) if x.op == "load" else x)
+        return replace(item, value=value, plain=False, inlined=frozenset(steps))
+
+    def _read(self, access: Access, shape: tuple[int, ...]) -> tuple[Expr, list[_Part]]:
+        """Return what a load gives, and the parts that that comes from, the latest first."""
+        if access.slot not in self._parts:
+            raise ReindexError
+        whole = Reindex(shape, access.window or tuple((0, n) for n in shape), access.mapping)
+        found = []
+        for part in reversed(self._parts[access.slot]):
+            if part.view.key == access.key:
+                found.append((whole, part.value, part))
+                break
+            if (reindex := whole.within(part.view.mapping)) is not None:
+                found.append((reindex, reindex.value(part.value, part.view.mapping.shape), part))
+                if reindex.box == whole.box:
+                    break
+        if not 0 < len(found) <= _MOST_PARTS:
+            raise ReindexError
+        value = load(access).like(0)  # Where nothing has been written.
+        for reindex, given, _ in reversed(found):
+            value = (
+                given
+                if reindex.box == whole.box
+                else where(reindex.inside(whole.box), given, value)
+            )
+        return rolled(value, access.shifts), [part for *_, part in found]
+
+    def _pays(self, access: Access, parts: list[_Part]) -> bool:
+        if parts[0].view.key == access.key:
+            # A kernel passes this on in a register. But if all it needs is a result that ends a
+            # kernel, it would join that kernel, and be stored for the next.
+            sources = {x.slot for x in parts[0].loads}
+            return len(sources) == 1 and sources <= self._written
+        if len(parts) > 1 and any(
+            part.is_stencil and part.cost > len(part.loads) for part in parts
+        ):
+            return False  # As the residual inside a border of zeros, which is better tiled.
+        return self._is_cheap(access, max(parts, key=lambda part: prod(part.view.mapping.shape)))
+
+    def _is_cheap(self, access: Access, part: _Part) -> bool:
+        """Tell whether all the reads of an array together cost less than storing it."""
+        times = sum(self._views[access.slot].values()) / access.base.spec.size
+        if part.is_stencil and times > 2.5:
+            return False  # A time step: inlining step after step would multiply the work.
+        # What others need too is computed for them as well, but one of the rest replaces the original.
+        slots = {step.writes[0].slot for step in part.steps} - {access.slot}
+        shared = any(not self._readers[slot] <= part.steps for slot in slots)
+        return (times - (not shared)) * part.cost <= STORE_COST
+
+    def _part(self, item: Statement) -> _Part | None:
+        """Return what a statement writes, unless that is too much work ever to repeat."""
+        steps, new = {item.step, *item.inlined}, {}
+        for access in item.reads:
+            if access.slot in self._temporary:
+                try:
+                    new[access.key], parts = self._read(access, item.space.shape)
+                except ReindexError:
+                    return None
+                steps = steps.union(*(part.steps for part in parts))
+        (value,) = rebuilt([item.value], lambda x: new.get(x.value.key, x) if x.op == "load" else x)
+        work = (x.op for x in nodes([value]) if x.op != "load" and not _is_choice_of_part(x))
+        cost = sum(_FORMULA_COST if op in APPROXIMATE else _COSTS.get(op, 1) for op in work)
+        read = loads([value])
+        cost += max(len(read) - 1, 0)
+        fits = cost <= STORE_COST and all(x.slot != item.target.slot for x in read)
+        return _Part(item.target, value, read, cost, frozenset(steps)) if fits else None
+
+    def _write(self, item: Step | Statement, part: _Part | None) -> None:
+        target = item.writes[0]
+        if not item.results:  # What was computed from the old values can't be computed again.
+            for slot, parts in list(self._parts.items()):
+                if any(target.overlaps(x) for old in parts for x in old.loads):
+                    del self._parts[slot]
+        slot, before = target.slot, self._parts.pop(target.slot, None)
+        if isinstance(item, Step) and item.plan.allocates:
+            self._parts[slot] = []
+            return
+        self._written.add(slot)
+        whole = prod(target.mapping.shape) == target.base.spec.size
+        elsewhere = not self._targets.issuperset(self._views[slot])
+        dear = whole and elsewhere and not (part and self._is_cheap(target, part))
+        if isinstance(item, Step) or item.reduces or dear:
+            self._temporary.discard(slot)
+        elif part is not None and (whole or before is not None):
+            kept = [] if whole else [old for old in before or () if old.view.key != target.key]
+            self._parts[slot] = [*kept, part]
+
+
+def _is_choice_of_part(node: Expr) -> bool:
+    return node.op == "where" and node.args[0].op == "inside"
