@@ -8,10 +8,10 @@ Static = int | str | Iterable[int | str]
 
 
 @overload
-def jit(function: F, /, *, static: Static = ()) -> F: ...
+def jit(function: F, /, *, static: Static = (), flush_subnormals: bool = False) -> F: ...
 @overload
-def jit(*, static: Static = ()) -> Callable[[F], F]: ...
-def jit(function: Any = None, /, *, static: Static = ()) -> Any:
+def jit(*, static: Static = (), flush_subnormals: bool = False) -> Callable[[F], F]: ...
+def jit(function: Any = None, /, *, static: Static = (), flush_subnormals: bool = False) -> Any:
     """Fuse a function's operators into few kernels and halo exchanges, with the eager result.
 
     It may go on a step, a method, a model or a whole program, whose Python runs as ever.
@@ -26,9 +26,13 @@ def jit(function: Any = None, /, *, static: Static = ()) -> Any:
     function : callable
     static : int, str or iterable of them, optional
         Positions or names of arguments whose NumPy arrays arrive as they are.
+    flush_subnormals : bool, optional
+        Let fused kernels on sharded tensors take subnormal numbers as zero, which is faster where
+        a field decays into them. The thread's floating-point mode stays as it was.
     """
     if function is None:
-        return lambda later: jit(later, static=static)
+        return lambda later: jit(later, static=static, flush_subnormals=flush_subnormals)
     from hpctensor.jit.record.function import jitted
 
-    return jitted(function, [static] if isinstance(static, int | str) else list(static))
+    names = [static] if isinstance(static, int | str) else list(static)
+    return jitted(function, names, bool(flush_subnormals))

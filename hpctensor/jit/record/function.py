@@ -23,7 +23,9 @@ _MOST_SHORTCUTS = 64
 _MOST_ITEMS = 256
 
 
-def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..., Any]:
+def jitted(
+    function: Callable[..., Any], static: list[int | str], flush_subnormals: bool
+) -> Callable[..., Any]:
     """See :func:`hpctensor.jit`."""
     if not callable(function):
         raise TypeError(f"ht.jit takes a function, not {function!r}")
@@ -42,12 +44,12 @@ def jitted(function: Callable[..., Any], static: list[int | str]) -> Callable[..
             known = shortcuts.get(tuple(proof.key)) if proof.repeatable and not WATCHERS else None
             return known(proof.tensors) if known else pure(proof, known is False, args, kwargs)
         if not kwargs and not any(map(_may_hold_arrays, map(type, args))):
-            return _recorded(Call(name), function, args, kwargs)
+            return _recorded(Call(name, flush_subnormals), function, args, kwargs)
         with _Arrays(args, kwargs, fixed) as (args, kwargs):
-            return _recorded(Call(name), function, args, kwargs)
+            return _recorded(Call(name, flush_subnormals), function, args, kwargs)
 
     def pure(proof: Proof, seen: bool, args: Any, kwargs: Any) -> Any:
-        this = Call(name, proof.sealed)
+        this = Call(name, flush_subnormals, proof.sealed)
         this.script = Script(proof.tensors) if seen else None
         try:
             result = _recorded(this, function, args, kwargs)

@@ -39,7 +39,8 @@ class Log:
         """The ``key`` is the mesh, or for a local log a tuple of that."""
         self.key, self.local, self.call = key, type(key) is tuple, call
         self.mesh: ProcessMesh = key[0] if self.local else key
-        self.node = TRIE.root
+        # Ranks may cut a local log differently, which must change no bits.
+        self.node = TRIE.root.flushing() if call.flush_subnormals and not self.local else TRIE.root
         self.values: Slots = []
         #: The slot of each input, by its id, and the input, which keeps that id in use.
         self.inputs: dict[int, tuple[int, DTensor]] = {}

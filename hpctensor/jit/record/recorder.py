@@ -41,8 +41,8 @@ class Call:
     #: What it has run, while it may still get a shortcut.
     script: Script | None = None
 
-    def __init__(self, name: str, sealed: bool = False) -> None:
-        self.name, self.sealed = name, sealed
+    def __init__(self, name: str, flush_subnormals: bool, sealed: bool = False) -> None:
+        self.name, self.flush_subnormals, self.sealed = name, flush_subnormals, sealed
         #: The meshes on which it has used the values of sharded tensors.
         self.interrupted: set[ProcessMesh] = set()
 
@@ -52,7 +52,7 @@ class Call:
         if STATE.recorder is not None and STATE.recorder.call is not None:
             yield
             return
-        recorder, ended = enter(call := Call(self.name)), None
+        recorder, ended = enter(call := Call(self.name, self.flush_subnormals)), None
         try:
             yield
             ended = "its backward pass ends"

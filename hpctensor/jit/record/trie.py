@@ -54,6 +54,7 @@ class Node:
     #: The number of operators so far, and the number at which the log is cut.
     length: int = 0
     limit: int = cuts.LONGEST
+    flush_subnormals: bool = False
     children: dict[Any, "Node"] = field(default_factory=dict)
     #: The segment, and for each window a slot and the function that gives it from that slot's block.
     lowered: tuple[Segment, list[tuple[int, Any]]] | None = None
@@ -68,7 +69,8 @@ class Node:
 
     def extend(self, key: Any, entry: Entry | Reorder) -> "Node":
         """Add and return a child."""
-        child = Node(self, entry, self.length + isinstance(entry, Entry), self.limit)
+        length = self.length + isinstance(entry, Entry)
+        child = Node(self, entry, length, self.limit, self.flush_subnormals)
         if (
             child.length > self.length
             and child.length in cuts.CHECKS
@@ -79,12 +81,16 @@ class Node:
         TRIE.grown()
         return child
 
+    def flushing(self) -> "Node":
+        """Return the root of the logs whose kernels take subnormal numbers as zero."""
+        return self.children.setdefault(None, Node(flush_subnormals=True))
+
     def lower(self) -> tuple[Segment, list[tuple[int, Any]]]:
         """Find or make the segment. Logs that differ only in where they slice an array share one."""
         steps, windows = narrowed(list(_steps(self.path())))
-        key = tuple(map(_signature, steps))
+        key = self.flush_subnormals, *map(_signature, steps)
         segments = TRIE.segments
-        segment = segments.get(key) or Segment(steps)
+        segment = segments.get(key) or Segment(steps, self.flush_subnormals)
         if len(segments) >= MOST_SEGMENTS:
             TRIE.clear()
         TRIE.segments[key] = segment

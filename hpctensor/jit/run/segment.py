@@ -22,7 +22,7 @@ _MOST_PROGRAMS = 16
 class Segment:
     """Steps, fused. Sets of slots come as an int with a bit for each."""
 
-    def __init__(self, steps: list[Step], flush_subnormals: bool = False) -> None:
+    def __init__(self, steps: list[Step], flush_subnormals: bool) -> None:
         self.steps, self._runs = steps, fuse(steps, flush_subnormals)
         made = {result.slot for step in steps for result in step.results}
         # A result that no step reads is stored in any case.

@@ -191,7 +191,7 @@ def components(u, v, k):
 def unseen_components(u, v, k):
     inside = [ht.Shard(axis + 1) for axis in range(u.mesh.ndim)]
     q = ht.empty((2, *u.shape), placements=inside)
-    q[0], q[1] = u, v
+    q[0], q[1] = u * k + v, v * k - u
     u[1:] = q[0, 1:] * k + q[1, :-1]
     return u
 

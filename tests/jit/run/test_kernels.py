@@ -103,3 +103,15 @@ def test_wide_planes_are_swept_in_strips(line, monkeypatch):
 
     array = np.random.default_rng(2).random((4, 21, 70))
     assert_matches(ht.jit(work)(ht.asarray(array)), work(array), exact=True)
+
+
+@pytest.mark.parametrize("lone", [True, False])
+def test_subnormals_are_flushed_only_where_that_is_asked_for(line, lone):
+    def decay(x):
+        return x * 1e-300 if lone else ht.roll(x, 1) * 1e-300 + 0.0
+
+    x = ht.full(50, 1e-10)
+    plain, flushing = ht.jit(decay), ht.jit(flush_subnormals=True)(decay)
+    for _ in range(4):
+        assert flushing(x).tolist() == [0 if line.backend.name == "cpu" else 1e-10 * 1e-300] * 50
+        assert plain(x).tolist() == [1e-10 * 1e-300] * 50 and np.float64(1e-10) * 1e-300 > 0

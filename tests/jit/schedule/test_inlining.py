@@ -165,7 +165,9 @@ def test_random_programs_equal_numpy(mesh, monkeypatch):
             return x[-1], kept
 
         arrays, usual = list(rng.random((3, *shape))), ht.DTensorSpec(mesh, None, shape)
-        specs = [random_spec(rng, mesh, shape, float) if rng.random() < 0.2 else usual for _ in "abc"]
+        specs = [
+            random_spec(rng, mesh, shape, float) if rng.random() < 0.2 else usual for _ in "abc"
+        ]
         tensors = list(map(place, arrays, specs))
         result, kept = ht.jit(program)(ht, tensors)
         wanted, whole = program(np, arrays)
