@@ -92,14 +92,15 @@ class _Inliner:
         return item
 
     def _rewritten(self, item: Statement) -> Statement:
-        new, steps = {}, set[Step]()
+        new, steps, space = {}, set[Step](), item.space.tiling
         for access in item.reads:
             try:
                 value, parts = self._read(access, item.space.shape)
             except ReindexError:
                 continue
             if self._pays(access, parts) and all(
-                are_near(x.spec.tiling, x.wanted(item.space.tiling)) for x in loads([value])
+                are_near(x.spec.tiling, space if x.shifts else x.wanted(space))
+                for x in loads([value])
             ):
                 new[access.key] = value
                 steps = steps.union(*(part.steps for part in parts))

@@ -1,5 +1,6 @@
 """A bounded pool of large buffers. Faulting in fresh pages costs more than most kernels do."""
 
+import itertools
 import math
 import os
 import threading
@@ -13,12 +14,19 @@ import numpy as np
 #: The allocator serves smaller arrays from memory that it keeps.
 POOLED_BYTES = 1 << 17
 
-_ALIGNMENT = 64
+_LINE, _CACHE_WAY = 64, 1 << 16
+_allocations = itertools.count()
 
 
 def _aligned(nbytes: int) -> "np.ndarray[Any, Any]":
-    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes]
+    """Return a buffer that starts on a cache line, and at another place in the cache than the last.
+
+    Large allocations all start a page. A kernel would then find the same point of all its arrays in
+    one set of the cache, which holds only about eight lines.
+    """
+    period = min(_CACHE_WAY, 1 << max(nbytes.bit_length() - 5, 12))
+    raw = np.empty(nbytes + period, np.uint8)
+    return raw[(next(_allocations) * 107 * _LINE - raw.ctypes.data) % period :][:nbytes]
 
 
 class Pool:
