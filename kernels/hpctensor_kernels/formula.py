@@ -101,6 +101,12 @@ def _prepare(
     return run
 
 
+def can_evaluate(node: Expr) -> bool:
+    """Tell whether a node is a leaf, or has an array function for ``evaluated`` to call."""
+    plain = node.op in ("const", "load", "param", "cast")
+    return plain or hasattr(np, _FUNCTIONS.get(node.op, node.op))
+
+
 def evaluated(xp: Any, nodes: Sequence[Expr], values: dict[Expr, Any]) -> list[Any]:
     """Compute nodes by array functions, from ``values`` for their leaves, which gains the rest."""
     with np.errstate(all="ignore"):

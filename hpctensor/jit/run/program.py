@@ -10,9 +10,11 @@ from hpctensor.core.observe.profile import attributed
 from hpctensor.core.views import selector
 from hpctensor.jit.run.errstate import ERRSTATE
 from hpctensor.jit.run.fused import FusedRun
+from hpctensor.jit.run.rows import FusedRows
 from hpctensor.jit.run.tiling import TiledChain
 from hpctensor.jit.schedule.chains import Chain
 from hpctensor.jit.schedule.fusion import Run
+from hpctensor.jit.schedule.rows import RowRun
 from hpctensor.jit.schedule.steps import Access, Param, Slots, Step
 
 
@@ -41,6 +43,8 @@ class Program:
     def _lowered(self, unit: Step | Run | Chain) -> Callable[[Slots], None]:
         if isinstance(unit, Step):
             return _alone(unit)
+        if isinstance(unit, RowRun):
+            return FusedRows(unit, self.needs[unit])
         return (TiledChain if isinstance(unit, Chain) else FusedRun)(unit, self.needs[unit])  # type: ignore[arg-type]
 
     def __call__(self, slots: Slots, name: str) -> None:

@@ -14,6 +14,7 @@ from hpctensor.core.observe.profile import attributed
 from hpctensor.jit.run.program import Program
 from hpctensor.jit.schedule.chains import Chain, link
 from hpctensor.jit.schedule.fusion import Run, fuse, needs
+from hpctensor.jit.schedule.rows import join_rows
 from hpctensor.jit.schedule.steps import Slots, Step
 
 _MOST_PROGRAMS = 16
@@ -23,7 +24,7 @@ class Segment:
     """Steps, fused. Sets of slots come as an int with a bit for each."""
 
     def __init__(self, steps: list[Step], flush_subnormals: bool) -> None:
-        self.steps, self._runs = steps, fuse(steps, flush_subnormals)
+        self.steps, self._runs = steps, join_rows(fuse(steps, flush_subnormals))
         made = {result.slot for step in steps for result in step.results}
         # A result that no step reads is stored in any case.
         read = {x.slot for step in steps for x in step.reads[0 if step.results else 1 :]}
@@ -35,7 +36,7 @@ class Segment:
         self._chained = any(isinstance(unit, Chain) for unit in link(likely))
         self.mesh = steps[0].writes[0].spec.mesh
         sharded = any(not x.spec.is_replicated for x in steps[0].reads + steps[0].writes)
-        runs = [unit for unit in self._runs if isinstance(unit, Run)]
+        runs = [unit for unit in self._runs if type(unit) is Run]
         #: Whether ranks must agree on the results that they keep, and how many bytes say which.
         self.sensitive = bool(sharded and self.mesh.size > 1 and self._optional) and (
             self._chained or any(_is_sensitive(run, least.get(run, set())) for run in runs)

@@ -148,7 +148,7 @@ class Chain:
             _require(not DEBUG)  # Which sets new memory, to compare replicas.
             return
         run = unit if isinstance(unit, Run) else _as_run(unit)
-        _require(not run.reductions)
+        _require(type(run) is Run and not run.reductions)
         self.statements += run.statements
         if not (stores := run.kept(needed)):
             return

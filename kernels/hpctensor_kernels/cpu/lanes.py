@@ -143,7 +143,8 @@ class Lanes:
         return self.builder.icmp_signed("!=", value, kind(None)) if dtype == BOOL else value
 
     def store_some(self, address: Int, value: Any, dtype: "np.dtype[Any]", mask: Any) -> None:
-        """Write the floats that are inside a mask."""
+        """Write the real values that are inside a mask."""
+        value = self.builder.zext(value, self._wide(I8)) if dtype == BOOL else value
         name = f"llvm.masked.store.{self._suffix(dtype)}.p0"
         self.code.call(name, VOID, value, address.pointer(), I32(1), mask)
 

@@ -199,11 +199,12 @@ class _Body:
 
     def store(self, x: Expr, place: Int, start: Int, stop: Int) -> None:
         emit, size = self.points(len(self.program.passes), [x]), x.dtype.itemsize
+        stream = self.stream and size >= self.itemsize  # Or a vector would not fill a line.
 
         def body(column: Int, mask: Any) -> None:
-            self.write(place + column * size, emit(column, mask)[0], x, mask, self.stream)
+            self.write(place + column * size, emit(column, mask)[0], x, mask, stream)
 
-        if self.stream:
+        if stream:
             aligned = (start + (-(place + start * size) & (_LINE - 1)) // size).at_most(stop)
             self.part(start, aligned, body)
             start = aligned
