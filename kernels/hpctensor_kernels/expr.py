@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BOOL = np.dtype(bool)
-#: The primitives whose last bits may differ from NumPy's.
-APPROXIMATE = frozenset({"exp", "log", "tanh"})
+#: The primitives whose bits may differ from NumPy's. For ``to_integer``, only out of range.
+APPROXIMATE = frozenset({
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logaddexp", "logaddexp2",
+    "power", "cbrt", "hypot", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2",
+    "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "to_integer",
+    "complex_multiply", "complex_divide", "complex_reciprocal", "complex_absolute", "complex_sqrt",
+    "complex_exp", "complex_log", "complex_sin", "complex_cos", "complex_sinh", "complex_cosh",
+})  # fmt: skip
 
 
 class Expr:
@@ -37,13 +43,36 @@ class Expr:
         """Convert the value, as ``astype`` does."""
         if self.dtype == dtype:
             return self
+        if self.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
+            return self.call("to_integer", const(0, dtype), dtype=dtype)
         return self.ne(0) if dtype == BOOL else self.call("cast", dtype=dtype)
+
+    def view(self, dtype: Any) -> "Expr":
+        """Read the bits as another dtype of the same size."""
+        return self.call("bitcast", dtype=dtype)
+
+    def parts(self) -> tuple["Expr", "Expr"]:
+        """Return the real and imaginary parts of a complex value."""
+        dtype = np.finfo(self.dtype).dtype
+        return self.call("real", dtype=dtype), self.call("imag", dtype=dtype)
+
+    def fma(self, factor: "Expr | float", term: "Expr | float") -> "Expr":
+        """Multiply and add, with one rounding if the processor can and otherwise with two."""
+        return self.call("fma", factor, term)
+
+    def copysign(self, other: "Expr | float") -> "Expr":
+        """Return this magnitude with another value's sign."""
+        return self.call("copysign", other)
+
+    def signbit(self) -> "Expr":
+        """Tell whether a float's sign is set, as it is for -0."""
+        return self.like(1).copysign(self) < 0
 
     def polynomial(self, coefficients: Sequence[float]) -> "Expr":
         """Evaluate a polynomial, constant term first, by Horner's rule."""
         total = self.like(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
-            total = total.call("fma", self, coefficient)
+            total = total.fma(self, coefficient)
         return total
 
     def eq(self, other: "Expr | float") -> "Expr":
@@ -72,11 +101,23 @@ class Expr:
     def __sub__(self, other: "Expr | float") -> "Expr":
         return self.call("sub", other)
 
+    def __rsub__(self, other: float) -> "Expr":
+        return self.like(other) - self
+
     def __mul__(self, other: "Expr | float") -> "Expr":
-        return self.call("and" if self.dtype == BOOL else "mul", other)
+        return self.call({"b": "and", "c": "complex_multiply"}.get(self.dtype.kind, "mul"), other)
 
     def __truediv__(self, other: "Expr | float") -> "Expr":
-        return self.call("div", other)
+        return self.call("complex_divide" if self.dtype.kind == "c" else "div", other)
+
+    def __rtruediv__(self, other: float) -> "Expr":
+        return self.like(other) / self
+
+    def __lshift__(self, count: "Expr | int") -> "Expr":
+        return self.call("shl", count)
+
+    def __rshift__(self, count: "Expr | int") -> "Expr":
+        return self.call("shr", count)
 
     def __and__(self, other: "Expr | float") -> "Expr":
         return self.call("and", other)
@@ -96,6 +137,8 @@ class Expr:
     def __abs__(self) -> "Expr":
         if self.dtype.kind == "i":
             return where(self < 0, -self, self)
+        if self.dtype.kind == "c":
+            return self.call("complex_absolute", dtype=np.finfo(self.dtype).dtype)
         return self.call("fabs") if self.dtype.kind == "f" else self
 
 
@@ -109,6 +152,11 @@ def where(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
     typed = yes if isinstance(yes, Expr) else no
     assert isinstance(typed, Expr)
     return Expr("where", typed.dtype, (condition, typed.like(yes), typed.like(no)))
+
+
+def from_parts(real: Expr, imag: Expr) -> Expr:
+    """Return the complex value with these parts."""
+    return real.call("complex", imag, dtype=f"c{2 * real.dtype.itemsize}")
 
 
 def maximum(a: Expr, b: Expr) -> Expr:

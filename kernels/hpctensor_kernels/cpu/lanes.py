@@ -12,7 +12,7 @@ from llvmlite import ir
 from hpctensor_kernels.cpu.code import I1, I8, I32, I64, VOID, Code, Int, Variable
 from hpctensor_kernels.cpu.target import host
 from hpctensor_kernels.cpu.vectormath import EXPANSIONS
-from hpctensor_kernels.expr import BOOL, Expr, operands_first
+from hpctensor_kernels.expr import BOOL, Expr, operands_first, where
 
 #: Elements up to this far apart are read as one run of memory, and then picked out.
 NEAR = 4
@@ -197,6 +197,8 @@ class Lanes:
         kind = self.type(dtype)
         if op == "library":
             return self._library(node.value + "f" * (dtype.itemsize == 4), *args)
+        if op == "gcd":
+            return self._gcd(dtype, *args)
         if op == "bitcast":
             return builder.bitcast(args[0], kind)
         if op == "cast":
@@ -240,13 +242,23 @@ class Lanes:
             return each(lambda value: self._cast(value, part_of(given), part), kept)
         if op in ("real", "imag", "conj"):
             return a if op == "real" else b if op == "imag" else (a, builder.fneg(b))
-        if op == "mul":
-            times = builder.fmul
-            return builder.fsub(times(a, c), times(b, d)), builder.fadd(times(a, d), times(b, c))
         if op in ("eq", "ne"):
             same = builder.and_(builder.fcmp_ordered("==", a, c), builder.fcmp_ordered("==", b, d))
             return same if op == "eq" else builder.xor(same, self.splat(I1(1)))
         return each(getattr(builder, {"add": "fadd", "sub": "fsub", "neg": "fneg"}[op]), *args)
+
+    def _any(self, mask: Any) -> Any:
+        bits = self.builder.bitcast(mask, ir.IntType(self.count or 1))
+        return self.builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    def _gcd(self, dtype: "np.dtype[Any]", first: Any, second: Any) -> Any:
+        """Run Euclid's algorithm until every lane is done. A remainder by zero is zero."""
+        a, b = Variable(self.code, first), Variable(self.code, second)
+        with self.code.repeat(lambda: self._any(self.apply(lambda y: y.ne(0), dtype, b.get()))):
+            pair = a.get(), b.get()
+            a.set(self.apply(lambda x, y: where(y.eq(0), x, y), dtype, *pair))
+            b.set(self.apply(lambda x, y: x.call("fmod", y), dtype, *pair))
+        return a.get()
 
     def _library(self, name: str, rare: Any, usual: Any, *args: Any) -> Any:
         """Return the usual value, but call the C library in the rare lanes."""
@@ -255,8 +267,7 @@ class Lanes:
             with builder.if_then(rare, likely=False):
                 result.set(code.call(name, usual.type, *args))
             return result.get()
-        bits = builder.bitcast(rare, ir.IntType(self.count))
-        with builder.if_then(builder.icmp_unsigned("!=", bits, bits.type(0)), likely=False):
+        with builder.if_then(self._any(rare), likely=False):
             flags = builder.zext(rare, self._wide(I8))
             with code.range(0, self.count) as lane:
                 flag, *ones = (builder.extract_element(x, lane.value) for x in (flags, *args))

@@ -9,7 +9,6 @@ struct alignas(2 * sizeof(T)) Complex {
     __device__ Complex operator-() const { return {-re, -im}; }
     __device__ Complex operator+(Complex z) const { return {re + z.re, im + z.im}; }
     __device__ Complex operator-(Complex z) const { return {re - z.re, im - z.im}; }
-    __device__ Complex operator*(Complex z) const { return {re * z.re - im * z.im, re * z.im + im * z.re}; }
     __device__ bool operator==(Complex z) const { return re == z.re && im == z.im; }
     __device__ bool operator!=(Complex z) const { return re != z.re || im != z.im; }
 };
@@ -29,6 +28,22 @@ __device__ T shift_left(T value, T count) {
 template <class T>
 __device__ T shift_right(T value, T count) {
     return (unsigned long long)count < 8 * sizeof(T) ? T(value >> count) : T(value < T(1) && value ? -1 : 0);
+}
+
+template <class T>
+__device__ int count_ones(T value) {
+    const unsigned long long bits = (unsigned long long)value & (~0ull >> (64 - 8 * sizeof(T)));
+    return __popc(unsigned(bits)) + __popc(unsigned(bits >> 32));
+}
+
+// Euclid's algorithm, for unsigned integers.
+template <class T>
+__device__ T common_divisor(T a, T b) {
+    while (b) {
+        const T rest = a % b;
+        a = b, b = rest;
+    }
+    return a;
 }
 
 template <class T>

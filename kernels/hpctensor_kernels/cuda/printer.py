@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctensor_kernels.cpu.vectormath import EXPANSIONS
 from hpctensor_kernels.cuda import compiler
 from hpctensor_kernels.cuda.compiler import type_name
 from hpctensor_kernels.cuda.grid_mapping import BLOCK
@@ -23,11 +24,19 @@ _INFIX = {
     **_WRAPPING, "div": "/", "and": "&", "or": "|", "xor": "^",
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
-_LIBRARY = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "exp", "log", "tanh")
+#: The primitives that CUDA's math library has for floats. The rest are expanded as for the CPU.
+_LIBRARY = {
+    **{op: op for op in (
+        "sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign", "fma", "fmod", "hypot", "cbrt",
+        "exp", "exp2", "expm1", "log", "log2", "log10", "log1p",
+        "sin", "cos", "tan", "sinh", "cosh", "tanh",
+    )},
+    **{f"arc{op}": f"a{op}" for op in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "power": "pow",
+}  # fmt: skip
 
 _FORMS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
-    **{op: f"{op}({{0}})" for op in _LIBRARY},
     "neg": "-{0}",
     "not": "!{0}",
     "invert": "~{0}",
@@ -36,15 +45,18 @@ _FORMS = {
     "real": "{0}.re",
     "imag": "{0}.im",
     "conj": "{type}{{{0}.re, -{0}.im}}",
-    "copysign": "copysign({0}, {1})",
+    "complex": "{type}{{{0}, {1}}}",
     "where": "{0} ? {1} : {2}",
-    "fma": "fma({0}, {1}, {2})",
     "bitcast": "bitcast<{type}>({0})",
 }
 _INTEGER_FORMS = {
     **_FORMS,
     **{op: f"({{word}}){{0}} {sign} ({{word}}){{1}}" for op, sign in _WRAPPING.items()},
     "neg": "0 - ({word}){0}",
+    "quotient": "{0} / {1}",
+    "remainder": "{0} % {1}",
+    "popcount": "count_ones({0})",
+    "gcd": "common_divisor({0}, {1})",
 }
 #: By whether the operand and the result are complex.
 _CASTS = {
@@ -100,6 +112,12 @@ def _identity(item: Store) -> Any:
     return const(ends[item.combine == "minimum"], dtype).value
 
 
+def _is_in_library(node: Expr) -> bool:
+    """Tell whether to call CUDA's function. A constant power has a quicker expansion."""
+    constant = node.op == "power" and node.args[1].op == "const"
+    return node.op in _LIBRARY and node.dtype.kind == "f" and not constant
+
+
 class Block:
     """Prints each distinct value once, as a declaration."""
 
@@ -120,6 +138,10 @@ class Block:
         dtype, kind = node.dtype, type_name(node.dtype)
         if node.op == "const":
             text = _literal(node.value)
+        elif _is_in_library(node):
+            text = f"{_LIBRARY[node.op]}({', '.join(self._names[arg] for arg in node.args)})"
+        elif node.op in EXPANSIONS:
+            return self.name(EXPANSIONS[node.op](*node.args))
         else:
             if node.op == "cast":
                 form = _CASTS[node.args[0].dtype.kind == "c", dtype.kind == "c"]
