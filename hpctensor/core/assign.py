@@ -56,19 +56,10 @@ def as_element(value: Any, dtype: "np.dtype[Any]") -> Any:
     return cell[()]
 
 
-def converts_exactly(source: Any, target: "np.dtype[Any]") -> bool:
-    """Tell whether a compiled cast surely gives NumPy's bits. From float to integer, C leaves that open."""
-    kind = np.dtype(source).kind
-    return not (kind == "f" and target.kind in "iu") and (kind != "c" or target.kind == "c")
-
-
 @operator("assign")
 def ASSIGN(target: DTensorSpec, value: Any) -> Plan:
     """Copy a scalar, or a tensor that broadcasts, into a tensor."""
-    source = value.dtype if isinstance(value, DTensorSpec) else value
-    pointwise = (
-        Pointwise((target.dtype,), lambda x: x) if converts_exactly(source, target.dtype) else None
-    )
+    pointwise = Pointwise((target.dtype,), lambda x: x)
     if not isinstance(value, DTensorSpec):
         return Plan(
             lambda block, x: block.fill(as_element(x, target.dtype)), None, pointwise=pointwise

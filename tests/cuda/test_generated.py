@@ -15,13 +15,15 @@ from hpctensor_kernels.cuda import compiler, grid_mapping, launch, printer, rows
 from hpctensor_kernels.expr import BOOL, Expr, Kernel, Store, const
 from hpctensor_kernels.loops import Nest, Place
 from tests.cuda.test_rows import check as check_rows
-from tests.support import emulator, nvrtc
+from tests.support import accuracy, emulator, nvrtc
+from tests.support.accuracy import assert_same_bits
 from tests.support.rows import FORMULAS
 
 DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()]  # noqa: SIM905
 F4, F8, I8 = map(np.dtype, ["f4", "f8", "i8"])
 COMBINES = ("add", "multiply", "maximum", "minimum")
-APPROXIMATE = ("exp", "log", "tanh")
+#: The operators whose last bits may differ between the two, by the kind of dtype.
+ROUNDED = {"f": [*accuracy.UNARY, *accuracy.BINARY, "float_power"], "c": accuracy.COMPLEX}
 ROWS = {
     name: row
     for name, row in vars(operators).items()
@@ -90,16 +92,9 @@ def awkward(dtype):
     return values.astype(dtype)
 
 
-def assert_same_bits(found, expected, note):
-    """Processors differ in the sign and the payload of a NaN."""
-    np.testing.assert_array_equal(found, expected, note, strict=True)
-    if found.dtype.kind in "fc":
-        ours, theirs = (x.view(x.real.dtype) for x in (found, expected))
-        assert (np.isnan(ours) | (np.signbit(ours) == np.signbit(theirs))).all(), note
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_operator_cast_and_constant(sources, dtype):
+def test_every_operator_cast_and_constant(sources, dtype, monkeypatch):
+    monkeypatch.setattr(nvrtc, "ARCHITECTURES", nvrtc.ARCHITECTURES[:1])  # These kernels are long.
     special = awkward(dtype)
     inputs = [x.ravel() for x in np.meshgrid(special, special, special[::3])]
     a, b, c = (load(k, dtype) for k in range(3))
@@ -107,15 +102,20 @@ def test_every_operator_cast_and_constant(sources, dtype):
     if dtype.kind != "c":
         values |= {"two roundings": a * b + c, "wraps": a + 1 > a}
     for name, row in ROWS.items():
-        if dtype.kind in row._kinds and takes(row, dtype):
+        if name == "ldexp" and dtype.kind == "f":
+            values[name] = row._scalar(a, b.cast("i1").cast("i4"))
+        elif dtype.kind in row._kinds and takes(row, dtype):
             values[name] = row._scalar(*[a.cast(BOOL) if name == "WHERE" else a, b, c][: row.nin])
     for to in DTYPES:
-        if dtype.kind in "biu" or to.kind in ("bc" if dtype.kind == "c" else "bfc"):
+        if dtype.kind != "c" or to.kind in "bc":
             values[f"as {to}"] = a.cast(to)
+    if dtype.kind in "iuf":
+        values["cube"] = a.call("power" if dtype.kind == "f" else "integer_power", 3)
+        values["by a scalar"] = a.call("mod", Expr("param", dtype, value=0))
     values |= {f"constant {k}": const(value, dtype) for k, value in enumerate(special)}
     results = evaluate(list(values.values()), inputs, [special[3]])
     for name, found, expected in zip(values, *results, strict=True):
-        if name in APPROXIMATE:
+        if name in ROUNDED.get(dtype.kind, ()):
             np.testing.assert_allclose(found, expected, 8 * np.finfo(dtype).eps, err_msg=name)
         else:
             assert_same_bits(found, expected, name)

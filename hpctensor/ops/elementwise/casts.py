@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.core.assign import assign, castable, converts_exactly
+from hpctensor.core.assign import assign, castable
 from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.op import Plan, Pointwise, operator
 from hpctensor.core.operands import SCALARS, as_operands, as_tensor, first_tensor
@@ -46,7 +46,7 @@ def CAST(x: DTensorSpec, *, dtype: "np.dtype[Any]", order: tuple[int, ...], scal
         made[...] = block
         return made
 
-    fuses = compiles(x.dtype) and compiles(dtype) and converts_exactly(x.dtype, dtype)
+    fuses = compiles(x.dtype) and compiles(dtype)
     pointwise = Pointwise((dtype,), lambda value: value) if fuses else None
     return Plan(kernel, result, scalar=scalar, trusted=True, pointwise=pointwise)
 

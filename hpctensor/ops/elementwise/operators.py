@@ -1,7 +1,7 @@
 """The table of elementwise operators, and Python's operators on top of it.
 
-A row with a scalar expression fuses under jit. Rows without one run as NumPy's own loop there too:
-a compiled call to libm would be slower, or would not give NumPy's bits.
+A row's scalar expression fuses under jit, for the kinds of dtype that the row names. Other dtypes
+run as NumPy's own loop there too.
 """
 
 import math
@@ -12,9 +12,9 @@ import numpy as np
 from hpctensor.core.operands import SCALARS, as_operands, as_tensor, is_operand
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
-from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise.casts import imag, iscomplexobj, real, result_type
-from hpctensor.ops.elementwise.ufunc import Ufunc, deliver
+from hpctensor.ops.elementwise.power import Power
+from hpctensor.ops.elementwise.ufunc import Ufunc, deliver, sample
 from hpctensor_kernels import expr
 from hpctensor_kernels.expr import BOOL, Expr
 from hpctensor_kernels.portable import on_either
@@ -23,11 +23,47 @@ ALL = "biufc"
 
 
 def _call(name: str) -> Any:
-    return lambda *args: args[0].call(name, *args[1:])
+    return lambda x, *others: x.call(f"complex_{name}" if x.dtype.kind == "c" else name, *others)
+
+
+def _math(function: np.ufunc, kinds: str = "f", **options: Any) -> Ufunc:
+    """Return the row of a ufunc that is a primitive of the same name."""
+    return Ufunc(function, _call(function.__name__), kinds, **options)
 
 
 def _rounding(name: str) -> Any:
-    return lambda x: x.call(name) if x.dtype.kind == "f" else x
+    def rounded(x: Expr) -> Expr:
+        if x.dtype.kind == "c":
+            return expr.from_parts(*map(rounded, x.parts()))
+        return x.call(name) if x.dtype.kind == "f" else x
+
+    return rounded
+
+
+def _scaling(function: np.ufunc) -> Ufunc:
+    """Return the row of a ufunc that multiplies by a constant."""
+    row: Ufunc = Ufunc(
+        function, lambda a: a * function(a.dtype.type(1)), "f", grad=[lambda g: row(g)]
+    )
+    return row
+
+
+def _is_infinite(x: Expr) -> Expr:
+    if x.dtype.kind == "c":
+        return Expr.__or__(*map(_is_infinite, x.parts()))
+    return x.__abs__().eq(math.inf) if x.dtype.kind == "f" else x.ne(x)
+
+
+def _unsigned_size(x: Expr) -> Expr:
+    return x.__abs__().cast(f"u{x.dtype.itemsize}")
+
+
+def _gcd(a: Expr, b: Expr) -> Expr:
+    return _unsigned_size(a).call("gcd", _unsigned_size(b))
+
+
+def _fraction(x: Expr) -> Expr:
+    return expr.where(_is_infinite(x), 0, x - x.call("trunc")).copysign(x)
 
 
 def _truth(x: Expr) -> Expr:
@@ -36,11 +72,6 @@ def _truth(x: Expr) -> Expr:
 
 def _sign(x: Expr) -> Expr:
     return expr.where(x > 0, x.like(1), expr.where(x < 0, x.like(0) - 1, expr.where(x.eq(0), 0, x)))
-
-
-def _signed_exponent(dtype: "np.dtype[Any]", base: Any, exponent: Any) -> bool:
-    given = exponent.dtype if isinstance(exponent, DTensorSpec) else np.dtype(exponent)
-    return dtype.kind == "i" and given.kind == "i"
 
 
 def _same(g: Any) -> Any:
@@ -79,35 +110,45 @@ add = Ufunc(np.add, lambda a, b: a + b, ALL, linear=True, grad=(_same, _same))
 subtract = Ufunc(np.subtract, lambda a, b: a - b, ALL, linear=True, grad=(_same, lambda g: -g))
 negative = Ufunc(np.negative, lambda a: -a, ALL, linear=True, grad=[lambda g: -g])
 positive = Ufunc(np.positive, lambda a: a, ALL, linear=True, grad=[_same])
-# NumPy multiplies complex numbers with fused multiply-adds where it can, so those don't fuse.
-multiply = Ufunc(np.multiply, lambda a, b: a * b, grad=(lambda g, b: g * b, lambda g, a: g * a))
+multiply = Ufunc(
+    np.multiply, lambda a, b: a * b, ALL, grad=(lambda g, b: g * b, lambda g, a: g * a)
+)
 divide = true_divide = Ufunc(
-    np.divide, lambda a, b: a / b, "f", grad=(lambda g, b: g / b, lambda g, b, out: -g * out / b)
+    np.divide, lambda a, b: a / b, "fc", grad=(lambda g, b: g / b, lambda g, b, out: -g * out / b)
 )
 reciprocal = Ufunc(
-    np.reciprocal, lambda a: a.like(1) / a, "f", grad=[lambda g, out: -g * out * out]
+    np.reciprocal,
+    lambda a: a.call("complex_reciprocal") if a.dtype.kind == "c" else 1 / a,
+    "fc",
+    grad=[lambda g, out: -g * out * out],
 )
-square = Ufunc(np.square, lambda a: a * a, grad=[lambda g, a: 2 * g * a])
-sqrt = Ufunc(np.sqrt, _call("sqrt"), "f", grad=[lambda g, out: g / (2 * out)])
+square = Ufunc(np.square, lambda a: a * a, ALL, grad=[lambda g, a: 2 * g * a])
+sqrt = _math(np.sqrt, "fc", grad=[lambda g, out: g / (2 * out)])
 #: The root of a sum of squares. Where that is zero so are their gradients, which must not become NaN.
-ROOT = Ufunc(np.sqrt, _call("sqrt"), "f", grad=[lambda g, out: g / (2 * _nonzero(out))])
-power = pow = Ufunc(np.power, may_fail=_signed_exponent, grad=_POWER)
-float_power = Ufunc(np.float_power, grad=_POWER)
-floor_divide = Ufunc(np.floor_divide, grad=_FLAT)
-remainder = mod = Ufunc(np.remainder, grad=(_same, lambda g, a, b: -g * floor_divide(a, b)))
-fmod = Ufunc(np.fmod, grad=(_same, lambda g, a, b: -g * trunc(a / b)))
-cbrt = Ufunc(np.cbrt, grad=[lambda g, out: g / (3 * out * out)])
-hypot = Ufunc(
+ROOT = _math(np.sqrt, grad=[lambda g, out: g / (2 * _nonzero(out))])
+power = pow = Power(_POWER)
+float_power = Ufunc(np.float_power, _call("power"), "f", grad=_POWER)
+floor_divide = _math(np.floor_divide, "iuf", grad=_FLAT)
+remainder = mod = Ufunc(
+    np.remainder, _call("mod"), "iuf", grad=(_same, lambda g, a, b: -g * floor_divide(a, b))
+)
+fmod = _math(np.fmod, "iuf", grad=(_same, lambda g, a, b: -g * trunc(a / b)))
+cbrt = _math(np.cbrt, grad=[lambda g, out: g / (3 * out * out)])
+hypot = _math(
     np.hypot,
     grad=(lambda g, a, out: g * a / _nonzero(out), lambda g, b, out: g * b / _nonzero(out)),
 )
-gcd = Ufunc(np.gcd)
-lcm = Ufunc(np.lcm)
+gcd = Ufunc(np.gcd, _gcd, "iu")
+lcm = Ufunc(
+    np.lcm,
+    lambda a, b: _unsigned_size(a).call("floor_divide", _gcd(a, b)) * _unsigned_size(b),
+    "iu",
+)
 
-absolute = abs = Ufunc(np.absolute, Expr.__abs__, grad=[lambda g, a: g * conjugate(sign(a))])
+absolute = abs = Ufunc(np.absolute, Expr.__abs__, ALL, grad=[lambda g, a: g * conjugate(sign(a))])
 fabs = Ufunc(np.fabs, Expr.__abs__, "f", grad=[lambda g, a: g * sign(a)])
 sign: Ufunc = Ufunc(np.sign, _sign, grad=[_turn])
-signbit = Ufunc(np.signbit, lambda a: a.like(1).call("copysign", a) < 0, "f")
+signbit = Ufunc(np.signbit, Expr.signbit, "f")
 copysign = Ufunc(
     np.copysign, _call("copysign"), "f", grad=(lambda g, a, out: g * sign(a) * sign(out), None)
 )
@@ -131,47 +172,47 @@ heaviside = Ufunc(
 floor = Ufunc(np.floor, _rounding("floor"), grad=_FLAT)
 ceil = Ufunc(np.ceil, _rounding("ceil"), grad=_FLAT)
 trunc: Ufunc = Ufunc(np.trunc, _rounding("trunc"), grad=_FLAT)
-rint = Ufunc(np.rint, _rounding("rint"), grad=_FLAT)
-nextafter = Ufunc(np.nextafter, grad=(_same, None))
-spacing = Ufunc(np.spacing, grad=_FLAT)
-ldexp: Ufunc = Ufunc(np.ldexp, grad=[lambda g, b: ldexp(g, b)])
+rint = Ufunc(np.rint, _rounding("rint"), ALL, grad=_FLAT)
+nextafter = _math(np.nextafter, grad=(_same, None))
+spacing = _math(np.spacing, grad=_FLAT)
+ldexp: Ufunc = _math(np.ldexp, "fi", grad=[lambda g, b: ldexp(g, b)])
 
-exp = Ufunc(np.exp, _call("exp"), "f", grad=[lambda g, out: g * out])
-log: Ufunc = Ufunc(np.log, _call("log"), "f", grad=[lambda g, a: g / a])
-tanh = Ufunc(np.tanh, _call("tanh"), "f", grad=[lambda g, out: g * (1 - out * out)])
-exp2 = Ufunc(np.exp2, grad=[lambda g, out: g * out * _LN2])
-expm1 = Ufunc(np.expm1, grad=[lambda g, out: g * (out + 1)])
-log2 = Ufunc(np.log2, grad=[lambda g, a: g / (a * _LN2)])
-log10 = Ufunc(np.log10, grad=[lambda g, a: g / (a * math.log(10))])
-log1p = Ufunc(np.log1p, grad=[lambda g, a: g / (1 + a)])
-logaddexp = Ufunc(
+exp = _math(np.exp, "fc", grad=[lambda g, out: g * out])
+log: Ufunc = _math(np.log, "fc", grad=[lambda g, a: g / a])
+tanh = _math(np.tanh, grad=[lambda g, out: g * (1 - out * out)])
+exp2 = _math(np.exp2, grad=[lambda g, out: g * out * _LN2])
+expm1 = _math(np.expm1, grad=[lambda g, out: g * (out + 1)])
+log2 = _math(np.log2, grad=[lambda g, a: g / (a * _LN2)])
+log10 = _math(np.log10, grad=[lambda g, a: g / (a * math.log(10))])
+log1p = _math(np.log1p, grad=[lambda g, a: g / (1 + a)])
+logaddexp = _math(
     np.logaddexp, grad=(lambda g, a, out: g * exp(a - out), lambda g, b, out: g * exp(b - out))
 )
-logaddexp2 = Ufunc(
+logaddexp2 = _math(
     np.logaddexp2, grad=(lambda g, a, out: g * exp2(a - out), lambda g, b, out: g * exp2(b - out))
 )
-sin = Ufunc(np.sin, grad=[lambda g, a: g * cos(a)])
-cos: Ufunc = Ufunc(np.cos, grad=[lambda g, a: -g * sin(a)])
-tan = Ufunc(np.tan, grad=[lambda g, out: g * (1 + out * out)])
-sinh = Ufunc(np.sinh, grad=[lambda g, a: g * cosh(a)])
-cosh: Ufunc = Ufunc(np.cosh, grad=[lambda g, a: g * sinh(a)])
-arcsin = asin = Ufunc(np.arcsin, grad=[lambda g, a: g / sqrt(1 - a * a)])
-arccos = acos = Ufunc(np.arccos, grad=[lambda g, a: -g / sqrt(1 - a * a)])
-arctan = atan = Ufunc(np.arctan, grad=[lambda g, a: g / (1 + a * a)])
-arctan2 = atan2 = Ufunc(
+sin = _math(np.sin, "fc", grad=[lambda g, a: g * cos(a)])
+cos: Ufunc = _math(np.cos, "fc", grad=[lambda g, a: -g * sin(a)])
+tan = _math(np.tan, grad=[lambda g, out: g * (1 + out * out)])
+sinh = _math(np.sinh, "fc", grad=[lambda g, a: g * cosh(a)])
+cosh: Ufunc = _math(np.cosh, "fc", grad=[lambda g, a: g * sinh(a)])
+arcsin = asin = _math(np.arcsin, grad=[lambda g, a: g / sqrt(1 - a * a)])
+arccos = acos = _math(np.arccos, grad=[lambda g, a: -g / sqrt(1 - a * a)])
+arctan = atan = _math(np.arctan, grad=[lambda g, a: g / (1 + a * a)])
+arctan2 = atan2 = _math(
     np.arctan2,
     grad=(
         lambda g, a, b: g * b / _nonzero(a * a + b * b),
         lambda g, a, b: -g * a / _nonzero(a * a + b * b),
     ),
 )
-arcsinh = asinh = Ufunc(np.arcsinh, grad=[lambda g, a: g / sqrt(a * a + 1)])
-arccosh = acosh = Ufunc(np.arccosh, grad=[lambda g, a: g / (sqrt(a - 1) * sqrt(a + 1))])
-arctanh = atanh = Ufunc(np.arctanh, grad=[lambda g, a: g / (1 - a * a)])
-deg2rad: Ufunc = Ufunc(np.deg2rad, grad=[lambda g: deg2rad(g)])
-rad2deg: Ufunc = Ufunc(np.rad2deg, grad=[lambda g: rad2deg(g)])
-radians: Ufunc = Ufunc(np.radians, grad=[lambda g: radians(g)])
-degrees: Ufunc = Ufunc(np.degrees, grad=[lambda g: degrees(g)])
+arcsinh = asinh = _math(np.arcsinh, grad=[lambda g, a: g / sqrt(a * a + 1)])
+arccosh = acosh = _math(np.arccosh, grad=[lambda g, a: g / (sqrt(a - 1) * sqrt(a + 1))])
+arctanh = atanh = _math(np.arctanh, grad=[lambda g, a: g / (1 - a * a)])
+deg2rad = _scaling(np.deg2rad)
+rad2deg = _scaling(np.rad2deg)
+radians = _scaling(np.radians)
+degrees = _scaling(np.degrees)
 
 equal = Ufunc(np.equal, Expr.eq, ALL)
 not_equal = Ufunc(np.not_equal, Expr.ne, ALL)
@@ -180,27 +221,27 @@ less_equal = Ufunc(np.less_equal, lambda a, b: a <= b)
 greater = Ufunc(np.greater, lambda a, b: a > b)
 greater_equal = Ufunc(np.greater_equal, lambda a, b: a >= b)
 isnan = Ufunc(np.isnan, lambda a: a.ne(a), ALL)
-isinf = Ufunc(np.isinf, lambda a: a.__abs__().eq(math.inf), "f")
-isfinite = Ufunc(np.isfinite, lambda a: a.__abs__() < math.inf, "f")
-logical_and = Ufunc(np.logical_and, lambda a, b: _truth(a) & _truth(b))
-logical_or = Ufunc(np.logical_or, lambda a, b: _truth(a) | _truth(b))
-logical_xor = Ufunc(np.logical_xor, lambda a, b: _truth(a) ^ _truth(b))
-logical_not = Ufunc(np.logical_not, lambda a: ~_truth(a))
+isinf = Ufunc(np.isinf, _is_infinite, ALL)
+isfinite = Ufunc(np.isfinite, lambda a: (a ^ a if a.dtype == BOOL else a - a).eq(0), ALL)
+logical_and = Ufunc(np.logical_and, lambda a, b: _truth(a) & _truth(b), ALL)
+logical_or = Ufunc(np.logical_or, lambda a, b: _truth(a) | _truth(b), ALL)
+logical_xor = Ufunc(np.logical_xor, lambda a, b: _truth(a) ^ _truth(b), ALL)
+logical_not = Ufunc(np.logical_not, lambda a: ~_truth(a), ALL)
 
 bitwise_and = Ufunc(np.bitwise_and, lambda a, b: a & b)
 bitwise_or = Ufunc(np.bitwise_or, lambda a, b: a | b)
 bitwise_xor = Ufunc(np.bitwise_xor, lambda a, b: a ^ b)
 invert = bitwise_not = bitwise_invert = Ufunc(np.invert, lambda a: ~a)
-left_shift = bitwise_left_shift = Ufunc(np.left_shift)
-right_shift = bitwise_right_shift = Ufunc(np.right_shift)
-bitwise_count = Ufunc(np.bitwise_count)
+left_shift = bitwise_left_shift = _math(np.left_shift, "iu")
+right_shift = bitwise_right_shift = _math(np.right_shift, "iu")
+bitwise_count = Ufunc(np.bitwise_count, lambda a: _unsigned_size(a).call("popcount"), "iu")
 
 WHERE = Ufunc(
     np.where,
     expr.where,
     ALL,
     nin=3,
-    loop=lambda result: (BOOL, result, result),
+    loop=lambda result, *_: (BOOL, result, result),
     grad=(None, lambda g, a: where(a, g, 0), lambda g, a: where(a, 0, g)),
 )
 CLIP = Ufunc(
@@ -220,12 +261,24 @@ CLIP_ABOVE = Ufunc(
     lambda a, high: on_either(np.clip, a, None, high), expr.minimum, name="clip", nin=2, grad=_BOUND
 )
 ROUND = Ufunc(np.round, nin=2, grad=_FLAT)
-FRACTION = Ufunc(lambda a: np.modf(a)[0], name="modf", nin=1, grad=[_same])
-INTEGRAL = Ufunc(lambda a: np.modf(a)[1], name="modf", nin=1, grad=_FLAT)
+FRACTION = Ufunc(lambda a: np.modf(a)[0], _fraction, "f", name="modf", nin=1, grad=[_same])
+INTEGRAL = Ufunc(lambda a: np.modf(a)[1], _call("trunc"), "f", name="modf", nin=1, grad=_FLAT)
 MANTISSA = Ufunc(
-    lambda a: np.frexp(a)[0], name="frexp", nin=1, grad=[lambda g, a: ldexp(g, -EXPONENT(a))]
+    lambda a: np.frexp(a)[0],
+    _call("mantissa"),
+    "f",
+    name="frexp",
+    nin=1,
+    grad=[lambda g, a: ldexp(g, -EXPONENT(a))],
 )
-EXPONENT: Ufunc = Ufunc(lambda a: np.frexp(a)[1], name="frexp", nin=1)
+EXPONENT: Ufunc = Ufunc(
+    lambda a: np.frexp(a)[1],
+    lambda a: a.call("exponent", dtype=np.intc),
+    "f",
+    name="frexp",
+    nin=1,
+    loop=lambda _, a: (np.frexp(sample(a))[0].dtype,),
+)
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:

@@ -98,7 +98,7 @@ class Ufunc:
         nin: int | None = None,
         grad: Sequence[Callable[..., Any] | None] = (),
         linear: bool = False,
-        loop: Callable[[DType], tuple[DType, ...]] | None = None,
+        loop: Callable[..., tuple[DType, ...]] | None = None,
         may_fail: Callable[..., bool] | None = None,
     ) -> None:
         """Declare the operator that applies ``function`` to blocks.
@@ -107,8 +107,8 @@ class Ufunc:
         ``grad`` has a Derivative's function, or None for zero, for each of the operands ``a``, ``b``
         and ``c``. They get complex values conjugated, so the real formula serves for both.
         If ``function`` is no NumPy ufunc, ``nin`` counts its operands, and ``loop`` gives the dtypes
-        that it computes in from its result's. ``may_fail`` tells, from the result's dtype and the
-        operands' specs or types, whether values can raise an error, on which ranks must then agree.
+        that it computes in. ``may_fail`` tells whether values can raise an error, on which ranks must
+        then agree. Both take the result's dtype and the operands' specs or types.
         """
         self.__name__ = name or function.__name__
         self.function, self.nin, self.nout = function, nin or function.nin, 1
@@ -317,10 +317,11 @@ class Ufunc:
             ]
             dtypes = self.function.resolve_dtypes((*given, None))[:-1]
         else:
-            dtypes = self._loop(result) if self._loop else (result,) * self.nin
-        mixed = self._loop is None and len(set(dtypes)) > 1
+            dtypes = self._loop(result, *kinds) if self._loop else (result,) * self.nin
+        mixed = {dtype.kind for dtype in dtypes} == {"i", "u"}  # A comparison of int64 and uint64.
+        known = all(dtype.kind in self._kinds for dtype in dtypes)
         held = [kind.dtype for kind in kinds if isinstance(kind, DTensorSpec)]
-        if mixed or dtypes[-1].kind not in self._kinds or not all(map(compiles, (*dtypes, *held))):
+        if mixed or not known or not all(map(compiles, (*dtypes, *held))):
             return None
         scalar = self._scalar
         return Pointwise(tuple(dtypes), lambda *values: scalar(*values).cast(result))

@@ -80,7 +80,7 @@ def draw_statement(rng, me, ranks):
     def reshaped(s, x):
         flat = (s.f[a] * 0.5).reshape(-1) if by == 1 else s.f[a].reshape(-1)
         flat[::5] *= 0.5
-        s.f[t] = flat.reshape(SHAPE) + ht.sin(x)
+        s.f[t] = flat.reshape(SHAPE) + ht.i0(x)
 
     def loop(s, x):
         for _ in range(s.n % 5):

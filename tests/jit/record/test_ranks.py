@@ -189,7 +189,7 @@ def test_a_loop_takes_bounded_memory(line, monkeypatch, source):
         make = {
             "random": lambda: ht.random.random(u.shape),
             "NumPy": lambda: np.ones(u.shape),
-            "replicated": lambda: ht.sin(start),
+            "replicated": lambda: ht.i0(start),
             "from_local": lambda: ht.from_local(np.ones(u.shape), spec=u.spec),
         }[source]
         start = u.copy()

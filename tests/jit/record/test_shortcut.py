@@ -49,7 +49,7 @@ def runs_python(jitted, *args, **kwargs):
         (lambda u, k: u * SETTINGS["rate"], False),
         (lambda u, k: u * np.random.random(), False),
         (lambda u, k: u + np.ones(8), False),
-        (lambda u, k: ht.sin(u[1:] + k) * u[:-1] + ht.cos(u)[1:], True),
+        (lambda u, k: ht.i0(u[1:] + k) * u[:-1] + ht.i0(u)[1:], True),
         (lambda u, k: (u - k / (u * u).sum() * u[2], u.max()), True),
         (lambda u, k: (u + k) * ht.sort(u), False),
         (lambda u, k: ht.arange(8) + u, False),

@@ -46,10 +46,10 @@ def test_an_operator_that_runs_at_once_sees_writes_through_another_wrapper(line)
 
     def step(written, read):
         written += 1
-        return ht.sin(read)
+        return ht.i0(read)
 
-    assert_matches(ht.jit(step)(x, other), np.sin(FIELD + 1))
-    assert_matches(ht.jit(step)(other, x), np.sin(FIELD + 2))
+    assert_matches(ht.jit(step)(x, other), np.i0(FIELD + 1))
+    assert_matches(ht.jit(step)(other, x), np.i0(FIELD + 2))
 
 
 def test_a_write_through_a_tied_copy_reaches_the_hosts_array(line):
@@ -325,20 +325,20 @@ def test_arrays_arrive_as_tensors_and_containers_keep_them(line):
 def test_explain_and_profile_say_where_segments_end(line):
     @ht.jit
     def step(u):
-        v = ht.sin(u * 2 + 1)
+        v = ht.i0(u * 2 + 1)
         return v * (v - 1).max() + 1
 
     u, first = ht.asarray(FIELD), step.__wrapped__.__code__.co_firstlineno
     told = ht.explain(step, u, show=False)
     with ht.profile() as p:
         step(u)
-    expected = [(first + 2, "sin needs values"), (first + 3, "max makes a replicated result")]
+    expected = [(first + 2, "i0 needs values"), (first + 3, "max makes a replicated result")]
     flushes = [stage.flush for stage in told.stages if stage.flush]
     assert [(at.number, why) for at, why in flushes[:2]] == expected
     assert [(at.number, why) for _, at, why in p.flushes][:2] == expected
     assert flushes[2][1] == "the function returns"
     for text in (str(told), p.summary()):
-        assert f"ends at test_values.py:{first + 2}, because sin needs values" in text
+        assert f"ends at test_values.py:{first + 2}, because i0 needs values" in text
     assert (told.messages, told.bytes_sent) == (p.messages, p.bytes_sent)
 
 
