@@ -190,7 +190,7 @@ def _library(source, name, sanitizer):
 extern "C" void emulator_entry(void** args) {{ emulator::call(&{name}, args); }}
 extern "C" const int* emulator_parameters() {{ return emulator::parameters(&{name}); }}
 """
-    return _compile(text, *_KERNEL, *_CHECKS[sanitizer], "-lm")
+    return _compile(text, *_KERNEL, *_CHECKS[sanitizer], "-lm", "-lgcc")
 
 
 def _compile(text, *flags):
