@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from hpctensor.core.views import selector
+from hpctensor.jit.schedule.statements import MOST_COMPONENTS
 from hpctensor.jit.schedule.steps import Access, Base, Step
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection, Walk
@@ -54,7 +55,9 @@ def _span(accesses: list[Access], dim: int, extent: int) -> slice:
         start, step, walked = walks[dim]
         ends += [start, start if walked is None else start + step * (shape[walked] - 1)]
     low, high = min(ends), max(ends) + 1
-    return slice(low, high) if (high - low) * THINNESS <= extent else slice(0, extent)
+    # Single indices along a long dim are the turns of a loop, which the next segment goes on with.
+    turns = extent > MOST_COMPONENTS and all(a.mapping.walks[dim].dim is None for a in accesses)
+    return slice(low, high) if turns or (high - low) * THINNESS <= extent else slice(0, extent)
 
 
 def _within(selection: Selection, spans: list[slice]) -> Selection:

@@ -6,13 +6,13 @@ box less a margin, and the largest margin is the halo's depth. Everything here i
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hpctensor.comm.job.runtime import DEBUG
+from hpctensor.jit.schedule import cost
 from hpctensor.jit.schedule.fusion import Run, numbered
 from hpctensor.jit.schedule.reindexing import nodes
 from hpctensor.jit.schedule.statements import Statement, as_statement
@@ -30,6 +30,12 @@ THICKNESS = 16
 DEEPEST, LONGEST = 32, 128
 #: The most new arrays with a dim outside the frame, which are all held whole until the chain ends.
 MOST_WHOLE = 2
+#: A chain must take at most this much of the time, by an estimate that is good to about a fifth.
+_MARGIN = 0.85
+#: The share of a chain's time on memory in which it computes nothing.
+_EXPOSED = 0.8
+#: How much slower a face across the last dim is, whose rows are a few points long.
+_COLUMNS = 4
 #: Stands for the bound of a box where the arrays end, so that no margin is lost there.
 FAR = 1 << 50
 
@@ -46,6 +52,16 @@ class Field(NamedTuple):
     spec: DTensorSpec
     dims: tuple[int | None, ...]
     shifts: tuple[int, ...]
+    #: Those of the whole array, in bytes.
+    strides: tuple[int, ...]
+
+    def stream(self, place: Place) -> tuple[tuple[int, int], int]:
+        """Return which run of cache lines an access walks, and the bytes of those at each point."""
+        walks = list(zip(self.dims, place.start, self.strides, self.spec.shape, strict=True))
+        step = min((abs(by) for at, _, by, n in walks if at is not None and n > 1), default=0)
+        fixed = sum(i * by for at, i, by, _ in walks if at is None)
+        whole = sum(at is not None for at in self.dims) == len(place.steps)
+        return (place.array, fixed // cost.LINE), min(step, cost.LINE) * whole
 
     def offsets(self, place: Place, corner: Sequence[int]) -> dict[int, int]:
         """Return how far an access lies from its stage's point, in each dim of the frame."""
@@ -97,6 +113,7 @@ class Chain:
         self.mesh: Any = None
         self.flush_subnormals = False
         self._slots: dict[int, int] = {}
+        self._needed: set[int] = set()
 
     @property
     def depths(self) -> Margins:
@@ -119,15 +136,39 @@ class Chain:
 
     @property
     def pays(self) -> bool:
-        """Whether it is a stencil, in which some array is swept more than once."""
-        most = max((math.prod(stage.nest.shape) for stage, _ in self.stages), default=0)
-        sweeps = Counter(
-            array
-            for stage, _ in self.stages
-            if 2 * math.prod(stage.nest.shape) > most
-            for array in {place.array for place in stage.nest.places} & self.margins.keys()
+        """Whether it is clearly faster than its stages one by one."""
+        apart, together = self.costs() if len(self.stages) > 1 else (0, 0)
+        return together < _MARGIN * apart
+
+    def costs(self) -> tuple[float, float]:
+        """Return what all ranks together spend on the stages one by one, and on the chain."""
+        apart = together = 0.0
+        #: For each run of cache lines: the bytes that memory gives, and those that it takes back.
+        memory: dict[Any, list[int]] = {}
+        for stage, _ in self.stages:
+            kernel, points, streams = stage.kernel, math.prod(stage.nest.shape), {}
+            written = {item.access for item in kernel.stores}
+            for k, place in enumerate(stage.nest.places):
+                key, size = self.fields[place.array].stream(place)
+                streams[key] = size * points, size * points * (k in written)
+                memory[key] = list(map(max, memory.get(key, (0, 0)), streams[key]))
+            work, moved = cost.of_kernel(kernel) * points, sum(map(sum, streams.values()))
+            apart += cost.overlapped(work, moved * cost.MEMORY_BYTE)
+            together += cost.overlapped(work, moved * cost.CACHE_BYTE)
+        rings = {result.slot for result in self.results} - self._needed
+        whole = sum(
+            sum(both) for (array, _), both in memory.items() if array >= 0 and array not in rings
         )
-        return any(map(sum, self.depths)) and max(sweeps.values(), default=0) > 1
+        # Each face of a block that has a halo is copied out three halos thick, and swept again.
+        rim = sum(
+            3
+            * sum(depth)
+            / self.reach(dim).thinnest
+            * (_COLUMNS if 0 < dim == len(self.splits) - 1 else 1)
+            for dim, depth in enumerate(self.depths)
+            if dim in self.periodic or self.axes(dim)
+        )
+        return apart, (together + whole * cost.MEMORY_BYTE * _EXPOSED) * (1 + rim)
 
     def extended(self, unit: Step | Run, needed: set[int]) -> "Chain | None":
         """Return this chain with one more unit, if that fits."""
@@ -141,6 +182,7 @@ class Chain:
 
     def _add(self, unit: Step | Run, needed: set[int]) -> None:
         self.units.append(unit)
+        self._needed = needed
         self.reads += unit.reads
         self.writes += unit.writes
         self.results += unit.results
@@ -225,7 +267,8 @@ class Chain:
             for at, split in zip(dims, spec.splits, strict=True):
                 _require(not _axes(split) or (at is not None and _axes(split) == self.axes(at)))
                 shifts.append(0 if at is None else (self.splits[at].extent - split.extent) // 2)
-            self.fields[access.slot] = Field(spec, tuple(dims), tuple(shifts))
+            strides = access.base.geometry.strides
+            self.fields[access.slot] = Field(spec, tuple(dims), tuple(shifts), strides)
         return self.fields[access.slot]
 
     def _place(self, access: Access, frame: dict[int, int], shape: tuple[int, ...]) -> Place:

@@ -10,24 +10,19 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
+from hpctensor.jit.schedule import cost
 from hpctensor.jit.schedule.reindexing import (
     Reindex,
     ReindexError,
     load,
     loads,
-    nodes,
     rebuilt,
     rolled,
 )
 from hpctensor.jit.schedule.statements import Statement
 from hpctensor.jit.schedule.steps import Access, Step, are_near
-from hpctensor_kernels.expr import APPROXIMATE, Expr, where
+from hpctensor_kernels.expr import Expr, where
 
-#: Writing an element to memory and reading it back takes about as long as this many additions.
-STORE_COST = 56
-#: What primitives cost, in additions. The approximate ones are all long formulas.
-_COSTS = {"div": 6, "sqrt": 6, "param": 0, "const": 0, "inside": 0, "cast": 0}
-_FORMULA_COST = 24
 #: The most parts that one read may come from.
 _MOST_PARTS = 16
 
@@ -155,7 +150,7 @@ class _Inliner:
         # What others need too is computed for them as well, but one of the rest replaces the original.
         slots = {step.writes[0].slot for step in part.steps} - {access.slot}
         shared = any(not self._readers[slot] <= part.steps for slot in slots)
-        return (times - (not shared)) * part.cost <= STORE_COST
+        return (times - (not shared)) * part.cost <= cost.STORE
 
     def _part(self, item: Statement) -> _Part | None:
         """Return what a statement writes, unless that is too much work ever to repeat."""
@@ -168,12 +163,10 @@ class _Inliner:
                     return None
                 steps = steps.union(*(part.steps for part in parts))
         (value,) = rebuilt([item.value], lambda x: new.get(x.value.key, x) if x.op == "load" else x)
-        work = (x.op for x in nodes([value]) if x.op != "load" and not _is_choice_of_part(x))
-        cost = sum(_FORMULA_COST if op in APPROXIMATE else _COSTS.get(op, 1) for op in work)
         read = loads([value])
-        cost += max(len(read) - 1, 0)
-        fits = cost <= STORE_COST and all(x.slot != item.target.slot for x in read)
-        return _Part(item.target, value, read, cost, frozenset(steps)) if fits else None
+        work = cost.arithmetic([value]) + max(len(read) - 1, 0)
+        fits = work <= cost.STORE and all(x.slot != item.target.slot for x in read)
+        return _Part(item.target, value, read, work, frozenset(steps)) if fits else None
 
     def _write(self, item: Step | Statement, part: _Part | None) -> None:
         target = item.writes[0]
@@ -194,7 +187,3 @@ class _Inliner:
         elif part is not None and (whole or before is not None):
             kept = [] if whole else [old for old in before or () if old.view.key != target.key]
             self._parts[slot] = [*kept, part]
-
-
-def _is_choice_of_part(node: Expr) -> bool:
-    return node.op == "where" and node.args[0].op == "inside"

@@ -8,6 +8,7 @@ A ring must keep what the next strip needs, so with temporaries it does that ban
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ CACHE_BYTES = 384 << 10
 TURN_POINTS = 4096
 #: The innermost loop is never cut shorter than this.
 SHORTEST_ROW = 512
+#: Both give way to the cache, but only down to this.
+FEWEST_POINTS = 64
 #: A band is this many times as high as the rows under the front, which each band reads again.
 BAND = 4
 
@@ -55,6 +58,11 @@ class _Skew(NamedTuple):
 def _index(place: Place, loop: int) -> int:
     """Return where a place starts in the dim that a loop walks."""
     return sum(i * step for i, step in zip(place.start, place.steps[loop], strict=True))
+
+
+def _fixed(place: Place) -> tuple[int, ...]:
+    """Return a place's indices in the dims that no loop walks."""
+    return tuple(i for i, *steps in zip(place.start, *place.steps, strict=True) if not any(steps))
 
 
 def _skew(stages: Sequence[Stage], loop: int) -> _Skew:
@@ -98,11 +106,14 @@ class _Tiles(NamedTuple):
 
 
 def _tiles(skews: list[_Skew], sizes: dict[int, int], temporaries: list[int]) -> _Tiles:
-    """Choose tiles for loops in memory order. ``sizes`` are the arrays' element sizes."""
+    """Choose tiles for loops in memory order. ``sizes`` are the bytes of each array at a point."""
     extents, last = [skew.extent for skew in skews], len(skews) - 1
+    # A sweep along another dim has a whole column at each point, which has to stay in the cache.
+    fitting = max(CACHE_BYTES // sum(sizes.values()), FEWEST_POINTS)
+    turn, shortest = min(TURN_POINTS, fitting), min(SHORTEST_ROW, fitting)
 
     def height(loop: int, points: int) -> int:
-        return max(TURN_POINTS // points, SHORTEST_ROW if loop == last else 1)
+        return max(turn // points, shortest if loop == last else 1)
 
     def across(loop: int) -> int:
         return math.prod(extents) // extents[loop]
@@ -119,7 +130,7 @@ def _tiles(skews: list[_Skew], sizes: dict[int, int], temporaries: list[int]) ->
         return whole
     column = sum((skews[wave].spans[array] + 1) * size for array, size in sizes.items())
     points = across(wave) // extents[strip]
-    narrowest = SHORTEST_ROW if strip == last else 2 * max(skews[strip].spans.values()) + 1
+    narrowest = shortest if strip == last else 2 * max(skews[strip].spans.values()) + 1
     width = max(CACHE_BYTES // (column * points), narrowest)
     if width >= extents[strip]:
         return whole
@@ -202,7 +213,9 @@ def bind(
     order = _memory_order(stages, strides)
     skews = [_skew(stages, loop) for loop in order]
     temporaries = [array for array in sizes if array >= given]
-    wave, height, band, strip, width = _tiles(skews, sizes, temporaries)
+    levels = {(p.array, _fixed(p)) for stage in stages for p in stage.nest.places}
+    columns = {array: sizes[array] * n for array, n in Counter(a for a, _ in levels).items()}
+    wave, height, band, strip, width = _tiles(skews, columns, temporaries)
     needed = {array: skews[wave].spans[array] + band for array in temporaries}
     rings, room = _rings(stages, order, wave, needed, sizes)
 

@@ -162,14 +162,15 @@ def test_a_recurrence_is_cut_into_small_kernels():
 
 
 @pytest.mark.one_rank
-def test_a_loop_over_new_arrays_is_cut_into_small_kernels():
+def test_a_loop_over_new_arrays_takes_one_kernel():
     @ht.jit
     def walk(x):
         for _ in range(100):
             x += ht.random.standard_normal(8)
 
     stages = ht.explain(walk, ht.zeros(8), show=False).stages
-    assert 20 < max(len(stage.operators) for stage in stages) <= 50
+    most = max(stage.operators.count("add") for stage in stages)
+    assert most == 100 or (DEVICE == "cuda" and most > 40)
 
 
 def test_a_list_that_grows_plans_nothing_new():

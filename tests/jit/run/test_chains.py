@@ -11,7 +11,7 @@ from hpctensor.core.trees import map_leaves
 from hpctensor.examples.heat import step
 from hpctensor.inspection.simulation import simulated_mesh
 from hpctensor.jit.run import tiling
-from hpctensor.jit.schedule import chains, inlining
+from hpctensor.jit.schedule import chains, cost
 from hpctensor.layout.split import Split
 from hpctensor_kernels.cpu import threads, wavefront
 from hpctensor_kernels.cpu.pool import POOL
@@ -32,7 +32,7 @@ def tiled(monkeypatch, line):
         pytest.skip("this device does not tile")
     bounds.install(monkeypatch)
     monkeypatch.setattr(chains, "LARGE_BYTES", 0)
-    monkeypatch.setattr(inlining, "STORE_COST", 1)  # Or short stencils would be one kernel.
+    monkeypatch.setattr(cost, "STORE", 1)  # Or short stencils would be one kernel.
     monkeypatch.setattr(chains, "THICKNESS", 1)
     monkeypatch.setattr(tiling, "SHARE_THICKNESS", 1)
     for name, value in {"CACHE_BYTES": 2000, "TURN_POINTS": 40, "SHORTEST_ROW": 5}.items():
