@@ -16,7 +16,7 @@ from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
 from hpctensor.sharding.schema import static_key
 
-#: Beyond this many nodes, or segments, they are forgotten.
+#: Beyond this many nodes they are forgotten, and beyond this many segments a generation ends.
 MOST_NODES, MOST_SEGMENTS = 50_000, 512
 
 
@@ -88,13 +88,7 @@ class Node:
     def lower(self) -> tuple[Segment, list[tuple[int, Any]]]:
         """Find or make the segment. Logs that differ only in where they slice an array share one."""
         steps, windows = narrowed(list(_steps(self.path())))
-        key = self.flush_subnormals, *map(_signature, steps)
-        segments = TRIE.segments
-        segment = segments.get(key) or Segment(steps, self.flush_subnormals)
-        if len(segments) >= MOST_SEGMENTS:
-            TRIE.clear()
-        TRIE.segments[key] = segment
-        self.lowered = segment, windows
+        self.lowered = TRIE.segment(steps, self.flush_subnormals), windows
         return self.lowered
 
 
@@ -135,6 +129,22 @@ class Trie:
     def clear(self) -> None:
         """Forget everything."""
         self.root, self.size, self.segments = Node(), 0, dict[Any, Segment]()
+        self._older: dict[Any, Segment] = {}
+
+    def segment(self, steps: list[Step], flush_subnormals: bool) -> Segment:
+        """Find or make a segment. One that a whole generation has not used is forgotten.
+
+        So shapes that depend on data, and never come again, don't push out those of a loop.
+        """
+        key = flush_subnormals, *map(_signature, steps)
+        known = self.segments.get(key) or self._older.pop(key, None)
+        segment = known or Segment(steps, flush_subnormals)
+        if len(self.segments) >= MOST_SEGMENTS:
+            older = self.segments
+            self.clear()  # Without their nodes, the logs that are still in use come here again.
+            self._older = older
+        self.segments[key] = segment
+        return segment
 
     def grown(self) -> None:
         """Count a new node."""
