@@ -48,6 +48,8 @@ class Buffer:
     saved: Any = None
     #: If set, ``reader(op, operands, static)`` gives what an operator reads in their place.
     reader: Any = None
+    #: If set, the tensor only stands for values, and ``deferrer(op, operands, static)`` applies operators.
+    deferrer: Any = None
     #: The recorder's log that has yet to make or change the values. If it makes them: a weak
     #: reference to the operator's result, and its slot in that log.
     log: Any = None

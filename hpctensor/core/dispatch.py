@@ -30,6 +30,8 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
     for x in operands:
         if isinstance(x, DTensor) and not x._buffer.plain:
             plain = False
+            if x._buffer.deferrer is not None:
+                return x._buffer.deferrer(op, operands, static)
             if (reader := x._buffer.family.reader) is not None:
                 read = reader(op, operands, static)
                 break

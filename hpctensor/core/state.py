@@ -32,6 +32,9 @@ class Recorder(Protocol):
     def record(self, op: Any, plan: Any, operands: Any, static: Any) -> Any:
         """Return an operator's pending result, or None once its operands are ready for it to run."""
 
+    def defers(self, frame: Any, possible: bool) -> bool:
+        """Tell whether the ``a[m]`` that a frame is at may be put off, if that is ``possible``."""
+
     def require(self, tensor: Any, action: str, write: bool, alone: bool) -> None:
         """Finish what must precede a use of a tensor's block. If ``alone``, don't communicate."""
 

@@ -210,7 +210,7 @@ def _unwrapped(function: Any) -> Any:
     return function.__wrapped__ if ours and len(function.__dict__) == 1 else function
 
 
-def _attributes(record: Any, names: tuple[str, ...]) -> tuple[Any, ...] | None:
+def plain_attributes(record: Any, names: tuple[str, ...]) -> tuple[Any, ...] | None:
     """Return some attributes of an object, unless getting them may run any code."""
     kind: Any = type(record)
     if not names:
@@ -243,7 +243,7 @@ def prove(function: Any, args: Any, kwargs: dict[str, Any]) -> Proof | None:
             if at >= len(args):
                 if code.reads_records:
                     return None
-            elif (read := _attributes(args[at], names)) is None:
+            elif (read := plain_attributes(args[at], names)) is None:
                 return None
             else:
                 args[at] = read[0] if len(read) == 1 else read

@@ -6,6 +6,7 @@ for reasons that they all see. Work on replicated tensors has a local log, which
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from hpctensor.core.state import ALONE, STATE, WATCHERS
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit.record.eligibility import Eligibility, eligibility
 from hpctensor.jit.record.log import Log
+from hpctensor.jit.record.masked_statements import statement_at
 from hpctensor.jit.record.shortcut import Script, UnrepeatableError
 from hpctensor.jit.record.windows import THINNESS
 from hpctensor.jit.run.errstate import ERRSTATE, LENIENT, is_strict
@@ -70,6 +72,8 @@ class Recorder:
         self.call: Call | None = None
         self.postponing = self.depth = 0
         self._owed: list[Log] = []
+        #: Whether the left side of the latest ``a[m] += ...`` was put off.
+        self._updating = False
 
     def adopt(self, tensor: Any) -> Any:
         """Return a tensor as it is."""
@@ -115,6 +119,17 @@ class Recorder:
             self._owed.append(log)
             self.resume()
         return made
+
+    def defers(self, frame: FrameType, possible: bool) -> bool:
+        """Tell whether the ``a[m]`` that a frame is at may be put off, if that is ``possible``."""
+        if self.call is None or (found := statement_at(frame)) is None:
+            return False
+        statement, updated = found
+        lenient = ERRSTATE.get() is LENIENT[0] or not is_strict()
+        defers = possible and lenient and statement.is_closed(frame)
+        if updated:
+            self._updating = defers
+        return defers and (self._updating or not statement.in_place)
 
     def _writes_at_once(self, log: Log | None, operands: Sequence[Any]) -> bool:
         """Tell whether a write that could be recorded should not be."""

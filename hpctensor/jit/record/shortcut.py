@@ -5,6 +5,7 @@ else, as after a read of values or a change of memory order, leaves the call wit
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from hpctensor.core.operands import SCALARS
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.core.views import selector
 from hpctensor.jit.record.log import Log
+from hpctensor.jit.run.errstate import ERRSTATE
 from hpctensor.jit.schedule.steps import Param
 from hpctensor_kernels import Array
 
@@ -38,7 +40,7 @@ class Script:
         #: For each register, the last action that reads it.
         self._last_use: dict[int, int] = {}
         self._written: set[int] = set()
-        self._held = 0
+        self._held, self._errstate = 0, ERRSTATE.get()
 
     def _read(self, block: Array, write: bool = False) -> int:
         at = self._registers.get(id(block))
@@ -60,6 +62,7 @@ class Script:
         segment, windows = log.node.lowered
         blank, sources, made = [None] * len(given), {}, {step.slot for step in segment.steps}
         for step in segment.steps:
+            blank[step.slot] = given[step.slot]  # Its error state.
             for x in step.operands:
                 if isinstance(x, Param):
                     blank[x.slot] = given[x.slot]
@@ -89,6 +92,8 @@ class Script:
         spec, run = plan.result, plan.run
         if isinstance(spec, tuple) or plan.calls_user:
             raise UnrepeatableError
+        if (errstate := ERRSTATE.get()) is not self._errstate:
+            run = partial(_under, errstate, run)
         asarray = None if spec is None else spec.mesh.backend.xp.asarray
 
         def action(registers: Registers) -> None:
@@ -155,3 +160,11 @@ class Script:
             raise UnrepeatableError
         seen.add(at)
         return lambda tensors, registers: wrap(registers[at], spec, made)
+
+
+def _under(errstate: Any, run: Callable[..., Any], *operands: Any) -> Any:
+    token = ERRSTATE.set(errstate)
+    try:
+        return run(*operands)
+    finally:
+        ERRSTATE.reset(token)

@@ -1,5 +1,6 @@
 """Indexing by integer arrays and masks: a view for the basic items, then a gather or a scatter."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from hpctensor.core.assign import as_element, assign, castable
 from hpctensor.core.dispatch import apply, mutate
 from hpctensor.core.operands import SCALARS, as_tensor, first_tensor, replicated
+from hpctensor.core.state import recorder
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.lookup import Kept, Lookup
@@ -16,6 +18,7 @@ from hpctensor.layout.split import Shape
 from hpctensor.ops.elementwise.operators import WHERE
 from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor.ops.index.gather import GATHER, SCATTER
+from hpctensor.ops.index.masked import Masked, covers
 from hpctensor.ops.index.nonzero import nonzero
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.sharding.rule import broadcast_shape
@@ -163,11 +166,27 @@ def _parse(x: DTensor, index: Any) -> _Index:
     return _Index(view, arrays, min(advanced.values()) if adjacent else 0)
 
 
-def _getitem(x: DTensor, index: Any) -> DTensor:
+def _gather(x: DTensor, index: Any) -> DTensor:
     return _parse(x, index).places().get()
 
 
+def _getitem(x: DTensor, index: Any) -> DTensor:
+    # The frames in between are those of `getitem` and `__getitem__`.
+    if (active := recorder()) is not None and active.defers(sys._getframe(3), covers(index, x)):
+        return Masked.of(active.adopt(x), index, _gather)
+    return _gather(x, index)
+
+
 def _setitem(x: DTensor, index: Any, value: Any) -> None:
+    if isinstance(value, Masked):
+        if value.fits(x, index):
+            with np.errstate(all="ignore"):  # Elements that aren't selected may hold anything.
+                assign(x, WHERE(index, as_values(value.everywhere(), x), x))
+            return
+        value = value.gathered()
+    elif isinstance(value, SCALARS) and covers(index, x):
+        assign(x, WHERE(index, as_element(value, x.dtype), x))
+        return
     parsed, values = _parse(x, index), as_values(value, x)
     view, arrays, at = parsed
     (dim, mask), *others = arrays.items()
