@@ -266,7 +266,7 @@ def _examine(code: CodeType) -> dict[int, tuple[Statement, bool]]:
     listed = list(dis.get_instructions(code)) if code.co_flags & CO_OPTIMIZED else []
     statements, items = _parse(listed)
     inside = {node.offsets for statement in statements for node in statement.selections}
-    found = {}
+    found: dict[int, tuple[Statement, bool]] = {}
     for statement in statements:
         at = statement.selections[0].offsets.start
         others = (x for x in items if x.offsets not in inside and x.parts[1:] == (statement.mask,))

@@ -14,7 +14,7 @@ import numpy as np
 from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover, transfer
-from hpctensor.core.dispatch import apply, mutate
+from hpctensor.core.dispatch import apply, mutate, plan_for
 from hpctensor.core.op import Plan, operator, steps_of, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.lookup import Kept, Lookup, aligned
@@ -22,6 +22,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.create.creation import arange
 from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.index.short_lists import is_short, short_gather, short_scatter
 from hpctensor.sharding import cost
 from hpctensor.sharding.rule import broadcast_shape
 from hpctensor_kernels import Array, Backend
@@ -155,9 +156,15 @@ def _working(lookup: Lookup, table: DTensorSpec, indices: Sequence[DTensorSpec])
 
 
 @operator("gather")
-def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept) -> Plan:
-    """Read ``x`` at the positions that one integer tensor for each dim not ``kept`` gives."""
+def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept, routed: bool = False) -> Plan:
+    """Read ``x`` at the positions that one integer tensor for each dim not ``kept`` gives.
+
+    With ``routed``, positions are sent to their owners even if they are a short list.
+    """
     lookup = Lookup.of(x.shape, kept, broadcast_shape([index.shape for index in indices]))
+    if not routed and is_short(lookup, x, indices):
+        general = plan_for(GATHER, [x, *indices], {"kept": kept, "routed": True})
+        return short_gather(lookup, x, indices, general)
     table = _working(lookup, x, indices)
     axes = [*(axis for index in indices for axis in index.tiling.axes), *lookup.owners(table)]
     splits = list(table.splits)
@@ -211,6 +218,7 @@ def SCATTER(
     *indices: DTensorSpec,
     kept: Kept,
     combine: np.ufunc | None = None,
+    routed: bool = False,
 ) -> Plan:
     """Write values where ``GATHER`` would read, or ``combine`` them with what is there.
 
@@ -218,6 +226,12 @@ def SCATTER(
     Positions take effect in row-major order, so of several plain writes the last one stays.
     """
     lookup = Lookup.of(x.shape, kept, broadcast_shape([index.shape for index in indices]))
+    if values is not None and not routed and combine is not np.power:
+        cut = set(values.tiling.axes)
+        if is_short(lookup, x, indices) and cut in (set(), set(x.tiling.axes)):
+            static = {"kept": kept, "combine": combine, "routed": True}
+            general = plan_for(SCATTER, [x, values, *indices], static)
+            return short_scatter(lookup, x, values, indices, combine, general)
     given = [*([] if values is None else [values]), *indices]
     if combine is not None:  # NumPy's error for these dtypes, on ranks without rows too.
         combine.at(np.ones(1, x.dtype), [0], *(np.ones(1, v.dtype) for v in given[: -len(indices)]))
