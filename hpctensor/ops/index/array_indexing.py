@@ -37,6 +37,8 @@ class Places(NamedTuple):
     def shape(self) -> Shape:
         """The shape of what is selected."""
         common = broadcast_shape([index.shape for index in self.indices])
+        if self.kept.count(None) == len(self.kept):
+            return common
         return Lookup.of(self.table.shape, self.kept, common).shape
 
     def get(self) -> DTensor:
@@ -101,7 +103,8 @@ def as_values(value: Any, x: DTensor) -> DTensor:
         value = as_element(value, x.dtype)
     if first_tensor(value) is None:
         return replicated(value, x.mesh, x.dtype)
-    return castable(as_tensor(value, x.mesh), x.dtype).astype(x.dtype, copy=False)
+    values = as_tensor(value, x.mesh)
+    return values if values.dtype == x.dtype else castable(values, x.dtype).astype(x.dtype)
 
 
 def _fitted(values: DTensor, shape: Shape) -> DTensor:
@@ -109,6 +112,8 @@ def _fitted(values: DTensor, shape: Shape) -> DTensor:
     extra = values.ndim - len(shape)
     if extra > 0 and set(values.shape[:extra]) == {1}:
         values = values[(*[0] * extra, ...)]
+    if values.shape == shape:
+        return values
     Selection.broadcast(values.shape, shape)
     return padded(values, len(shape) - values.ndim)
 
@@ -166,8 +171,20 @@ def _parse(x: DTensor, index: Any) -> _Index:
     return _Index(view, arrays, min(advanced.values()) if adjacent else 0)
 
 
+def _points(x: DTensor, index: Any) -> Places | None:
+    """The fast path for a list of points: an integer array of one shape for each dim."""
+    items = index if type(index) is tuple else (index,)
+    for item in items:
+        listed = type(item) in (np.ndarray, DTensor) and item.dtype.kind in "iu" and item.ndim
+        if not listed or item.shape != items[0].shape:
+            return None
+    if not items or len(items) != x.ndim:
+        return None
+    return Places(x, [as_tensor(item, x.mesh) for item in items], (None,) * len(items))
+
+
 def _gather(x: DTensor, index: Any) -> DTensor:
-    return _parse(x, index).places().get()
+    return (_points(x, index) or _parse(x, index).places()).get()
 
 
 def _getitem(x: DTensor, index: Any) -> DTensor:
@@ -186,6 +203,9 @@ def _setitem(x: DTensor, index: Any, value: Any) -> None:
         value = value.gathered()
     elif isinstance(value, SCALARS) and covers(index, x):
         assign(x, WHERE(index, as_element(value, x.dtype), x))
+        return
+    if points := _points(x, index):
+        points.set(value)
         return
     parsed, values = _parse(x, index), as_values(value, x)
     view, arrays, at = parsed
