@@ -251,7 +251,7 @@ def _parse(listed: list[dis.Instruction]) -> tuple[list[Statement], list[_Node]]
 
 
 def _are_alternatives(listed: list[dis.Instruction], statement: int, other: int) -> bool:
-    """Tell whether some ranks may run the code at an offset in place of a statement."""
+    """Tell whether some ranks may make another selection in place of a statement's, given their offsets."""
     before = {this.offset: previous.opname for previous, this in pairwise(listed)}
     for jump in listed:
         if jump.opname.startswith("POP_JUMP") and jump.argval > jump.offset:
@@ -265,11 +265,10 @@ def _are_alternatives(listed: list[dis.Instruction], statement: int, other: int)
 def _examine(code: CodeType) -> dict[int, tuple[Statement, bool]]:
     listed = list(dis.get_instructions(code)) if code.co_flags & CO_OPTIMIZED else []
     statements, items = _parse(listed)
-    inside = {node.offsets for statement in statements for node in statement.selections}
     found: dict[int, tuple[Statement, bool]] = {}
     for statement in statements:
         at = statement.selections[0].offsets.start
-        others = (x for x in items if x.offsets not in inside and x.parts[1:] == (statement.mask,))
+        others = (x for x in items if x.parts[1:] == (statement.mask,))
         if not any(_are_alternatives(listed, at, other.offsets.start) for other in others):
             for node in statement.selections:
                 updated = statement.in_place and node is statement.value.parts[0]

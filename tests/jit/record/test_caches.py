@@ -19,6 +19,7 @@ def test_keys_that_never_come_again_neither_fill_the_cache_nor_empty_it():
 
 @pytest.mark.mpi
 @pytest.mark.usefixtures("checked_kernels")
+@pytest.mark.few_ranks
 def test_selections_of_new_lengths_leave_a_loop_its_plans_and_segments(line, monkeypatch):
     """Ranks get caches of different sizes, which must not change what they send."""
     fresh = PlanCache(probation=4 + line.rank)

@@ -24,7 +24,7 @@ SETTINGS = SimpleNamespace(rate=0.25, table={"k": [2, 3.5]})
 
 
 def function_of(body):
-    scope = {"np": np, "math": math, "s": SETTINGS, "twice": lambda x: x * len(x)}
+    scope = {"np": np, "math": math, "s": SETTINGS, "twice": lambda x: x * min(len(x), 2)}
     exec(f"def step(a, b, m, i, z, k=0.5): {body}", scope)
     return scope["step"]
 
@@ -91,12 +91,14 @@ def test_a_masked_statement_is_one_kernel_without_messages(line, body):
     assert (kernels(p), p.collectives, reasons(p)) == (1, {}, {"the function returns": 1})
 
 
+@pytest.mark.few_ranks
 @pytest.mark.parametrize("body", SELECTS)
 def test_unselected_elements_give_no_warning(line, body):
     p = run(body, calls=4)  # The third call takes the shortcut, if there is one.
     assert not p.collectives and "gather" not in p.operators
 
 
+@pytest.mark.few_ranks
 @pytest.mark.parametrize("body", GATHERS)
 def test_other_uses_give_the_eager_result(line, body):
     assert "gather" in run(body).operators
@@ -140,6 +142,11 @@ def test_one_rank_may_look_at_a_selection(line):
 
     step(a := ht.asarray(A), ht.asarray(A > 0))
     assert_matches(a, np.where(A > 0, 2 * A, A), exact=True)
+
+
+def test_one_rank_may_take_a_branch_with_a_helper(line, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "rate", line.rank)
+    run("\n if s.rate: a[m] = a[m] * 2\n else: a[m] = twice(a[m])")
 
 
 def test_an_operand_of_the_users_gets_a_real_selection(line):

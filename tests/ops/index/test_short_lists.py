@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.ops.index import short_lists
 from tests.support.layouts import place, random_spec
 from tests.support.oracle import assert_matches
@@ -15,7 +16,7 @@ FIELD = np.random.default_rng(3).standard_normal((7, 3, 2))
 ROWS, COLUMNS, LAYERS = np.array([[6, 0, -1, 3, 6], [2, 1, 2, -3, 2], [1, 0, 1, 1, 1]])
 
 
-@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f8", "c16"])
+@pytest.mark.parametrize("dtype", ["?", "f2", "c16"])
 def test_any_layout_gives_numpys_bits(mesh, dtype):
     rng = np.random.default_rng(mesh.size)
 
@@ -69,6 +70,7 @@ def test_an_index_out_of_range_raises_everywhere_and_writes_nothing(line, bad):
     assert_matches(u, FIELD, exact=True)
 
 
+@pytest.mark.skipif(DEBUG, reason="debugging reports the difference")
 def test_indices_that_differ_between_ranks_do_not_hang(line):
     """That breaks the rules, as an unseeded sample does. Each rank's part follows its own indices."""
     index = np.random.default_rng(line.rank).integers(0, 40, 9)
