@@ -42,9 +42,9 @@ def is_short(lookup: Lookup, table: DTensorSpec, indices: Sequence[DTensorSpec])
 class _Share(NamedTuple):
     """The positions that this rank holds."""
 
-    #: Their numbers in the list, and their index in the block.
+    #: Their numbers in the list, and their offsets in the block.
     mine: Array
-    index: tuple[Array, ...]
+    offsets: tuple[Array, ...]
     #: For the all-reduce: whether an index is out of range, a checksum of all, and its square.
     status: Array
 
@@ -56,7 +56,7 @@ def _share(
     arrays = [
         np.frombuffer(v, s.dtype).reshape(s.shape) for v, s in zip(values, specs, strict=True)
     ]
-    held, bad, offsets = np.True_, False, []
+    held, bad, offsets = np.ones(lookup.positions, bool), False, []
     for array, dim in zip(np.broadcast_arrays(*arrays), lookup.indexed, strict=True):
         index, extent, (start, stop) = (
             array.astype(np.intp).ravel(),
@@ -65,7 +65,7 @@ def _share(
         )
         bad |= index.min() < -extent or index.max() >= extent
         index[index < 0] += extent
-        held = held & (start <= index) & (index < stop)
+        held &= (start <= index) & (index < stop)
         offsets.append(index - start)
     mine, checksum = np.flatnonzero(held), zlib.crc32(b"".join(values)) >> 10
     status = np.array([bad, checksum, checksum**2], _WORD)
@@ -119,7 +119,7 @@ def short_gather(
 
     def kernel(block: Array, *given: Array) -> Array:
         share = find(given)
-        if (rows := join(share, share.mine, block.transpose(order)[share.index])) is None:
+        if (rows := join(share, share.mine, block.transpose(order)[share.offsets])) is None:
             return routed.run(block, *given)
         return rows.reshape(turned).transpose(back)[part].copy()
 
@@ -148,8 +148,8 @@ def short_scatter(
             whole = whole if whole.shape == lookup.shape else np.broadcast_to(whole, lookup.shape)
             rows = whole.transpose(dims).reshape(shape)[share.mine]
             if combine is None:
-                block.transpose(order)[share.index] = rows
+                block.transpose(order)[share.offsets] = rows
             else:
-                combine.at(block.transpose(order), share.index, rows)
+                combine.at(block.transpose(order), share.offsets, rows)
 
     return Plan(with_steps(kernel, AxisGroup(table.mesh, values.tiling.axes)), None)

@@ -14,7 +14,7 @@ from tests.support.recording import FIELD, kernels, reasons, replicated
 
 pytestmark = [
     pytest.mark.mpi,
-    pytest.mark.usefixtures("uncompiled"),
+    pytest.mark.usefixtures("checked_kernels"),
     pytest.mark.filterwarnings("error"),
 ]
 
@@ -49,7 +49,7 @@ ONE_KERNEL = [
     "a[m] = b[m]",
     "b[m] = np.sqrt(a[m]) + np.where(b[m] > 1.5, abs(-b[m]), a[m].clip(0.1, np.float32(k)))",
     "a[a < 0] = -a[a < 0]",
-    "n = a * b > 0.1; a[n] /= b[n]; b[n & m] -= a[n & m]",
+    "n = a * b > 0.1; a[n] /= b[n]; b[~n] -= a[~n]",
     "m[m] = a[m] > 0.2",
     "i[m] *= i[m] + (a[m] > 0.2).astype(int)",
     "a[1:][m[1:]] **= 2",
