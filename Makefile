@@ -24,7 +24,7 @@ $(VENV)/.run: setup.py
 	$(PIP) --editable ".[mpich]"
 	touch $@
 
-$(addprefix $(VENV)/.,test test-models test-cuda cuda12 cuda13 bench lint): $(VENV)/.%: $(VENV)/.run
+$(addprefix $(VENV)/.,test test-models test-cuda cuda12 cuda13 lint): $(VENV)/.%: $(VENV)/.run
 	$(PIP) --editable ".[mpich,$*]"
 	touch $@
 
@@ -123,8 +123,18 @@ format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
+# Devito caps NumPy's version. So the peers go into an environment of their own, which sees this
+# one's packages and changes none of them. Only the peers' jobs import from it.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+$(VENV)/.bench: $(VENV)/.run
+	$(BIN)/python -m venv --clear --without-pip $(VENV)/peers
+	$(BIN)/python $(SITE) > "$$($(VENV)/peers/bin/python $(SITE))/outer.pth"
+	$(VENV)/peers/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[bench]"
+	touch $@
+
 # Each side of a row gets a job and an environment of its own, without a pinned OpenBLAS core type.
-# ROWS=programs runs only the table of whole programs. ARGS="--table FILE.md --chart FILE.svg" saves the results.
+# ROWS=programs runs only the table of whole programs, and ROWS="first call" that of compile times.
+# ARGS="--table FILE.md --chart FILE.svg" saves the results.
 bench: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m compileall -q hpctensor kernels
 	$(BIN)/python -m tests.benchmarks $(ROWS) $(ARGS)

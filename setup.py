@@ -47,7 +47,7 @@ setup(
             "cuda-bindings>=13,<14",
             "cuda-toolkit[nvrtc,cudart]==13.0.*",
         ],
-        "bench": ["jax>=0.7"],
+        "bench": ["jax>=0.7", "lbmpy>=2.0", "devito>=4.8.23"],  # The last two need gcc and g++.
         "test-models": ["transformers>=4.45"],
         "lint": ["ruff", "mypy", "import-linter", "build"],
     },

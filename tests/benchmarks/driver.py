@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.benchmarks.harness import NOTES
+from tests.benchmarks.harness import EXTRA_PACKAGES, NOTES
 from tests.support.jobs import MPIRUN, ROOT
 
 ROUNDS, FEWEST_ROUNDS, ROW_SECONDS, SAMPLE_SECONDS = 21, 7, 3, 0.03
@@ -22,6 +22,11 @@ TIMEOUT = 300
 THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 JAX = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
+EXTRA = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [EXTRA_PACKAGES, os.environ.get("PYTHONPATH")])),
+    "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),  # For mpicc.
+    "OMP_PROC_BIND": "true",
+}
 
 
 class Line(NamedTuple):
@@ -93,6 +98,7 @@ def started(side):
         listener.bind(address := f"{folder}/driver")
         listener.listen()
         shape = {"ranks": side.ranks, "threads": side.threads, "tuned": side.tuned}
+        shape["variables"] = EXTRA if side.extra else {}
         # Under "-m mpi4py", an exception on one rank ends the others.
         process = launch("-m", "mpi4py", "-m", "tests.benchmarks.worker", address, **shape)
         ranks = []

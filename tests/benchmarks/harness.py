@@ -6,6 +6,8 @@ The ranks' arrays are flattened and joined in rank order, so row blocks equal th
 A side that has to clean up may yield that pair instead, and goes on when the timing is over.
 """
 
+import sys
+import sysconfig
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,12 +16,15 @@ import numpy as np
 from mpi4py import MPI
 
 COMM = MPI.COMM_WORLD  # Only a side may use it: the driver, which imports the rows, has no MPI.
+#: Where the Makefile installs the ``bench`` extra, apart from our own dependencies.
+EXTRA_PACKAGES = sysconfig.get_path("purelib", "venv", {"base": f"{sys.prefix}/peers"})
 
 
 class Side(NamedTuple):
     """``tuned`` jobs get the allocator's and thread pools' best settings. Ours get none.
 
-    A job whose library ``spins`` when it is idle is stopped between its timings.
+    A job whose library ``spins`` when it is idle is stopped between its timings. One that
+    needs the ``extra`` imports from EXTRA_PACKAGES first.
     """
 
     name: str
@@ -30,6 +35,7 @@ class Side(NamedTuple):
     threads: int = 1
     check: Callable | None = None
     spins: bool = False
+    extra: bool = False
 
 
 class Baseline(NamedTuple):
@@ -67,9 +73,14 @@ def peer(name, prepare, *args, **options):
     return Side(name, partial(prepare, *args), True, **options)
 
 
+def extra_peer(name, prepare, *args, ranks=1, threads=2, **options):
+    """A library of the ``bench`` extra, by default as one process on two cores."""
+    return peer(name, prepare, *args, ranks=ranks, threads=threads, extra=True, **options)
+
+
 def jax_peer(prepare, *args, name="JAX", **options):
     """JAX as one process on two cores, with a CPU device for each."""
-    return peer(name, prepare, *args, ranks=1, threads=2, **options)
+    return extra_peer(name, prepare, *args, **options)
 
 
 def faster_of(*sides, target):
