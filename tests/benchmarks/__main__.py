@@ -1,4 +1,4 @@
-"""Prints the rows and the programs as Markdown tables. A missed target is marked; a wrong result fails."""
+"""Prints the benchmark as Markdown tables. A missed target is marked; a wrong result fails."""
 
 import argparse
 import importlib
@@ -12,7 +12,8 @@ import mpi4py
 mpi4py.rc.initialize = False  # A process that has started MPI can't launch every mpirun.
 
 from tests import benchmarks  # noqa: E402
-from tests.benchmarks import driver, harness, programs, report  # noqa: E402
+from tests.benchmarks import driver, first_calls, harness, programs, report  # noqa: E402
+from tests.benchmarks.timed_program import FAILED, WRONG  # noqa: E402
 
 
 def selected(words):
@@ -35,11 +36,13 @@ def main():
     parser.add_argument("--chart", type=Path, help="draw the lines with a target in this SVG file")
     args = parser.parse_args()
     rows, cases = list(selected(args.words)), list(programs.selected(args.words))
-    if not rows and not cases:
+    first_cases = first_calls.selected(args.words)
+    if not (rows or cases or first_cases):
         parser.error(f"no line has the words {' '.join(args.words)}: see --list")
     if args.list:
         names = [f"{r.work} | {b.name}" for _, r in rows for b in r.baselines]
-        print(*names, *(programs.title(*case) for case in cases), sep="\n")
+        names += [programs.title(*case[:2], form) for case in cases for form in case.forms]
+        print(*names, *(case.title for case in first_cases), sep="\n")
         return
     lines, failed, shown = [], [], []
 
@@ -62,10 +65,21 @@ def main():
         show("".join(f"\n- {note}" for note in harness.NOTES))
     if cases:
         show(f"\n{report.PROGRAMS_HEADER}")
-    for line in programs.measure(cases):
+    measured = []
+    for case in cases:
+        measured.append(line := programs.measure(*case))
         show(report.program_row(line))
-        if line.failed:
-            failed.append(f"{line.program}, {line.size}")
+        if FAILED in line or WRONG in line:
+            failed.append(f"{line.program}, {line.scale}")
+    if summary := list(programs.summary(measured)):
+        lines += summary
+        show("\n".join(["", report.HEADER, *map(report.table_row, summary)]))
+    if first_cases:
+        show(f"\n{report.FIRST_CALLS_HEADER}")
+    for line in map(first_calls.measure, first_cases):
+        show(report.first_call_row(line))
+        if line.reason in (FAILED, WRONG):
+            failed.append(line.case.title)
     if failed:
         sys.exit(f"failed: {'; '.join(failed)}")
     if args.table:

@@ -8,13 +8,20 @@ from html import escape
 from importlib import metadata
 from pathlib import Path
 
+from tests.benchmarks.harness import EXTRA_PACKAGES
+
 HEADER = "| work | baseline | ours | baseline's | ratio | target |\n|---|---|---|---|---|---|"
 PROGRAMS_HEADER = """\
 Speed over serial NumPy on 2 ranks: higher is faster. The first jitted call has a cold kernel cache.
 
 | program | size | NumPy's step | eager | `ht.jit` on the step | first jitted call |
 |---|---|---|---|---|---|"""
-PACKAGES = ("numpy", "numba", "mpi4py", "mpich", "torch", "jax")
+FIRST_CALLS_HEADER = """\
+The first jitted call on 2 ranks, with an empty kernel cache and with a warm one.
+
+| program | size | empty cache | warm cache | difference | target |
+|---|---|---|---|---|---|"""
+PACKAGES = ("numpy", "numba", "mpi4py", "mpich", "torch", "jax", "lbmpy", "devito")
 
 
 def duration(seconds):
@@ -43,7 +50,17 @@ def program_row(line):
 
     baseline = cell(line.numpy, lambda run: duration(run.step))
     first = cell(line.jit, lambda run: duration(run.first))
-    cells = *line[:2], baseline, cell(line.eager, speed), cell(line.jit, speed), first
+    size = f"{line.scale}, n = {line.n:,}"
+    cells = line.program, size, baseline, cell(line.eager, speed), cell(line.jit, speed), first
+    return f"| {' | '.join(cells)} |"
+
+
+def first_call_row(line):
+    case, added = line.case, line.cold - line.warm
+    times = duration(line.cold), duration(line.warm), f"{added:.2f} s"
+    verdict = f"{case.target:g} s{' (missed)' * bool(line.reason or added > case.target)}"
+    size = f"{case.variant}, n = {case.size.n:,}"
+    cells = case.program.name, size, *((line.reason, "", "") if line.reason else times), verdict
     return f"| {' | '.join(cells)} |"
 
 
@@ -52,7 +69,8 @@ def hardware():
     model = re.search(r"model name\s*: (.*)", cpus)
     vectors = [name for name in ("avx512f", "avx2", "sve", "asimd") if f" {name}" in cpus][:1]
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    installed = {d.name.lower(): d.version for d in metadata.distributions()}
+    found = *metadata.distributions(path=[EXTRA_PACKAGES]), *metadata.distributions()
+    installed = {d.name.lower(): d.version for d in found}
     versions = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
     processor = ", ".join([model[1] if model else platform.machine(), *vectors])
     return (
