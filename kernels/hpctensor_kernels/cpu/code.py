@@ -29,6 +29,7 @@ class Int:
     __add__ = partialmethod["Int"](_apply, "add")
     __sub__ = partialmethod["Int"](_apply, "sub")
     __mul__ = partialmethod["Int"](_apply, "mul")
+    __radd__, __rmul__ = __add__, __mul__
     __and__ = partialmethod["Int"](_apply, "and_")
     #: These two are for operands that aren't negative.
     __floordiv__ = partialmethod["Int"](_apply, "udiv")

@@ -4,6 +4,7 @@ LLVM's own vectoriser is slow to compile, and silently gives up on a loop with m
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from llvmlite import ir
 from hpctensor_kernels.cpu.code import I1, I8, I32, I64, VOID, Code, Int, Variable
 from hpctensor_kernels.cpu.target import host
 from hpctensor_kernels.cpu.vectormath import EXPANSIONS
-from hpctensor_kernels.expr import BOOL, Expr, operands_first, where
+from hpctensor_kernels.expr import BOOL, Expr, const, operands_first, where
 
 #: Elements up to this far apart are read as one run of memory, and then picked out.
 NEAR = 4
@@ -134,6 +135,17 @@ class Lanes:
         found, stride = [first], step * dtype.itemsize if isinstance(step, int) else step
         for _ in range(self.count - 1):
             found.append(found[-1] + stride)
+        return found
+
+    def look_up(self, table: Int, dtype: "np.dtype[Any]", index: Any) -> Any:
+        """Read the elements of a dense table that some 64-bit indices name."""
+        scalar, builder = Lanes(self.code, 0), self.builder
+        if not self.count:
+            return scalar.load(table + Int(self.code, index) * dtype.itemsize, dtype)
+        found = self.emit(const(0, dtype), [])
+        for lane in map(I32, range(self.count)):
+            one = scalar.look_up(table, dtype, builder.extract_element(index, lane))
+            found = each(partial(builder.insert_element, idx=lane), found, one)
         return found
 
     def load_some(self, address: Int, dtype: "np.dtype[Any]", mask: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels.cpu import printer, threads, trampoline
+from hpctensor_kernels.cpu.variants import steps_of, variant_for
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.loops import Nest, Sweep, sweep
 
@@ -59,16 +60,19 @@ def _tables(kernel: Kernel, sweeps: list[Sweep], loops: int, parts: int) -> list
     """Return a table for each of so many parts of the work."""
     alike: dict[tuple[int | None, ...], list[Sweep]] = {}
     for whole in sorted(sweeps, key=lambda s: (s.shape[-1] == 1, -math.prod(s.shape))):
-        steps = printer.steps_of(kernel, whole)
+        steps = steps_of(kernel, whole)
         alike.setdefault(next(iter(alike), steps) if whole.shape[-1] == 1 else steps, []).append(
             whole
         )
     tables: list[list[int]] = [[] for _ in range(parts)]
     for group in alike.values():
-        address = printer.address(kernel, printer.variant_for(kernel, group, loops))
-        for strips in _rows(group):
-            for k, table in enumerate(tables):
-                table += printer.entry(address, _share(strips, k, parts), loops)
+        rows = list(_rows(group))
+        shares = [[_share(pieces, k, parts) for pieces in rows] for k in range(parts)]
+        lengths = {piece.shape[-1] for share in shares for pieces in share for piece in pieces}
+        address = printer.address(kernel, variant_for(kernel, group, loops, lengths))
+        for table, share in zip(tables, shares, strict=True):
+            for pieces in share:
+                table += printer.entry(address, pieces, loops)
     return tables
 
 

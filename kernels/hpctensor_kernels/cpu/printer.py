@@ -4,67 +4,37 @@ Extents, offsets and most strides are run-time values, which compile nothing. Th
 of a table, which describes one or more *pieces*: sweeps that share their outer loops, and take
 turns row by row. So the ends of a row that wraps around are done while that row is in the cache.
 
-A row that isn't a whole number of vectors ends with one that overlaps the one before. A row that
-is shorter than a vector is done point by point.
+The bulk of a long row is done several vectors at a time. A row that isn't a whole number of vectors
+ends with one that overlaps the one before, and a row shorter than a vector is done point by point.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any
 
 from hpctensor_kernels.cpu import compiler, trampoline
 from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Int, Variable
-from hpctensor_kernels.cpu.lanes import NEAR, Lanes, each, part_of
+from hpctensor_kernels.cpu.lanes import Lanes, each, part_of
 from hpctensor_kernels.cpu.target import host
-from hpctensor_kernels.cpu.vectormath import EXPANSIONS
-from hpctensor_kernels.expr import COMBINE, Expr, Kernel, Store, operands_first
+from hpctensor_kernels.cpu.variants import LONG_ROW, Graph, Variant, graph_of
+from hpctensor_kernels.expr import COMBINE, Expr, Kernel, Store
 from hpctensor_kernels.loops import Sweep
 
 #: From this many operations for each access, arithmetic and not memory sets a kernel's speed.
 _HEAVY = 5
-#: Rows of this many points are worth several vectors at a time, and a first one that aligns them.
-_LONG_ROW = 64
 #: More scalars than this would not stay in registers, so each is read where it is used.
 _HELD_SCALARS = 24
+#: The processor follows about this many streams through memory by itself. For more, it is told
+#: which line to fetch, so many bytes ahead.
+_FOLLOWED_STREAMS, _AHEAD, _LINE = 20, 256, 64
 #: Where an entry has its number of pieces, and the first of its outer extents.
 PIECES, EXTENTS = 2, 3
 
 
-class Variant(NamedTuple):
-    """What is compiled in of the sweeps that a kernel runs over."""
-
-    loops: int
-    #: For each access, the elements that it moves by in the innermost loop, or None for any stride.
-    steps: tuple[int | None, ...]
-    #: Whether it reads an element that it writes, so that no point may be done twice.
-    in_place: bool
-    long_rows: bool
-
-
-def steps_of(kernel: Kernel, sweep: Sweep) -> tuple[int | None, ...]:
-    """Return the steps of the variant for a sweep. Rows of one point run in any variant."""
-    if sweep.shape[-1] == 1:
-        return (1,) * len(kernel.accesses)
-    pairs = zip(sweep.strides, kernel.accesses, strict=True)
-    steps = (divmod(strides[-1], dtype.itemsize) for strides, dtype in pairs)
-    return tuple(None if rest or abs(step) > NEAR else step for step, rest in steps)
-
-
-def variant_for(kernel: Kernel, sweeps: Sequence[Sweep], loops: int) -> Variant:
-    """Return the variant for sweeps that have the same steps."""
-    widest, read = max(sweeps, key=lambda sweep: sweep.shape[-1]), _graph(kernel).loads
-    written = [item.access for item in kernel.stores if item.combine is None]
-    in_place = any(
-        {(s.arrays[k], s.offsets[k]) for k in written} & {(s.arrays[k], s.offsets[k]) for k in read}
-        for s in sweeps
-    )
-    return Variant(loops, steps_of(kernel, widest), in_place, widest.shape[-1] >= _LONG_ROW)
-
-
 def address(kernel: Kernel, variant: Variant) -> int:
     """Return where a variant's machine code is."""
-    return compiler.address((_graph(kernel).text, variant), partial(_printed, kernel, variant))
+    return compiler.address((graph_of(kernel).text, variant), partial(_printed, kernel, variant))
 
 
 def entry(kernel: int, pieces: Sequence[Sweep], loops: int) -> list[int]:
@@ -77,45 +47,9 @@ def entry(kernel: int, pieces: Sequence[Sweep], loops: int) -> list[int]:
     return trampoline.entry(kernel, words)
 
 
-class _Graph:
-    """A kernel's nodes, each after its operands, with equal ones merged."""
-
-    def __init__(self, kernel: Kernel, expand: bool) -> None:
-        self.nodes: list[Expr] = []
-        self._expand, self._merged, self._numbers = expand, dict[Expr, Expr](), dict[Any, int]()
-        self._positions: dict[Expr, int] = {}
-        self.stores = [item._replace(value=self._add(item.value)) for item in kernel.stores]
-        self.loads = {node.value for node in self.nodes if node.op == "load"}
-        stores = [(k, self._positions[value], how) for k, value, how in self.stores]
-        accesses = [dtype.char for dtype in kernel.accesses]
-        #: All that the machine code depends on.
-        self.text = repr((list(self._numbers), stores, accesses, kernel.flush_subnormals))
-
-    def _add(self, root: Expr) -> Expr:
-        merged = self._merged
-        for node in operands_first([root] * (root not in merged), merged):
-            args = tuple(merged[arg] for arg in node.args)
-            if self._expand and node.op in EXPANSIONS:
-                merged[node] = self._add(EXPANSIONS[node.op](*args))
-                continue
-            value = node.value.tobytes() if node.op == "const" else node.value
-            key = node.op, node.dtype.char, value, *(self._positions[arg] for arg in args)
-            if (at := self._numbers.setdefault(key, len(self.nodes))) == len(self.nodes):
-                self.nodes.append(made := Expr(node.op, node.dtype, args, node.value))
-                merged[made], self._positions[made] = made, at
-            merged[node] = self.nodes[at]
-        return merged[root]
-
-
-@lru_cache(maxsize=64)
-def _graph(kernel: Kernel) -> _Graph:
-    return _Graph(kernel, expand=False)
-
-
 def _printed(kernel: Kernel, variant: Variant, name: str) -> str:
     code, loops = Code(name), variant.loops
-    entry, bases, scalars = code.args
-    rows = _Rows(code, kernel, variant, scalars)
+    entry = code.args[0]
     with ExitStack() as nest:
         if kernel.flush_subnormals:
             nest.enter_context(code.flushing_subnormals())
@@ -123,115 +57,141 @@ def _printed(kernel: Kernel, variant: Variant, name: str) -> str:
         size = 8 * (1 + len(kernel.accesses) * (2 + loops))
         first = entry + 8 * (EXTENTS + loops - 1)
         piece = nest.enter_context(code.range(first, first + entry[PIECES] * size, size))
-        starts, steps = [], list[Int | int]()
-        for k, step in enumerate(variant.steps):
-            at = 1 + k * (2 + loops)
-            start = bases[piece[at]] + piece[at + 1]
-            for loop, i in enumerate(index):
-                start += i * piece[at + 2 + loop]
-            starts.append(start)
-            steps.append(piece[at + 1 + loops] if step is None else step)
-        rows.emit(piece[0], starts, steps)
+        _Row(code, kernel, variant, piece, index).emit(piece[0])
     return code.finish()
 
 
-class _Rows:
-    """Emits the innermost loop."""
+class _Row:
+    """Emits the innermost loop, for a piece and the indices of the outer loops."""
 
-    def __init__(self, code: Code, kernel: Kernel, variant: Variant, scalars: Int) -> None:
-        self.code, self.dtypes, self.variant, self.scalars = code, kernel.accesses, variant, scalars
-        graph = _Graph(kernel, expand=True)
+    def __init__(
+        self, code: Code, kernel: Kernel, variant: Variant, piece: Int, index: list[Int]
+    ) -> None:
+        self.code, self.dtypes, self.variant, self.piece = code, kernel.accesses, variant, piece
+        graph = Graph(kernel, expand=True)
         self.nodes, self.stores = graph.nodes, graph.stores
         #: The reductions along the row, whose totals stay in registers.
         self.held = [s for s in self.stores if s.combine and variant.steps[s.access] == 0]
-        #: The nodes whose value is the same all along a row.
-        self.uniform: set[Expr] = set()
+        self.steps: list[Int | int] = []
+        #: Where the row starts. Accesses that have kin share this, and add their offsets later.
+        self.starts: dict[int, Int] = {}
+        for k, step in enumerate(variant.steps):
+            self.steps.append(self.word(k, 1 + variant.loops) if step is None else step)
+            if not variant.kin or variant.kin[k].leader == k:
+                start = code.args[1][self.word(k, 0)]
+                for loop, i in enumerate(index):
+                    start += i * self.word(k, 2 + loop)
+                self.starts[k] = start if variant.kin else start + self.word(k, 1)
+        anchors = [
+            k for k, kin in enumerate(variant.kin) if kin.anchor == k and variant.steps[k] == 1
+        ]
+        #: The accesses to prefetch.
+        self.streams, first = anchors * (len(anchors) > _FOLLOWED_STREAMS), self.places(0)
+        #: The values that are the same all along the row.
+        self.uniform: dict[Expr, Any] = {}
         for node in self.nodes:
             moves = node.op == "load" and variant.steps[node.value] != 0
-            if not moves and self.uniform.issuperset(node.args):
-                self.uniform.add(node)
-        self.rereads_scalars = len(kernel.params) > _HELD_SCALARS
+            if not moves and all(arg in self.uniform for arg in node.args):
+                self.uniform[node] = self.value(Lanes(code, 0), node, self.uniform, first)
+        self.work = [node for node in self.nodes if node not in self.uniform]
+        self.used = {arg for node in self.work for arg in node.args}
+        self.used.update(item.value for item in self.stores)
+        self.rereads = ("const", "param") if len(kernel.params) > _HELD_SCALARS else ("const",)
+
+    def word(self, access: int, column: int) -> Int:
+        """Read an access's array, offset or one of its strides."""
+        return self.piece[1 + access * (2 + self.variant.loops) + column]
+
+    def places(self, point: Int | int) -> Any:
+        """Return the function that emits an access's address at a point, once in each block of code."""
+
+        @cache
+        def moved(k: int) -> Int:
+            step, size = self.steps[k], self.dtypes[k].itemsize
+            return self.starts[k] + (step * size if isinstance(step, int) else step) * point
+
+        def place(k: int) -> Int:
+            if not self.variant.kin:
+                return moved(k)
+            leader, anchor, nudge = self.variant.kin[k]
+            return moved(leader) + self.word(k, 1) if anchor == k else cached(anchor) + nudge
+
+        cached = cache(place)
+        return cached
+
+    def value(self, lanes: Lanes, node: Expr, values: dict[Expr, Any], at: Any) -> Any:
+        if node.op == "param":
+            place = self.code.args[2] + node.value * SCALAR_BYTES
+            return lanes.splat(Lanes(self.code, 0).load(place, node.dtype))
+        if node.op == "load":
+            return lanes.load(at(node.value), node.dtype, self.steps[node.value])
+        if node.op == "lookup":
+            return lanes.look_up(at(node.args[0].value), node.dtype, values[node.args[1]])
+        return lanes.emit(node, [values[arg] for arg in node.args])
 
     def shape(self) -> tuple[int, int]:
-        """Return the lanes of one register, and how many registers a value takes."""
-        work = [node for node in self.nodes if node.args and node not in self.uniform]
-        moving = [d for d, step in zip(self.dtypes, self.variant.steps, strict=True) if step != 0]
+        """Return the lanes of one register, and how many registers a value takes in a row's bulk."""
+        work, variant = [node for node in self.work if node.args], self.variant
+        moving = [d for d, step in zip(self.dtypes, variant.steps, strict=True) if step != 0]
         sizes = [part_of(dtype).itemsize for dtype in moving]
         size = max(2, *sizes, *(part_of(node.dtype).itemsize // 2 for node in work))
         # In a light kernel, the widest loads only cross more cache lines.
-        heavy = len(work) >= _HEAVY * len(moving)
+        heavy = len(work) >= _HEAVY * len(moving) or len(work) > 32
         lanes = min(host().vector_bytes, 64 if heavy else 32) // size
-        depths: dict[Expr, int] = {}
-        for node in work:
-            depths[node] = 1 + max(depths.get(arg, 0) for arg in node.args)
-        # Several registers hide the latency of a long chain of operations, or of a running total.
-        depth = max(depths.values(), default=0)
-        breadth = len(work) / depth if depth > 12 else 4
-        registers = 4 if breadth < 2 else 2 if breadth < 4 or self.held or len(work) < 12 else 1
-        plain = self.variant.long_rows and None not in self.variant.steps
-        return lanes, min(registers, _LONG_ROW // lanes) if plain else 1
+        # Several registers share the work on addresses, and hide the latency of a chain of
+        # operations, as long as the values that are alive at once leave room for that.
+        last = {arg: at for at, node in enumerate(self.work) for arg in node.args}
+        ends = sorted(last[node] for node in self.work if node in last)
+        alive, ended, born = 1, 0, 0
+        for at, node in enumerate(self.work):
+            while ended < len(ends) and ends[ended] <= at:
+                ended += 1
+            born += node in last
+            alive = max(alive, born - ended)
+        registers = 4 if alive <= 4 and len(work) >= 12 else 2 if alive <= 12 else 1
+        if self.streams:  # The cache may not keep a line until the next turn.
+            registers = max(registers, _LINE // (lanes * size))
+        plain = variant.long_rows and None not in variant.steps
+        return lanes, min(registers, LONG_ROW // lanes) if plain else 1
 
-    def emit(self, n: Int, starts: list[Int], steps: list[Int | int]) -> None:
-        code, scalar = self.code, Lanes(self.code, 0)
-        self.starts, self.steps, self.known = starts, steps, dict[Expr, Any]()
-        for node in self.nodes:
-            if node in self.uniform:
-                self.known[node] = self.value(scalar, node, self.known, starts)
-        lanes, registers = self.shape()
+    def emit(self, n: Int) -> None:
+        code, (lanes, registers) = self.code, self.shape()
         # In another order, a product of floats could overflow where NumPy's doesn't.
         if any(item.combine == "multiply" and item.value.dtype.kind in "fc" for item in self.held):
-            self.loop(scalar, n, 1)
-            return
-        with code.builder.if_else(n < lanes * registers, likely=False) as (short, long):
-            with short:
-                self.loop(scalar, n, 1)
-            with long:
-                self.loop(Lanes(code, lanes * registers), n, lanes)
-
-    def value(self, lanes: Lanes, node: Expr, values: dict[Expr, Any], at: list[Int]) -> Any:
-        if node.op == "param":
-            place = self.scalars + node.value * SCALAR_BYTES
-            return lanes.splat(Lanes(self.code, 0).load(place, node.dtype))
-        if node.op == "load":
-            return lanes.load(at[node.value], node.dtype, self.steps[node.value])
-        return lanes.emit(node, [values[arg] for arg in node.args])
-
-    def loop(self, lanes: Lanes, n: Int, aligned: int) -> None:
-        """Emit the loop over a row. Its stores start at multiples of ``aligned`` points."""
-        code, count, scalar = self.code, lanes.count, Lanes(self.code, 0)
-        used = {arg for node in self.nodes if node not in self.uniform for arg in node.args}
-        used.update(item.value for item in self.stores)
-        self.used, self.totals = used, dict[int, Any]()
-        self.splats = {
-            node: lanes.splat(value)
-            for node, value in self.known.items()
-            if node in used
-            and node.op != "const"
-            and not (node.op == "param" and self.rereads_scalars)
-        }
-        before = [scalar.load(self.starts[k], value.dtype) for k, value, _ in self.held]
-        for (k, value, how), total in zip(self.held, before, strict=True):
-            if count and how in ("add", "multiply"):
-                total = scalar.emit(value.like(1 if how == "multiply" else -0.0), [])
-            self.totals[k] = each(partial(Variable, code), lanes.splat(total))
-        if count:
-            ahead, done = self.ahead(n, aligned), Variable(code, 0)
-            with code.repeat(lambda: done.get() < n):  # The head, the whole vectors, the tail.
-                i = done.get()
-                whole = (n - i) & -count
-                stop = code.choose(i < ahead, ahead, code.choose(whole > 0, i + whole, n))
-                first = i.at_most(n - count)
-                mask = lanes.between(i - first, (stop - first).at_most(count))
-                with code.range(first, stop, count) as point:
-                    self.body(lanes, point, mask)
-                done.set(stop)
+            self.by_points(n)
+        elif self.variant.short_rows:
+            with code.builder.if_else(n < lanes, likely=False) as (short, long):
+                with short:
+                    self.by_points(n)
+                with long:
+                    self.by_vectors(n, lanes, registers)
         else:
-            with code.range(0, n) as point:
-                self.body(lanes, point, None)
-        for (k, value, how), old in zip(self.held, before, strict=True):
-            total = lanes.across(COMBINE[how], value.dtype, each(Variable.get, self.totals[k]))
-            total = scalar.apply(COMBINE[how], value.dtype, old, total) if count else total
-            scalar.store(self.starts[k], total, value.dtype)
+            self.by_vectors(n, lanes, registers)
+
+    def by_points(self, n: Int) -> None:
+        with self.loop(0) as body, self.code.range(0, n) as point:
+            body(point, None)
+
+    def by_vectors(self, n: Int, lanes: int, registers: int) -> None:
+        code, width = self.code, lanes * registers
+        ahead, done = self.ahead(n, lanes), Variable(code, 0)
+        with (
+            self.loop(lanes) as narrow,
+            self.loop(width) if registers > 1 else nullcontext() as wide,
+            code.repeat(lambda: done.get() < n),  # The head, the whole vectors, the tail.
+        ):
+            i = done.get()
+            whole = (n - i) & -lanes
+            stop = code.choose(i < ahead, ahead, code.choose(whole > 0, i + whole, n))
+            start = i + ((stop - i) & -width) if wide else i
+            if wide:
+                with code.range(i, start, width) as point:
+                    wide(point, None)
+            first = code.choose(whole > 0, start, n - lanes)
+            mask = Lanes(code, lanes).between(start - first, (stop - first).at_most(lanes))
+            with code.range(first, stop, lanes) as point:
+                narrow(point, mask)
+            done.set(stop)
 
     def ahead(self, n: Int, lanes: int) -> Int | int:
         """Return the points before the first aligned store. A sum's order must not depend on that."""
@@ -239,34 +199,65 @@ class _Rows:
         if self.held or self.variant.steps[lead] != 1 or not self.variant.long_rows:
             return 0
         size = self.dtypes[lead].itemsize
-        return self.code.choose(
-            n < 16 * lanes, 0, (-self.starts[lead] & (lanes * size - 1)) // size
-        )
+        gap = -self.places(0)(lead) & (lanes * size - 1)
+        return self.code.choose(n < 16 * lanes, 0, gap // size)
 
-    def body(self, lanes: Lanes, point: Int, mask: Any) -> None:
+    @contextmanager
+    def loop(self, count: int) -> Iterator[Any]:
+        """Give what emits the work on so many lanes. Its totals are added to memory afterwards."""
+        code, lanes, scalar = self.code, Lanes(self.code, count), Lanes(self.code, 0)
+        splats = {
+            node: lanes.splat(value)
+            for node, value in self.uniform.items()
+            if node in self.used and node.op not in self.rereads
+        }
+        totals, at = {}, self.places(0)
+        for k, value, how in self.held:
+            total = scalar.load(at(k), value.dtype)
+            if count and how in ("add", "multiply"):
+                total = scalar.emit(value.like(1 if how == "multiply" else -0.0), [])
+            totals[k] = each(partial(Variable, code), lanes.splat(total))
+        yield partial(self.body, lanes, splats, totals)
+        for k, value, how in self.held:
+            total = lanes.across(COMBINE[how], value.dtype, each(Variable.get, totals[k]))
+            if count:
+                total = scalar.apply(
+                    COMBINE[how], value.dtype, scalar.load(at(k), value.dtype), total
+                )
+            scalar.store(at(k), total, value.dtype)
+
+    def body(
+        self, lanes: Lanes, splats: dict[Expr, Any], totals: dict[int, Any], point: Int, mask: Any
+    ) -> None:
         """Emit the work of one point, or of a vector of them, of which those in the mask are new."""
-        at = [
-            start + point * (step * dtype.itemsize if isinstance(step, int) else step)
-            for start, step, dtype in zip(self.starts, self.steps, self.dtypes, strict=True)
-        ]
-        values, waiting = dict(self.splats), list(reversed(self.stores))
+        at, values, waiting = self.places(point), dict(splats), list(reversed(self.stores))
+        self.prefetch(lanes, at)
+
+        def store(item: Store) -> None:
+            (k, node, how), new = item, values[item.value]
+            dtype, step, total = node.dtype, self.steps[k], totals.get(k)
+            if how or (mask is not None and self.variant.in_place):
+                old = lanes.load(at(k), dtype, step) if total is None else each(Variable.get, total)
+                new = lanes.apply(COMBINE[how], dtype, old, new) if how else new
+                if (
+                    mask is not None
+                ):  # Frozen, or LLVM makes it a masked store, which AMD's do slowly.
+                    new = each(self.code.frozen, lanes.select(mask, new, old))
+            if total is None:
+                lanes.store(at(k), new, dtype, step)
+            else:
+                each(Variable.set, total, new)
+
         for node in self.nodes:
             if node not in values and (node in self.used or node not in self.uniform):
                 values[node] = self.value(lanes, node, values, at)
             # An early store frees a register, but one in place has to follow all loads.
             while waiting and not self.variant.in_place and waiting[-1].value in values:
-                item = waiting.pop()
-                self.store(lanes, item, values[item.value], at[item.access], mask)
+                store(waiting.pop())
         for item in reversed(waiting):
-            self.store(lanes, item, values[item.value], at[item.access], mask)
+            store(item)
 
-    def store(self, lanes: Lanes, item: Store, new: Any, place: Int, mask: Any) -> None:
-        dtype, step, total = item.value.dtype, self.steps[item.access], self.totals.get(item.access)
-        if item.combine or (mask is not None and self.variant.in_place):
-            old = lanes.load(place, dtype, step) if total is None else each(Variable.get, total)
-            new = lanes.apply(COMBINE[item.combine], dtype, old, new) if item.combine else new
-            new = new if mask is None else lanes.select(mask, new, old)
-        if total is None:
-            lanes.store(place, new, dtype, step)
-        else:
-            each(Variable.set, total, new)
+    def prefetch(self, lanes: Lanes, at: Any) -> None:
+        for k in self.streams if lanes.count else ():
+            for line in range(0, lanes.count * self.dtypes[k].itemsize, _LINE):
+                lanes.prefetch(at(k) + (_AHEAD + line))

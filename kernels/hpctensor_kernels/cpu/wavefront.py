@@ -17,6 +17,7 @@ import numpy as np
 from hpctensor_kernels.cpu import compiler, printer, threads, trampoline
 from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Variable
 from hpctensor_kernels.cpu.pool import POOL
+from hpctensor_kernels.cpu.variants import variant_for
 from hpctensor_kernels.loops import Place, Stage, Sweep
 
 #: What the rows under the front should fit in: well within a core's second-level cache.
@@ -235,7 +236,13 @@ def bind(
             moves += [offset - phase * by[wave], by[wave], by[strip], period, phase]
             paths.append((place.array, offset, tuple(by)))
         sweep = Sweep(tuple(nest.shape[loop] for loop in order), *zip(*paths, strict=True))
-        address = printer.address(kernel, printer.variant_for(kernel, [sweep], loops))
+        # Each row of a ring wraps around at its own time, so to the kernel it is another array.
+        apart = [
+            a * _ALL + (moves[5 * k + 4] if a in rings else 0) for k, a in enumerate(sweep.arrays)
+        ]
+        lengths = {1, sweep.shape[-1]}  # A tile may leave a row of any length.
+        variant = variant_for(kernel, [sweep._replace(arrays=tuple(apart))], loops, lengths)
+        address = printer.address(kernel, variant)
         sweep = sweep._replace(arrays=tuple(min(array, given) for array in sweep.arrays))
         turns += [len(table), len(numbered), len(paths)]
         for loop in (wave, strip):
