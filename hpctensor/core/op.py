@@ -43,6 +43,8 @@ class Pointwise(NamedTuple):
     shifts: tuple[int, ...] = ()
     #: Whether the plan's own kernel is compiled from ``build`` too.
     compiled: bool = False
+    #: Whether the first operand is a dense table, of which ``build`` gets the first element.
+    table: bool = False
 
 
 class Reduction(NamedTuple):
@@ -81,6 +83,9 @@ class Plan:
     order: Callable[[tuple[Geometry, ...]], Sequence[int]] | None = None
     pointwise: Pointwise | None = None
     reduction: Reduction | None = None
+    #: For jit, if the plan may wait for a flush although it doesn't fuse: given the operands, of
+    #: which the replicated ones have their blocks, this raises whatever the kernel would.
+    check: Callable[[Sequence[Any]], None] | None = None
     #: The kernel only allocates its result.
     allocates: bool = False
     #: The kernel calls the user's code, which may read any block.

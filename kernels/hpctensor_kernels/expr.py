@@ -185,6 +185,14 @@ def operands_first(roots: Sequence[Expr], done: Container[Expr]) -> Iterator[Exp
             yield node
 
 
+def nodes(roots: Sequence[Expr]) -> list[Expr]:
+    """Return all nodes under some roots, each after its operands."""
+    seen: dict[Expr, None] = {}
+    for node in operands_first(roots, seen):
+        seen[node] = None
+    return list(seen)
+
+
 class Store(NamedTuple):
     """Write a value to an access, or with ``combine``, a ufunc's name, reduce it into the access."""
 

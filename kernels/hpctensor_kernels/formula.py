@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels import Array, Backend
-from hpctensor_kernels.expr import Expr, Kernel, Store, operands_first
+from hpctensor_kernels.expr import Expr, Kernel, Store, nodes, operands_first
 from hpctensor_kernels.loops import Nest, Place
 
 #: Every nest is padded to this many loops, so that a formula compiles once for most shapes.
@@ -111,10 +111,10 @@ def can_evaluate(node: Expr) -> bool:
     return plain or hasattr(np, _FUNCTIONS.get(node.op, node.op))
 
 
-def evaluated(xp: Any, nodes: Sequence[Expr], values: dict[Expr, Any]) -> list[Any]:
+def evaluated(xp: Any, roots: Sequence[Expr], values: dict[Expr, Any]) -> list[Any]:
     """Compute nodes by array functions, from ``values`` for their leaves, which gains the rest."""
     with np.errstate(all="ignore"):
-        for node in operands_first([x for x in nodes if x not in values], values):
+        for node in operands_first([x for x in roots if x not in values], values):
             args = [values[arg] for arg in node.args]
             if node.op in ("const", "cast", "to_integer"):
                 values[node] = args[0].astype(node.dtype) if args else node.value
@@ -126,14 +126,13 @@ def evaluated(xp: Any, nodes: Sequence[Expr], values: dict[Expr, Any]) -> list[A
             else:
                 name = _FUNCTIONS.get(node.op, node.op.removeprefix("complex_"))
                 values[node] = getattr(xp, name)(*args)
-    return [values[node] for node in nodes]
+    return [values[node] for node in roots]
 
 
 def interpret(kernel: Kernel, accesses: Sequence[Array], params: Sequence[Any]) -> None:
     """Do a kernel without reductions by NumPy, given a host array for each access."""
-    roots, values, seen = [item.value for item in kernel.stores], dict[Expr, Any](), set[Expr]()
-    for node in operands_first(roots, seen):
-        seen.add(node)
+    roots, values = [item.value for item in kernel.stores], dict[Expr, Any]()
+    for node in nodes(roots):
         if node.op == "load":
             values[node] = accesses[node.value].copy()
         elif node.op == "param":

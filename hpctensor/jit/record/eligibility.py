@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hpctensor.core.op import Plan
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor_kernels.expr import APPROXIMATE, Expr, operands_first
+from hpctensor_kernels.expr import APPROXIMATE, Expr, nodes
 
 #: Sweeping over fewer elements takes less time than starting a segment.
 _SMALL = 1 << 16
@@ -32,7 +32,7 @@ class Eligibility(NamedTuple):
 def eligibility(plan: Plan, operands: Sequence[Any]) -> Eligibility:
     """Return a plan's eligibility, and keep it in the plan."""
     found = Eligibility(None)
-    if plan.pointwise or plan.reduction or plan.allocates:
+    if plan.pointwise or plan.reduction or plan.allocates or plan.check:
         given = {at: x._spec for at, x in enumerate(operands) if isinstance(x, DTensor)}
         target: Any = plan.result or given[0]
         if (key := _log_for(plan, list(given.values()), target)) is not None:
@@ -42,7 +42,7 @@ def eligibility(plan: Plan, operands: Sequence[Any]) -> Eligibility:
             replicas = tuple(at for at, spec in given.items() if spec.is_replicated)
             gathers = key is target.mesh and target.is_replicated
             quick = plan.pointwise and plan.pointwise.compiled and target.largest_block < _SMALL
-            follows = bool(gathers or quick)
+            follows = bool(gathers or quick or plan.check)
             found = Eligibility(
                 key, gathers, ints, replicas, follows, bool(ints or replicas or follows)
             )
@@ -58,13 +58,10 @@ def _log_for(plan: Plan, given: list[DTensorSpec], target: DTensorSpec) -> Any:
     if not space.is_replicated:
         return space.mesh
     # Ranks may cut a local log differently, so only what fuses to NumPy's own bits can join it.
-    if plan.reduction or not all(spec.is_replicated for spec in given):
+    if plan.reduction or plan.check or not all(spec.is_replicated for spec in given):
         return None
     if plan.pointwise:
         value = plan.pointwise.build(*(Expr("load", d, value=0) for d in plan.pointwise.dtypes))
-        seen = set[Expr]()
-        for node in operands_first([value], seen):
-            seen.add(node)
-        if any(node.op in APPROXIMATE for node in seen):
+        if any(node.op in APPROXIMATE for node in nodes([value])):
             return None
     return (space.mesh,)

@@ -93,6 +93,8 @@ class Recorder:
             terms.picky and not self._admits(terms, operands)
         ):
             return self._at_once(op, plan, operands)
+        if plan.check is not None and not self.dry:
+            plan.check(operands)
         log = self.logs.get(key)
         if plan.result is None and self._writes_at_once(log, operands):
             return self._at_once(op, plan, operands)

@@ -13,14 +13,14 @@ from hpctensor.core.dispatch import in_order, plan_for
 from hpctensor.core.views import selector
 from hpctensor.jit.schedule.fusion import Run, numbered
 from hpctensor.jit.schedule.halos import Halos, contains
-from hpctensor.jit.schedule.reindexing import nodes, rebuilt
+from hpctensor.jit.schedule.reindexing import rebuilt
 from hpctensor.jit.schedule.statements import Statement
 from hpctensor.jit.schedule.steps import Access, Slots
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Shape, box_shape
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
-from hpctensor_kernels.expr import BOOL, Expr, Kernel, Store, const
+from hpctensor_kernels.expr import BOOL, Expr, Kernel, Store, const, nodes
 from hpctensor_kernels.loops import Nest, Place
 
 _BOUND_LAYOUTS = 16

@@ -8,11 +8,10 @@ from hpctensor.comm.steps import LAUNCH, Steps
 from hpctensor.core.views import selector
 from hpctensor.jit.run.fused import Scalars
 from hpctensor.jit.schedule.fusion import numbered
-from hpctensor.jit.schedule.reindexing import nodes
 from hpctensor.jit.schedule.rows import RowRun
 from hpctensor.jit.schedule.steps import Access, Slots
 from hpctensor_kernels import Array
-from hpctensor_kernels.expr import APPROXIMATE, Expr
+from hpctensor_kernels.expr import APPROXIMATE, Expr, nodes
 from hpctensor_kernels.folds import parked
 from hpctensor_kernels.rows import RowFormula
 

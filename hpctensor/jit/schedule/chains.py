@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.jit.schedule import cost
 from hpctensor.jit.schedule.fusion import Run, numbered
-from hpctensor.jit.schedule.reindexing import nodes
 from hpctensor.jit.schedule.statements import Statement, as_statement
 from hpctensor.jit.schedule.steps import Access, Step
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Range, Split
-from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, Store
+from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, Store, nodes
 from hpctensor_kernels.loops import Nest, Place, Stage
 
 #: Smaller blocks stay in the cache from one sweep to the next anyway.

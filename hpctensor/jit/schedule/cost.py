@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from hpctensor.jit.schedule.reindexing import nodes
-from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel
+from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, nodes
 
 #: Writing an element to memory and reading it back.
 STORE = 56

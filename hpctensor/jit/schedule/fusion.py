@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpctensor.jit.schedule.inlining import inlined
-from hpctensor.jit.schedule.reindexing import loads, nodes, rebuilt
+from hpctensor.jit.schedule.reindexing import loads, rebuilt
 from hpctensor.jit.schedule.statements import Statement, statements
 from hpctensor.jit.schedule.steps import Access, Step, are_near, must_precede
 from hpctensor.layout.split import Tiling
-from hpctensor_kernels.expr import Expr
+from hpctensor_kernels.expr import Expr, nodes
 
 #: How many units a step may pass to join a run.
 _LOOK_BACK = 12

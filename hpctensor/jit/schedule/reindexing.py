@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hpctensor.jit.schedule.steps import Access
 from hpctensor.layout.selection import Selection, Walk
 from hpctensor.layout.split import Box, Shape, box_shape
-from hpctensor_kernels.expr import BOOL, Expr, const, operands_first
+from hpctensor_kernels.expr import BOOL, Expr, const, nodes, operands_first
 
 
 class ReindexError(Exception):
@@ -30,14 +30,6 @@ def rebuilt(roots: Sequence[Expr], leaf: Callable[[Expr], Expr]) -> list[Expr]:
         else:
             new[node] = node if args == node.args else Expr(node.op, node.dtype, args, node.value)
     return [new[root] for root in roots]
-
-
-def nodes(roots: Sequence[Expr]) -> list[Expr]:
-    """Return all nodes under some roots, each after its operands."""
-    seen: dict[Expr, None] = {}
-    for node in operands_first(roots, seen):
-        seen[node] = None
-    return list(seen)
 
 
 def loads(roots: Sequence[Expr]) -> list[Access]:

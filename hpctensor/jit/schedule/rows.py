@@ -8,13 +8,13 @@ import math
 from dataclasses import dataclass
 
 from hpctensor.jit.schedule.fusion import Run
-from hpctensor.jit.schedule.reindexing import nodes, rebuilt
+from hpctensor.jit.schedule.reindexing import rebuilt
 from hpctensor.jit.schedule.statements import Statement, as_statement
 from hpctensor.jit.schedule.steps import Access, Step
 from hpctensor.layout.selection import Walk
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.cost import traffic
-from hpctensor_kernels.expr import Expr, where
+from hpctensor_kernels.expr import Expr, nodes, where
 from hpctensor_kernels.folds import largest, total
 from hpctensor_kernels.formula import can_evaluate
 

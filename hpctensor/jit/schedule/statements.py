@@ -67,11 +67,15 @@ def as_statement(step: Step) -> Statement | None:
     if plan.pointwise is None or not target.spec.ndim:
         return None
     shifts = plan.pointwise.shifts if any(plan.pointwise.shifts) else ()
+    operands = step.operands[not step.results :]
+    if plan.pointwise.table:
+        table = step.reads[0].base
+        operands[0] = Access(table, Selection(target.spec.shape, (Walk(0),) * table.spec.ndim))
     values = [
         rolled(load(x.broadcast(target.spec.shape)), shifts).cast(dtype)
         if isinstance(x, Access)
         else Expr("param", dtype, value=x)
-        for x, dtype in zip(step.operands[not step.results :], plan.pointwise.dtypes, strict=True)
+        for x, dtype in zip(operands, plan.pointwise.dtypes, strict=True)
     ]
     return Statement(step, target.spec, target, plan.pointwise.build(*values), step.results)
 

@@ -20,6 +20,7 @@ from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor.ops.index.gather import GATHER, SCATTER
 from hpctensor.ops.index.masked import Masked, covers
 from hpctensor.ops.index.nonzero import nonzero
+from hpctensor.ops.index.tables import looked_up
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.sharding.rule import broadcast_shape
 
@@ -43,6 +44,9 @@ class Places(NamedTuple):
 
     def get(self) -> DTensor:
         """Return a copy of the elements."""
+        single = self.kept and self.kept.count(None) == len(self.kept)
+        if single and (found := looked_up(self.table, self.indices)) is not None:
+            return found
         result: DTensor = apply(GATHER, self.table, *self.indices, kept=self.kept)
         return result
 

@@ -34,7 +34,7 @@ ROUND_BYTES = 1 << 21
 _FEW = 3
 
 
-class _Router:
+class Router:
     """Turns this rank's index blocks into offsets among the rows of their owners' blocks."""
 
     def __init__(
@@ -180,7 +180,7 @@ def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept, routed: bool = Fal
             Split.whole(s.extent) if r is None else s for s, r in zip(splits, kept, strict=True)
         ]
     table = table.replace(splits=splits)
-    router = _Router(lookup, table, result, lookup.owners(table))
+    router = Router(lookup, table, result, lookup.owners(table))
     peers, dims = router.peers, [*lookup.varying, *lookup.carried]
     shape, back = [result.local_shape[r] for r in dims], np.argsort(dims).tolist()
     # Ranks that ask for the same positions can't tell from their own that all of them are at home.
@@ -240,7 +240,7 @@ def SCATTER(
     sums = combine is np.add and given[0].dtype == x.dtype and x.dtype.char not in "e?" and replicas
     if not sums:  # The replicas share out the rows for now, and then collect them.
         table = lookup.deepened(table, replicas)
-    router = _Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
+    router = Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
     write = _writer(router, selected, values, combine)
     if sums:
         write = _summing(write, table, AxisGroup(x.mesh, replicas))
@@ -257,7 +257,7 @@ def SCATTER_SUM(values: DTensorSpec, *indices: DTensorSpec, kept: Kept, spec: DT
     # The sum of a small table costs next to nothing, since it travels with other gradients.
     few = cost.GATHER_BYTES * (spec.nbytes > cost.GATHER_BYTES)
     selected, listing, replicas = _updates(lookup, table, given, few)
-    router = _Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
+    router = Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
     write = _writer(router, selected, values, np.add)
 
     def kernel(*blocks: Array) -> Array:
@@ -287,7 +287,7 @@ Write = Callable[..., None]
 
 
 def _writer(
-    router: _Router, selected: DTensorSpec, values: DTensorSpec | None, combine: np.ufunc | None
+    router: Router, selected: DTensorSpec, values: DTensorSpec | None, combine: np.ufunc | None
 ) -> Write:
     lookup, peers, table = router.lookup, router.peers, router.table
     dims = [*lookup.varying, *lookup.carried]

@@ -21,6 +21,8 @@ from hpctensor_kernels import Array, cpu
 
 #: The most bytes of indices, and of the rows that they name.
 SHORT_BYTES = 1 << 18
+#: Under jit, a table with blocks this large doesn't end the segment.
+DEFERRED_POINTS = 1 << 19
 _WORD = np.dtype(np.uint64)
 
 
@@ -78,6 +80,25 @@ def _finder(
     return lambda blocks: _share(lookup, table, indices, tuple([b.tobytes() for b in blocks]))
 
 
+def _checker(
+    lookup: Lookup, table: DTensorSpec, indices: tuple[DTensorSpec, ...]
+) -> Callable[[Sequence[Any]], None] | None:
+    """Plan the check that lets jit put an operator off, which sends nothing.
+
+    That saves storing a time step's temporaries, which outweighs its cost only on large blocks.
+    """
+    find = _finder(lookup, table, indices)
+
+    def check(operands: Sequence[Any]) -> None:
+        blocks = [index._local for index in operands[-len(indices) :]]
+        if table.mesh.rank is not None and find(blocks).status[0]:
+            for block, n in zip(blocks, (table.shape[dim] for dim in lookup.indexed), strict=True):
+                for bad in block[(block < -n) | (block >= n)]:
+                    raise IndexError(f"index {bad} is out of bounds for an axis with size {n}")
+
+    return check if table.largest_block >= DEFERRED_POINTS else None
+
+
 def _joiner(
     table: DTensorSpec, shape: Sequence[int], dtype: "np.dtype[Any]"
 ) -> Callable[[_Share, Any, Array], Array]:
@@ -123,7 +144,8 @@ def short_gather(
             return routed.run(block, *given)
         return rows.reshape(turned).transpose(back)[part].copy()
 
-    return Plan(with_steps(kernel, AxisGroup(table.mesh, table.tiling.axes)), routed.result)
+    with_steps(kernel, AxisGroup(table.mesh, table.tiling.axes))
+    return Plan(kernel, routed.result, check=_checker(lookup, table, indices))
 
 
 def short_scatter(
@@ -152,4 +174,5 @@ def short_scatter(
             else:
                 combine.at(block.transpose(order), share.offsets, rows)
 
-    return Plan(with_steps(kernel, AxisGroup(table.mesh, values.tiling.axes)), None)
+    with_steps(kernel, AxisGroup(table.mesh, values.tiling.axes))
+    return Plan(kernel, None, check=_checker(lookup, table, indices))

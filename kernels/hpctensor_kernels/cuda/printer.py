@@ -14,7 +14,7 @@ from hpctensor_kernels.cpu.vectormath import EXPANSIONS
 from hpctensor_kernels.cuda import compiler
 from hpctensor_kernels.cuda.compiler import type_name
 from hpctensor_kernels.cuda.grid_mapping import BLOCK
-from hpctensor_kernels.expr import Expr, Kernel, Store, const, maximum, minimum, operands_first
+from hpctensor_kernels.expr import COMBINE, Expr, Kernel, Store, const, nodes, operands_first
 
 #: The ``__global__`` function of every source.
 NAME = "fused"
@@ -65,7 +65,6 @@ _CASTS = {
     (False, True): "{type}{{({part}){0}, 0}}",
     (True, True): "{type}{{({part}){0}.re, ({part}){0}.im}}",
 }
-_COMBINE = {"add": Expr.__add__, "multiply": Expr.__mul__, "maximum": maximum, "minimum": minimum}
 
 
 class Form(NamedTuple):
@@ -80,12 +79,13 @@ class Form(NamedTuple):
     by_value: bool
 
 
+def _nodes(kernel: Kernel) -> list[Expr]:
+    return nodes([item.value for item in kernel.stores])
+
+
 def loads(kernel: Kernel) -> list[int]:
     """Return the accesses that a kernel's stores read."""
-    seen: set[Expr] = set()
-    for node in operands_first([item.value for item in kernel.stores], seen):
-        seen.add(node)
-    return sorted({node.value for node in seen if node.op == "load"})
+    return sorted({node.value for node in _nodes(kernel) if node.op == "load"})
 
 
 def _literal(value: Any) -> str:
@@ -138,6 +138,8 @@ class Block:
         dtype, kind = node.dtype, type_name(node.dtype)
         if node.op == "const":
             text = _literal(node.value)
+        elif node.op == "lookup":
+            text = f"table{node.args[0].value}[{self._names[node.args[1]]}]"
         elif _is_in_library(node):
             text = f"{_LIBRARY[node.op]}({', '.join(self._names[arg] for arg in node.args)})"
         elif node.op in EXPANSIONS:
@@ -163,7 +165,7 @@ class Block:
 def _combiner(item: Store) -> str:
     dtype, body = item.value.dtype, Block()
     a, b = (Expr("variable", dtype, value=name) for name in "ab")
-    result = body.name(_COMBINE[str(item.combine)](a, b))
+    result = body.name(COMBINE[item.combine](a, b))
     kind = type_name(dtype)
     return f"[]({kind} a, {kind} b) {{ {' '.join(body.lines)} return {result}; }}"
 
@@ -195,6 +197,8 @@ def _statements(kernel: Kernel, form: Form) -> Iterator[str]:
     yield f"long long at[{len(walks)}], left = s.locate(at);"
     # A walk has a cursor that reads, and one that writes.
     yield from (f"char *r{w} = a{w} + at[{w}], *w{w} = r{w};" for w in walks)
+    tables = {x.args[0].value for x in _nodes(kernel) if x.op == "lookup"}
+    yield from (f"const auto* table{k} = &{element(k, 'a')};" for k in sorted(tables))
     for k, item in totals.items():
         yield f"const auto c{k} = {_combiner(item)};"
         yield f"{type_name(item.value.dtype)} t{k} = {_literal(_identity(item))};"
