@@ -4,7 +4,6 @@ Which results are still referred to can differ between ranks. Where storing one 
 each rank stores those that it has. Otherwise the ranks first agree to store all that any of them has.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import combinations
 
@@ -31,8 +30,11 @@ class Segment:
         self._ends = made - read
         self._optional = sum(1 << slot for slot in made & read)
         least = needs(self._runs, self._ends)
-        users = Counter(slot for u in self._runs for slot in {a.slot for a in u.reads + u.writes})
-        likely = needs(self._runs, self._ends | {slot for slot in made if users[slot] > 1})
+        # A new array that later units change in place is most likely what the function returns.
+        changed = set[int]().union(
+            *({x.slot for x in u.writes} - {x.slot for x in u.results} for u in self._runs)
+        )
+        likely = needs(self._runs, self._ends | changed)
         self._chained = any(isinstance(unit, Chain) for unit in link(likely))
         self.mesh = steps[0].writes[0].spec.mesh
         sharded = any(not x.spec.is_replicated for x in steps[0].reads + steps[0].writes)

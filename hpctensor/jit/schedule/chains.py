@@ -30,11 +30,13 @@ DEEPEST, LONGEST = 32, 128
 #: The most new arrays with a dim outside the frame, which are all held whole until the chain ends.
 MOST_WHOLE = 2
 #: A chain must take at most this much of the time, by an estimate that is good to about a fifth.
-_MARGIN = 0.85
+MARGIN = 0.85
 #: The share of a chain's time on memory in which it computes nothing.
-_EXPOSED = 0.8
-#: How much slower a face across the last dim is, whose rows are a few points long.
-_COLUMNS = 4
+_EXPOSED = 0.6
+#: The same where it takes turns at more arrays than the processor prefetches.
+_UNFOLLOWED = 2.0
+#: What a point of a halo costs in points of the core, and one in the rows' short ends.
+_FACES, _COLUMNS = 1.5, 12
 #: Stands for the bound of a box where the arrays end, so that no margin is lost there.
 FAR = 1 << 50
 
@@ -137,37 +139,37 @@ class Chain:
     def pays(self) -> bool:
         """Whether it is clearly faster than its stages one by one."""
         apart, together = self.costs() if len(self.stages) > 1 else (0, 0)
-        return together < _MARGIN * apart
+        return together < MARGIN * apart
 
     def costs(self) -> tuple[float, float]:
         """Return what all ranks together spend on the stages one by one, and on the chain."""
-        apart = together = 0.0
-        #: For each run of cache lines: the bytes that memory gives, and those that it takes back.
+        #: For each run of cache lines, the bytes that are read and those that are written back.
         memory: dict[Any, list[int]] = {}
+        sweeps, dense = [], set()
         for stage, _ in self.stages:
             kernel, points, streams = stage.kernel, math.prod(stage.nest.shape), {}
             written = {item.access for item in kernel.stores}
             for k, place in enumerate(stage.nest.places):
                 key, size = self.fields[place.array].stream(place)
                 streams[key] = size * points, size * points * (k in written)
+                dense.update([key] * (0 < size < cost.LINE))
                 memory[key] = list(map(max, memory.get(key, (0, 0)), streams[key]))
-            work, moved = cost.of_kernel(kernel) * points, sum(map(sum, streams.values()))
-            apart += cost.overlapped(work, moved * cost.MEMORY_BYTE)
-            together += cost.overlapped(work, moved * cost.CACHE_BYTE)
+            sweeps.append((cost.of_kernel(kernel) * points, sum(map(sum, streams.values()))))
+        ranks = self.mesh.parts([axis for split in self.splits for axis in split.axes])
+        byte = cost.of_byte(sum(read for read, _ in memory.values()) / ranks)
         rings = {result.slot for result in self.results} - self._needed
-        whole = sum(
-            sum(both) for (array, _), both in memory.items() if array >= 0 and array not in rings
+        once = sum(
+            sum(both) for (slot, _), both in memory.items() if slot >= 0 and slot not in rings
         )
-        # Each face of a block that has a halo is copied out three halos thick, and swept again.
-        rim = sum(
-            3
-            * sum(depth)
-            / self.reach(dim).thinnest
-            * (_COLUMNS if 0 < dim == len(self.splits) - 1 else 1)
-            for dim, depth in enumerate(self.depths)
-            if dim in self.periodic or self.axes(dim)
-        )
-        return apart, (together + whole * cost.MEMORY_BYTE * _EXPOSED) * (1 + rim)
+        together = sum(cost.overlapped(work, moved * cost.CACHE_BYTE) for work, moved in sweeps)
+        rim = 0.0  # Each face of a block that has a halo is copied out, and swept again.
+        for dim, depth in enumerate(self.depths):
+            if dim in self.periodic or self.axes(dim):
+                slowness = _COLUMNS if 0 < dim == len(self.splits) - 1 else _FACES
+                rim += slowness * sum(depth) / self.reach(dim).thinnest
+        apart = sum(cost.overlapped(work, moved * byte) for work, moved in sweeps)
+        exposed = _EXPOSED if len(dense) <= cost.FOLLOWED_STREAMS else _UNFOLLOWED
+        return apart, (together + once * byte * exposed) * (1 + rim)
 
     def extended(self, unit: Step | Run, needed: set[int]) -> "Chain | None":
         """Return this chain with one more unit, if that fits."""

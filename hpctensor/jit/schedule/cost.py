@@ -7,8 +7,12 @@ from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, nodes
 
 #: Writing an element to memory and reading it back.
 STORE = 56
-#: Moving a byte to or from memory, with all cores busy, and the second-level cache.
-MEMORY_BYTE, CACHE_BYTE, LINE = 1.6, 0.4, 64
+#: Moving a byte to or from the second-level cache, the third, and memory, with all cores busy.
+CACHE_BYTE, _SHARED_CACHE_BYTE, _MEMORY_BYTE = 0.4, 0.8, 1.6
+#: The bytes of a cache line, and those of the third level that a rank may have.
+LINE, SHARED_CACHE = 64, 12 << 20
+#: How many arrays a processor fetches ahead in by itself.
+FOLLOWED_STREAMS = 20
 
 _FREE = ("load", "param", "const", "inside", "cast", "bitcast", "real", "imag", "complex")
 _COSTS = {
@@ -29,7 +33,12 @@ def arithmetic(values: Sequence[Expr]) -> int:
 def of_kernel(kernel: Kernel) -> float:
     """Return the cost of a kernel whose arrays are all in the first-level cache."""
     width = max(dtype.itemsize for dtype in kernel.accesses) / 8
-    return (arithmetic([item.value for item in kernel.stores]) + len(kernel.accesses)) * width
+    return (arithmetic([item.value for item in kernel.stores]) + 2 * len(kernel.accesses)) * width
+
+
+def of_byte(working_set: float) -> float:
+    """Return the cost of moving a byte, in a rank that sweeps over so many again and again."""
+    return _MEMORY_BYTE if working_set > SHARED_CACHE else _SHARED_CACHE_BYTE
 
 
 def overlapped(work: float, traffic: float) -> float:

@@ -113,11 +113,13 @@ class Run:
 def fuse(steps: list[Step], flush_subnormals: bool) -> list[Step | Run]:
     """Group steps into runs, reordering only what is independent. A lone step stays as it is."""
     units: list[Step | Run] = []
-    for item in inlined(statements(steps)):
+    items = inlined(statements(steps))
+    late = _late(items)
+    for item in items:
         if isinstance(item, Step):
             units.append(item)
             continue
-        run = _joinable(units, item)
+        run = _joinable(units, item, early=item not in late)
         if run is None:
             units.append(run := Run(flush_subnormals))
         run.add(item)
@@ -128,18 +130,40 @@ def fuse(steps: list[Step], flush_subnormals: bool) -> list[Step | Run]:
     return units
 
 
-def _joinable(units: list[Step | Run], statement: Statement) -> Run | None:
-    """Find a run for a statement, moving ahead of it the later units that the statement needs."""
+def _late(items: list[Step | Statement]) -> set[Statement]:
+    """Return the statements that read a result at other points, and those that pass values on to them."""
+    places = {item.writes[0].key for item in items}
+    buffers, wanted, found = {key[0] for key in places}, set[Any](), set()
+    for item in reversed(items):
+        if isinstance(item, Statement) and (
+            item.target.key in wanted
+            or any(x.base.buffer in buffers and x.key not in places for x in item.reads)
+        ):
+            found.add(item)
+            wanted.update(x.key for x in item.reads)
+    return found
+
+
+def _joinable(units: list[Step | Run], statement: Statement, early: bool) -> Run | None:
+    """Find a run for a statement, moving ahead of it the later units that the statement needs.
+
+    That is the latest that accepts it. An ``early`` one would rather join the run of its operands.
+    """
     needed: list[Step | Run] = []
+    latest = None
     for at in reversed(range(max(len(units) - _LOOK_BACK, 0), len(units))):
         unit = units[at]
         blocked = any(must_precede(unit, later) for later in needed)
         if isinstance(unit, Run) and not blocked and unit.accepts(statement):
-            units[at:] = [*needed, unit, *(u for u in units[at + 1 :] if u not in needed)]
-            return unit
+            if not early or needed or any(x.key in unit.stores for x in statement.reads):
+                units[at:] = [*needed, unit, *(u for u in units[at + 1 :] if u not in needed)]
+                return unit
+            latest = latest or unit
         if blocked or must_precede(unit, statement):
+            if latest:
+                break
             needed.insert(0, unit)
-    return None
+    return latest
 
 
 def needs(units: list[Step | Run], kept: set[int]) -> dict[Step | Run, set[int]]:

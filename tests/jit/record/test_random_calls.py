@@ -102,6 +102,7 @@ def draw_statement(rng, me, ranks):
 def test_random_calls(mesh, monkeypatch):
     monkeypatch.setattr(cuts, "CHECKS", (12, 24))
     monkeypatch.setattr(chains, "THICKNESS", 1)
+    monkeypatch.setattr(chains, "MARGIN", 100)
     drawn = set()
     for seed in range(FIRST, FIRST + (12 if DEVICE == "cpu" else 2) * SCALE):
         rng = np.random.default_rng([seed, *mesh.shape])

@@ -27,6 +27,7 @@ def test_one_rank_may_keep_a_temporary(mesh, how, tiled, monkeypatch):
     if tiled:
         monkeypatch.setattr(chains, "LARGE_BYTES", 0)
         monkeypatch.setattr(chains, "THICKNESS", 1)
+        monkeypatch.setattr(chains, "MARGIN", 100)
     kept, last = [], mesh.rank == mesh.size - 1
 
     def step(u, v, keep):

@@ -34,6 +34,7 @@ def tiled(monkeypatch, line):
     monkeypatch.setattr(chains, "LARGE_BYTES", 0)
     monkeypatch.setattr(cost, "STORE", 1)  # Or short stencils would be one kernel.
     monkeypatch.setattr(chains, "THICKNESS", 1)
+    monkeypatch.setattr(chains, "MARGIN", 100)
     monkeypatch.setattr(tiling, "SHARE_THICKNESS", 1)
     for name, value in {"CACHE_BYTES": 2000, "TURN_POINTS": 40, "SHORTEST_ROW": 5}.items():
         monkeypatch.setattr(wavefront, name, value)

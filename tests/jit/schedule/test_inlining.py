@@ -149,6 +149,7 @@ def test_random_programs_equal_numpy(mesh, monkeypatch):
     """Each rank keeps other temporaries, which must change neither messages nor values."""
     monkeypatch.setattr(statements, "_SLENDERNESS", 1)
     monkeypatch.setattr(chains, "THICKNESS", 1)
+    monkeypatch.setattr(chains, "MARGIN", 100)
     for seed in range(FIRST, FIRST + (10 if DEVICE == "cpu" else 1) * SCALE):
         rng = np.random.default_rng([seed, *mesh.shape])
         monkeypatch.setattr(chains, "LARGE_BYTES", int(rng.choice([0, 1 << 30])))
