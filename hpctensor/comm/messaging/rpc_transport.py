@@ -45,9 +45,10 @@ def require_threads() -> None:
 
 
 class Transport:
-    """Callers hold ``BACKGROUND`` to ``post`` or ``collect``. Making one is collective.
+    """Any thread may ``post``, and one at a time may ``collect``. Making one is collective.
 
-    The messages that one thread posts to one rank arrive in order.
+    The messages that one thread posts to one rank arrive in order. While MPI may be finalising,
+    callers hold ``BACKGROUND``.
     """
 
     def __init__(self, comm: Any) -> None:
