@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-programs test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 lint format clean
+.PHONY: run test test-programs test-processors test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 lint format clean
 .PHONY: test-cuda test-cuda-generated test-cuda-serial test-cuda-1 test-gpu
 .PHONY: bench bench-planning bench-growth bench-gpu
 
@@ -48,7 +48,14 @@ test-examples: $(VENV)/.test
 test-1 test-2 test-3 test-4 test-7: test-%: $(VENV)/.test
 	$(MPIRUN) -n $* $(PYTEST) --only-mpi --ignore=tests/programs $(ARGS)
 
-# Twelve plain programs against NumPy. Most of the time goes into compiling their kernels.
+# The kernels' tests with the processor limited. Each is one process, so they go side by side.
+test-processors: $(VENV)/.test
+	$(MAKE) --no-print-directory -j2 -O test-avx2 test-sse2
+
+test-avx2 test-sse2: test-%: $(VENV)/.test
+	HPCTENSOR_CPU=$* $(MPIRUN) -n 1 $(PYTEST) --with-mpi tests/kernels tests/jit/run tests/jit/schedule $(ARGS)
+
+# Twelve plain programs against NumPy.
 test-programs: $(VENV)/.test
 	set -e; for n in 1 2 3 4; do $(MPIRUN) -n $$n $(PYTEST) --only-mpi tests/programs $(ARGS); done
 

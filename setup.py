@@ -20,6 +20,7 @@ setup(
         "numpy>=2.3,<3",
         "mpi4py>=4.1",
         "numba>=0.62",
+        "llvmlite>=0.45",
         "scipy>=1.16",
         "threadpoolctl>=3",
         "tqdm>=4.60",

@@ -1,4 +1,4 @@
-"""Generated CUDA kernels compile with NVRTC, and give what the Numba kernels give."""
+"""Generated CUDA kernels compile with NVRTC, and give what the CPU's kernels give."""
 
 import inspect
 import itertools

@@ -45,6 +45,31 @@ def test_ranks_race_for_the_kernel_cache(tmp_path):
     assert int(succeeds(run_script(None, COMPILE, env=env))) == 1
 
 
+def test_a_warm_cache_needs_no_numba(tmp_path):
+    script = """
+        import sys
+        def steps(u):
+            for _ in range(4):
+                u[1:-1] = u[:-2] + u[2:] + ht.sin(u[1:-1])
+        ht.jit(steps)(ht.ones(1 << 22))
+        print("numba" in sys.modules, ht.random.default_rng(0).random(), "numba" in sys.modules)
+    """
+    env = {"HPCTENSOR_CACHE_DIR": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
+    cold, warm = (succeeds(run_script(None, script, env=env)).split() for _ in range(2))
+    assert cold[::2] == ["False", "True"] and warm == ["False", cold[1], "False"]
+
+
+def test_an_unknown_processor_is_refused():
+    job = run_script(None, COMPILE, env={"HPCTENSOR_CPU": "avx9"})
+    assert "HPCTENSOR_CPU is 'avx9': set it to sse2 or avx2" in job.stderr
+
+
+def test_large_buffers_start_in_different_cache_sets():
+    starts = [Pool(0).empty((4 * MIB,), "u1").ctypes.data for _ in range(20)]
+    assert not any(start % 64 for start in starts)
+    assert len({start % 4096 for start in starts}) == 20
+
+
 def test_an_unwritable_cache_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     env = {"HPCTENSOR_CACHE_DIR": str(tmp_path / "file" / "folder")}

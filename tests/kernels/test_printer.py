@@ -6,8 +6,10 @@ import pytest
 from hpctensor_kernels import cpu
 from hpctensor_kernels.expr import Expr, Kernel, Store, where
 from hpctensor_kernels.formula import whole_nest
+from hpctensor_kernels.loops import Nest, Place
 
 LENGTHS = (1, 2, 3, 7, 8, 9, 31, 33, 64, 67, 300)
+AXES = ((1, 0), (0, 1))
 
 
 def values(rng, shape, dtype):
@@ -99,3 +101,19 @@ def test_a_kernel_refuses_other_arguments():
         with pytest.raises(TypeError):
             run(*args)
     assert not x.any()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_many_accesses_share_addresses_and_are_prefetched(in_place):
+    """A stencil over 25 rows and 5 columns of one array, beside a second with other strides."""
+    rng, shifts = np.random.default_rng(2), [(i, j) for i in range(25) for j in (0, 1, 4, 9, 20)]
+    loads = [Expr("load", float, value=k) for k in range(len(shifts) + 1)]
+    total = sum((x * k for k, x in enumerate(loads[: len(shifts) + in_place])), loads[0])
+    dtypes = (np.dtype(float),) * (len(loads) + 1)
+    kernel = Kernel(dtypes[:2], (), dtypes, (Store(len(loads), total),))
+    for n in (5, 64, 131):
+        u, out = values(rng, (27, n + 20), float), values(rng, (3, n), float)
+        terms = [u[i : i + 3, j : j + n] for i, j in shifts] + [out.copy()] * in_place
+        places = [Place(0, shift, AXES) for shift in shifts] + [Place(1, (0, 0), AXES)] * 2
+        cpu.bind(kernel, [Nest((3, n), tuple(places))], [u.strides, out.strides])(u, out)
+        np.testing.assert_array_equal(out, sum((x * k for k, x in enumerate(terms)), terms[0]))

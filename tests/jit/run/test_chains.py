@@ -297,3 +297,50 @@ def test_steps_that_make_arrays_with_components_hold_few_at_once(tiled):
     assert (steps(ht.ones((2, 40, 4))) == 2**12).all()
     made = [sum(result.spec.ndim == 3 for result in chain.results) for chain in tiled]
     assert 0 < max(made) <= 3
+
+
+def wave(u, old, order):
+    def at(x, dim=0, k=0):
+        index = [slice(order // 2, n - order // 2) for n in x.shape]
+        index[dim] = slice(order // 2 + k, x.shape[dim] - order // 2 + k)
+        return x[tuple(index)]
+
+    for _ in range(4):
+        offsets = [(dim, k) for dim in range(u.ndim) for k in range(1, order // 2 + 1)]
+        at(old)[...] = 0.1 * sum(at(u, *to) + at(u, to[0], -to[1]) for to in offsets) - at(u)
+        u, old = old, u
+
+
+def thomas(x, c, dim):
+    x, c = ht.moveaxis(x, dim, 0), ht.moveaxis(c, dim, 0)
+    for i in range(1, len(x)):
+        x[i] = (x[i] - c[i] * x[i - 1]) / (3 - c[i - 1])
+
+
+@pytest.mark.few_ranks
+@pytest.mark.parametrize(
+    ("function", "shape", "option", "pays"),
+    [
+        (wave, (4096, 4096), 2, True),
+        (wave, (1100, 200, 200), 8, False),
+        (wave, (600, 1000), 2, False),
+        (thomas, (256, 256, 64), 2, True),
+        (thomas, (256, 64, 256), 1, False),
+    ],
+)
+def test_the_cost_model_tiles_only_what_memory_limits(line, function, shape, option, pays):
+    if line.backend.tiler() is None:
+        pytest.skip("this device does not tile")
+    arrays = ht.empty(shape), ht.empty(shape)
+    plan = ht.explain(ht.jit(function), *arrays, option, show=False)
+    assert any(stage.sweeps > 1 for stage in plan.stages) == pays
+
+
+@pytest.mark.parametrize("shape", [(7, 70, 45), (150, 90)])
+def test_a_sweep_along_the_last_dim_is_done_column_by_column(line, tiled, shape):
+    values, sides = np.random.default_rng(0).random((2, *shape)), []
+    for form in (thomas, ht.jit(thomas)):
+        sides.append(x := ht.asarray(values[0]))
+        form(x, ht.asarray(values[1]), -1)
+    assert tiled
+    assert_matches(sides[1], sides[0].numpy(), exact=True)
