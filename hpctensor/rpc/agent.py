@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from hpctensor.comm.debug.counters import LISTENERS, report
 from hpctensor.comm.job.runtime import BACKGROUND
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.comm.messaging.rpc_transport import Incoming, Transport
+from hpctensor.comm.messaging.rpc_transport import Transport
 from hpctensor.rpc.failures import Failure
 from hpctensor.rpc.future import Future
 from hpctensor.rpc.packing import Packing, Payload
@@ -65,7 +65,6 @@ class Agent:
         self._awaited: dict[int, _Awaited] = {}
         self._numbers = itertools.count()
         self._closed = False
-        self._collect = self._transport.collect
 
     def call(self, rank: int, request: tuple[Any, ...], name: str, timeout: float) -> Future:
         """Have a rank call a function with arguments and keywords, and send back the result."""
@@ -118,7 +117,8 @@ class Agent:
         return nbytes
 
     def _poll(self) -> bool | None:
-        incoming = self._collect()
+        with BACKGROUND:
+            incoming = self._transport.collect()
         if incoming is None:
             return False if self._transport.flowing else None
         source, (kind, number, detail, tickets), parts, nbytes = incoming
@@ -204,8 +204,6 @@ class Agent:
     def stop(self, patience: float = math.inf) -> bool:
         """Serve until no rank has work left, and then close. Return False if patience runs out."""
         deadline = monotonic() + patience
-        with self.workers.polling:  # Not sooner, since the lock slows every round trip.
-            self._collect = self._collect_alone
         if not self._drain(deadline):
             return False
         with BACKGROUND:
@@ -222,10 +220,6 @@ class Agent:
         self.registry.clear()
         self.refcounts.close()
         return True
-
-    def _collect_alone(self) -> Incoming | None:
-        with BACKGROUND:
-            return self._transport.collect()
 
     def _drain(self, deadline: float) -> bool:
         """Wait until no message and no job is left anywhere.

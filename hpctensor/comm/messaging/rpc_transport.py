@@ -45,10 +45,9 @@ def require_threads() -> None:
 
 
 class Transport:
-    """Any thread may ``post``, and one at a time may ``collect``. Making one is collective.
+    """Callers hold ``BACKGROUND`` to ``post`` or ``collect``. Making one is collective.
 
-    The messages that one thread posts to one rank arrive in order. While MPI may be finalising,
-    callers hold ``BACKGROUND``.
+    The messages that one thread posts to one rank arrive in order.
     """
 
     def __init__(self, comm: Any) -> None:
