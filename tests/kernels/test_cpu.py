@@ -52,7 +52,10 @@ def test_a_warm_cache_needs_no_numba(tmp_path):
             for _ in range(4):
                 u[1:-1] = u[:-2] + u[2:] + ht.sin(u[1:-1])
         ht.jit(steps)(ht.ones(1 << 22))
-        print("numba" in sys.modules, ht.random.default_rng(0).random(), "numba" in sys.modules)
+        print("numba" in sys.modules, ht.random.default_rng(0).random())
+        from hpctensor_kernels.cpu.brackets import sorted_within
+        assert sorted_within(np.array([3.0, 2, 1]), [1.0], [3.0]).tolist() == [1, 2, 3]
+        print("numba" in sys.modules)
     """
     env = {"HPCTENSOR_CACHE_DIR": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
     cold, warm = (succeeds(run_script(None, script, env=env)).split() for _ in range(2))

@@ -31,6 +31,9 @@ import numpy as np
 U, F, LOW = np.uint64, np.float32, np.uint64(0xFFFFFFFF)
 
 def kernel(out, starts, length, at, stop, key, stream):
+    def min(a, b):  # Numba can't compile its own under NUMBA_DISABLE_JIT.
+        return a if a < b else b
+
     def values(counter):
         x0, x1, x2, x3 = U(counter) & LOW, U(counter) >> U(32), stream & LOW, stream >> U(32)
         {rounds}
@@ -42,8 +45,9 @@ def kernel(out, starts, length, at, stop, key, stream):
         counter, skip = position // {n}, position % {n}
         if skip or left < {n}:
             done, made = min({n} - skip, left), values(counter)
-            for k in range(done):
-                out[at + k] = made[skip + k]
+            for k, value in enumerate(made):  # Indexing the tuple could raise, which a kernel must not.
+                if skip <= k < skip + done:
+                    out[at + k - skip] = value
         else:
             done = left - left % {n}
             for k in range(left // {n}):
