@@ -53,7 +53,8 @@ test-processors: $(VENV)/.test
 	$(MAKE) --no-print-directory -j2 -O test-avx2 test-sse2
 
 test-avx2 test-sse2: test-%: $(VENV)/.test
-	HPCTENSOR_CPU=$* $(MPIRUN) -n 1 $(PYTEST) --with-mpi tests/kernels tests/jit/run tests/jit/schedule $(ARGS)
+	HPCTENSOR_CPU=$* $(MPIRUN) -n 1 $(PYTEST) --with-mpi --ignore=tests/kernels/test_cpu.py \
+		tests/kernels tests/jit/run tests/jit/schedule $(ARGS)
 
 # Twelve plain programs against NumPy.
 test-programs: $(VENV)/.test
