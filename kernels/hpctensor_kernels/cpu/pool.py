@@ -24,7 +24,7 @@ def _aligned(nbytes: int) -> "np.ndarray[Any, Any]":
     Large allocations all start a page. A kernel would then find the same point of all its arrays in
     one set of the cache, which holds only about eight lines.
     """
-    period = min(_CACHE_WAY, 1 << max(nbytes.bit_length() - 5, 12))
+    period = min(_CACHE_WAY, 1 << max(nbytes.bit_length() - 8, 6))  # Under 1% of it.
     raw = np.empty(nbytes + period, np.uint8)
     return raw[(next(_allocations) * 107 * _LINE - raw.ctypes.data) % period :][:nbytes]
 
