@@ -8,7 +8,7 @@ from hpctensor.comm.steps import LAUNCH, Steps
 from hpctensor.core.views import selector
 from hpctensor.jit.run.fused import Scalars
 from hpctensor.jit.schedule.fusion import numbered
-from hpctensor.jit.schedule.rows import RowRun
+from hpctensor.jit.schedule.rows import RowRun, in_pass
 from hpctensor.jit.schedule.steps import Access, Slots
 from hpctensor_kernels import Array
 from hpctensor_kernels.expr import APPROXIMATE, Expr, nodes
@@ -84,15 +84,6 @@ class FusedRows:
 
 def _worth_parking(values: list[Expr]) -> Expr | None:
     """Return a long formula that a fold needs and the last value needs again, if there is one."""
-
-    def in_pass(root: Expr) -> list[Expr]:
-        found, stack = dict[Expr, None](), [root]
-        while stack:
-            if (node := stack.pop()) not in found and node.op != "fold":
-                found[node] = None
-                stack += node.args
-        return list(found)
-
     folded = {x for node in nodes(values) if node.op == "fold" for x in in_pass(node.args[0])}
     last = values[-1]
     again = (x for x in in_pass(last) if x in folded and x.dtype == last.dtype)

@@ -24,16 +24,18 @@ _COSTS = {
 _FORMULA = 30
 
 
-def arithmetic(values: Sequence[Expr]) -> int:
-    """Return the cost of computing some values from their loads. Choosing by a box is free."""
-    work = (x for x in nodes(values) if x.op != "where" or x.args[0].op != "inside")
-    return sum(_COSTS.get(x.op, _FORMULA if _is_formula(x) else 1) for x in work)
+def arithmetic(work: Sequence[Expr]) -> int:
+    """Return the cost of computing some nodes. Choosing by a box is free."""
+    paid = (x for x in work if x.op != "where" or x.args[0].op != "inside")
+    return sum(_COSTS.get(x.op, _FORMULA if _is_formula(x) else 1) for x in paid)
 
 
 def of_kernel(kernel: Kernel) -> float:
     """Return the cost of a kernel whose arrays are all in the first-level cache."""
     width = max(dtype.itemsize for dtype in kernel.accesses) / 8
-    return (arithmetic([item.value for item in kernel.stores]) + 2 * len(kernel.accesses)) * width
+    return (
+        arithmetic(nodes([item.value for item in kernel.stores])) + 2 * len(kernel.accesses)
+    ) * width
 
 
 def of_byte(working_set: float) -> float:

@@ -21,10 +21,13 @@ from hpctensor.jit.schedule.reindexing import (
 )
 from hpctensor.jit.schedule.statements import Statement
 from hpctensor.jit.schedule.steps import Access, Step, are_near
-from hpctensor_kernels.expr import Expr, where
+from hpctensor_kernels.expr import Expr, nodes, where
 
 #: The most parts that one read may come from.
 _MOST_PARTS = 16
+#: Each region in which reads come from other parts compiles a kernel of its own. These are the most
+#: regions of a space, and the most that their number times that of the statements may be.
+_MOST_REGIONS, _MOST_COMPILED = 27, 1800
 
 
 class _Part(NamedTuple):
@@ -67,8 +70,14 @@ class _Inliner:
         #: For each array, the number of points of each view that is read, and those that are written.
         self._views: dict[int, dict[Any, int]] = defaultdict(dict)
         self._targets = {item.writes[0].key for item in items}
+        #: For each array and dim, where its reads start. For each space and dim, where its regions do.
+        self._starts: dict[tuple[int, int], set[int]] = defaultdict(set)
+        self._edges: dict[tuple[int, ...], list[set[int]]] = {}
+        self._regions = min(_MOST_REGIONS, max(_MOST_COMPILED // len(items), 3))
         for item in items:
             for access in item.reads:
+                for dim, walk in enumerate(access.mapping.walks):
+                    self._starts[access.slot, dim].update([walk.start] * (walk.dim is not None))
                 self._views[access.slot][access.key] = prod(access.mapping.shape)
                 if isinstance(item, Step):
                     self._temporary.discard(access.slot)
@@ -93,9 +102,14 @@ class _Inliner:
                 value, parts = self._read(access, item.space.shape)
             except ReindexError:
                 continue
-            if self._pays(access, parts) and all(
+            near = (
                 are_near(x.spec.tiling, space if x.shifts else x.wanted(space))
                 for x in loads([value])
+            )
+            if (
+                self._pays(access, parts)
+                and all(near)
+                and self._cut(access, value, item.space.shape)
             ):
                 new[access.key] = value
                 steps = steps.union(*(part.steps for part in parts))
@@ -142,6 +156,24 @@ class _Inliner:
             return False  # As the residual inside a border of zeros, which is better tiled.
         return self._is_cheap(access, max(parts, key=lambda part: prod(part.view.mapping.shape)))
 
+    def _cut(self, access: Access, value: Expr, shape: tuple[int, ...]) -> bool:
+        """Cut a space at the boxes that a value chooses by, unless that makes too many regions."""
+        boxes = [node.value for node in nodes([value]) if node.op == "inside"]
+        if not boxes and len(self._parts[access.slot]) == 1:
+            return True
+        before = self._edges.get(shape) or [set() for _ in shape]
+        edges = [
+            known.union(*(box[dim] for box in boxes)) - {0, n}
+            for dim, (known, n) in enumerate(zip(before, shape, strict=True))
+        ]
+        # The reads to come count too: inlining only the first few would save nothing.
+        reads = prod(
+            len(self._starts[access.slot, dim]) or 1 for dim in range(access.base.spec.ndim)
+        )
+        if fits := max(reads, prod(len(cuts) + 1 for cuts in edges)) <= self._regions:
+            self._edges[shape] = edges
+        return fits
+
     def _is_cheap(self, access: Access, part: _Part) -> bool:
         """Tell whether all the reads of an array together cost less than storing it."""
         times = sum(self._views[access.slot].values()) / access.base.spec.size
@@ -164,7 +196,7 @@ class _Inliner:
                 steps = steps.union(*(part.steps for part in parts))
         (value,) = rebuilt([item.value], lambda x: new.get(x.value.key, x) if x.op == "load" else x)
         read = loads([value])
-        work = cost.arithmetic([value]) + max(len(read) - 1, 0)
+        work = cost.arithmetic(nodes([value])) + max(len(read) - 1, 0)
         fits = work <= cost.STORE and all(x.slot != item.target.slot for x in read)
         return _Part(item.target, value, read, work, frozenset(steps)) if fits else None
 

@@ -5,8 +5,9 @@ does all the passes over one row while that is in the cache.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from hpctensor.jit.schedule import cost
 from hpctensor.jit.schedule.fusion import Run
 from hpctensor.jit.schedule.reindexing import rebuilt
 from hpctensor.jit.schedule.statements import Statement, as_statement
@@ -20,6 +21,8 @@ from hpctensor_kernels.formula import can_evaluate
 
 #: In a shorter row, starting and ending each pass would outweigh the work.
 SHORTEST_ROW = 16
+#: Each fold takes a pass, which may compute again all that the passes before it did.
+_MOST_FOLDS = 3
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,6 +33,8 @@ class RowRun(Run):
     space: DTensorSpec
     lead: int
     dense: Access
+    #: For each fold, the cost of computing what it folds.
+    passes: list[int] = field(default_factory=list)
 
     def varies(self, access: Access) -> bool:
         """Tell whether an access moves along the rows."""
@@ -70,7 +75,9 @@ class RowRun(Run):
             [new.value], lambda x: values.get(x.value.key, x) if x.op == "load" else x
         )[0]
         if value is not None and new.reduces:
-            value = _folded(new, value) if _lead(new) == lead else None
+            self.passes.append(cost.arithmetic(in_pass(value)))
+            cheap = len(self.passes) <= _MOST_FOLDS and sum(self.passes) <= cost.STORE
+            value = _folded(new, value) if cheap and _lead(new) == lead else None
         if value is None:
             return False
         self.stores[target.key] = new, value
@@ -86,6 +93,16 @@ class RowRun(Run):
         return math.prod(shape[self.lead :]) == 1 and all(
             shape[dim] == 1 or walks[dim] == Walk(0, 1, dim) for dim in range(self.lead)
         )
+
+
+def in_pass(root: Expr) -> list[Expr]:
+    """Return the nodes that a pass computes for a value, given the folds of earlier passes."""
+    found, stack = dict[Expr, None](), [root]
+    while stack:
+        if (node := stack.pop()) not in found and node.op != "fold":
+            found[node] = None
+            stack += node.args
+    return list(found)
 
 
 def _is_dense(access: Access, lead: int) -> bool:

@@ -134,7 +134,7 @@ class _Row:
         work, variant = [node for node in self.work if node.args], self.variant
         moving = [d for d, step in zip(self.dtypes, variant.steps, strict=True) if step != 0]
         sizes = [part_of(dtype).itemsize for dtype in moving]
-        size = max(2, *sizes, *(part_of(node.dtype).itemsize // 2 for node in work))
+        size = max([2, *sizes, *(part_of(node.dtype).itemsize // 2 for node in work)])
         # In a light kernel, the widest loads only cross more cache lines.
         heavy = len(work) >= _HEAVY * len(moving) or len(work) > 32
         lanes = min(host().vector_bytes, 64 if heavy else 32) // size

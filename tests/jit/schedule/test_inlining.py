@@ -75,6 +75,29 @@ def test_one_kernel_gives_numpys_bits(line, name):
     assert calls.pop("jit <lambda>") == 1 and set(calls) <= {"empty", "flush"}
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_constant_parts_are_reduced(line, axis):
+    def totals(xp, u):
+        joined = xp.concatenate([u, xp.zeros_like(u)])
+        return xp.pad(u, 1).sum(axis), joined.max(axis), xp.full_like(u, 2).mean(axis)
+
+    values = np.random.default_rng(0).random((40, 70))
+    assert_matches(ht.jit(totals)(ht, ht.asarray(values)), totals(np, values))
+
+
+@pytest.mark.parametrize(("radius", "most"), [(1, 12), (4, 3)])
+def test_a_wide_stencil_on_a_padded_array_takes_few_kernels(line, radius, most, monkeypatch):
+    def blur(xp, u):
+        p, offsets = xp.pad(u, radius), range(2 * radius + 1)
+        return sum(p[i : i + 23, radius:-radius] + p[radius:-radius, i : i + 11] for i in offsets)
+
+    bound, bind = set(), line.backend.bind
+    monkeypatch.setattr(line.backend, "bind", lambda *args: bound.add(args[0]) or bind(*args))
+    values = np.random.default_rng(0).random((23, 11))
+    assert_matches(ht.jit(blur)(ht, ht.asarray(values)), blur(np, values), exact=True)
+    assert 0 < len(bound) <= most
+
+
 def test_a_heavy_temporary_is_stored(line):
     def twice(u):
         return laplacian(laplacian(u))
@@ -139,6 +162,7 @@ def draw(rng, shape):
         lambda xp, x: x[a][along(None, None, -1)] + k,
         lambda xp, x: xp.concatenate([x[a][along(by, None)], x[b][along(by)] * k], dim),
         lambda xp, x: x[a] - x[b].max(axis=1, keepdims=True),
+        lambda xp, x: x[a] - x[b].min(axis=dim, keepdims=True),
         lambda xp, x: x[a] + xp.minimum(x[b][:, ::-1].min(axis=1), k)[:, None],
         pad, pad, stack, interleave, shift_in_place, scale_in_place, flip_in_place,
     ]  # fmt: skip

@@ -53,6 +53,18 @@ def test_rows_take_one_kernel(line, name, dtype, monkeypatch):
     assert kernels == 1 or function is everything_kept
 
 
+def test_a_loop_of_folds_repeats_no_work(line):
+    def balance(xp, x):
+        for _ in range(12):
+            x = softmax(xp, x * 3, None)
+        return x
+
+    x = np.random.default_rng(0).standard_normal((5, 37))
+    stages = ht.explain(ht.jit(balance), ht, ht.asarray(x), show=False).stages
+    assert max(stage.operators.count("exp") for stage in stages) == 1
+    assert_matches(ht.jit(balance)(ht, ht.asarray(x)), balance(np, x))
+
+
 def test_every_layout_gives_numpys_softmax(mesh):
     x = np.random.default_rng(0).standard_normal((5, 37))
     for spec in specs_for(mesh, x):
