@@ -117,3 +117,15 @@ def test_many_accesses_share_addresses_and_are_prefetched(in_place):
         places = [Place(0, shift, AXES) for shift in shifts] + [Place(1, (0, 0), AXES)] * 2
         cpu.bind(kernel, [Nest((3, n), tuple(places))], [u.strides, out.strides])(u, out)
         np.testing.assert_array_equal(out, sum((x * k for k, x in enumerate(terms)), terms[0]))
+
+
+@pytest.mark.parametrize("shape", [(256, 2), (1000, 3), (2, 513, 4)])
+def test_very_short_rows_are_done_as_columns(shape):
+    rng, spread = np.random.default_rng(3), np.lib.stride_tricks.as_strided
+    x, row, totals = values(rng, shape, float), values(rng, shape[-1:], float), np.zeros(shape[-1])
+    a, b = (Expr("load", float, value=k) for k in range(2))
+    wanted = x * row + 1
+    wide = [spread(y, shape, (*[0] * (len(shape) - 1), 8)) for y in (row, totals)]
+    launch([Store(0, a * b + 1), Store(2, a * b + 1, "add")], [x, *wide])
+    np.testing.assert_array_equal(x, wanted)
+    np.testing.assert_array_equal(totals, wanted.reshape(-1, shape[-1]).sum(0))

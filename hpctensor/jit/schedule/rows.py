@@ -36,6 +36,11 @@ class RowRun(Run):
     #: For each fold, the cost of computing what it folds.
     passes: list[int] = field(default_factory=list)
 
+    @property
+    def is_cheap(self) -> bool:
+        """Whether its passes repeat less work than a store would cost."""
+        return len(self.passes) <= _MOST_FOLDS and sum(self.passes) <= cost.STORE
+
     def varies(self, access: Access) -> bool:
         """Tell whether an access moves along the rows."""
         shape, walks = access.mapping
@@ -76,8 +81,7 @@ class RowRun(Run):
         )[0]
         if value is not None and new.reduces:
             self.passes.append(cost.arithmetic(in_pass(value)))
-            cheap = len(self.passes) <= _MOST_FOLDS and sum(self.passes) <= cost.STORE
-            value = _folded(new, value) if cheap and _lead(new) == lead else None
+            value = _folded(new, value) if self.is_cheap and _lead(new) == lead else None
         if value is None:
             return False
         self.stores[target.key] = new, value
@@ -157,6 +161,10 @@ def _joined(units: list[Step | Run]) -> tuple[RowRun, int] | None:
         if not (parts := _statements(unit)) or not all(map(run.takes, parts)):
             break
         count += 1
+    if (
+        not run.is_cheap
+    ):  # In a loop of folds, each kernel already ends one pass and begins the next.
+        return None
     run = RowRun(space=space, lead=lead, dense=dense)  # Without the part of a unit that did fit.
     wide = [
         s.space.shape == space.shape for u in units[:count] for s in _statements(u) if run.takes(s)

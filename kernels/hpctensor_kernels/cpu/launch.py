@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels.cpu import printer, threads, trampoline
+from hpctensor_kernels.cpu.lanes import NEAR
 from hpctensor_kernels.cpu.variants import steps_of, variant_for
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.loops import Nest, Sweep, sweep
@@ -17,6 +18,7 @@ THREAD_POINTS = 1 << 17
 _PARTS_A_THREAD = 8
 #: How much of a plane a stencil sweeps before the next, so that it finds its neighbours in the cache.
 STRIP_BYTES = 96 << 10
+_COLUMN = 256
 
 
 def bind(
@@ -29,6 +31,8 @@ def bind(
     """
     lead = next((item.access for item in kernel.stores if item.combine is None), 0)
     sweeps = [sweep(nest, strides, lead) for nest in nests]
+    if all(item.combine != "multiply" for item in kernel.stores):  # A product keeps its order.
+        sweeps = [piece for whole in sweeps for piece in _columns(whole)]
     # Always two loops or more, so that whether rows happen to join compiles nothing new.
     loops = max(2, *(len(nest.shape) for nest in nests))
     parts = max(sum(math.prod(s.shape) for s in sweeps) // THREAD_POINTS, 1)
@@ -54,6 +58,21 @@ def bind(
                 getattr(np, how)(args[array], call[array], out=args[array])
 
     return run_on_threads
+
+
+def _columns(whole: Sweep) -> Iterator[Sweep]:
+    """Turn many very short rows, as of an ``(n, 3)`` array, into columns of a few hundred points."""
+    *outer, n, width = (0, *whole.shape)
+    if not (1 < width <= NEAR and n >= _COLUMN):
+        yield whole
+        return
+    loop, (count, rest) = len(whole.shape) - 2, divmod(n, _COLUMN)
+    strides = tuple((*by[:-2], by[-2] * _COLUMN, by[-2]) for by in whole.strides)
+    for column in (whole.part(loop + 1, k, k + 1) for k in range(width)):
+        yield column._replace(shape=(*outer[1:], count, _COLUMN), strides=strides)
+        if rest:
+            last = column.part(loop, n - rest, n)
+            yield last._replace(shape=(*outer[1:], 1, rest), strides=strides)
 
 
 def _tables(kernel: Kernel, sweeps: list[Sweep], loops: int, parts: int) -> list[list[int]]:
