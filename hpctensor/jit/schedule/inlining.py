@@ -65,7 +65,7 @@ class _Inliner:
         self._parts: dict[int, list[_Part]] = {}
         #: The arrays that may never be stored, and those that have been written.
         self._temporary = {result.slot for item in items for result in item.results}
-        self._made, self._written = set(self._temporary), set[int]()
+        self._written: set[int] = set()
         self._readers: dict[int, set[Step]] = defaultdict(set)
         #: For each array, the number of points of each view that is read, and those that are written.
         self._views: dict[int, dict[Any, int]] = defaultdict(dict)

@@ -18,6 +18,7 @@ THREAD_POINTS = 1 << 17
 _PARTS_A_THREAD = 8
 #: How much of a plane a stencil sweeps before the next, so that it finds its neighbours in the cache.
 STRIP_BYTES = 96 << 10
+#: The points of a column that are done before its neighbour, which shares their cache lines.
 _COLUMN = 256
 
 
@@ -80,9 +81,9 @@ def _tables(kernel: Kernel, sweeps: list[Sweep], loops: int, parts: int) -> list
     alike: dict[tuple[int | None, ...], list[Sweep]] = {}
     for whole in sorted(sweeps, key=lambda s: (s.shape[-1] == 1, -math.prod(s.shape))):
         steps = steps_of(kernel, whole)
-        alike.setdefault(next(iter(alike), steps) if whole.shape[-1] == 1 else steps, []).append(
-            whole
-        )
+        if whole.shape[-1] == 1:  # It fits the largest sweep's variant, as it does any.
+            steps = next(iter(alike), steps)
+        alike.setdefault(steps, []).append(whole)
     tables: list[list[int]] = [[] for _ in range(parts)]
     for group in alike.values():
         rows = list(_rows(group))

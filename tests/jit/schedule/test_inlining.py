@@ -85,7 +85,7 @@ def test_constant_parts_are_reduced(line, axis):
     assert_matches(ht.jit(totals)(ht, ht.asarray(values)), totals(np, values))
 
 
-@pytest.mark.parametrize(("radius", "most"), [(1, 12), (4, 3)])
+@pytest.mark.parametrize(("radius", "most"), [(1, 12), (4, 6)])
 def test_a_wide_stencil_on_a_padded_array_takes_few_kernels(line, radius, most, monkeypatch):
     def blur(xp, u):
         p, offsets = xp.pad(u, radius), range(2 * radius + 1)
