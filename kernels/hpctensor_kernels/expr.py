@@ -15,6 +15,8 @@ APPROXIMATE = frozenset({
     "complex_multiply", "complex_divide", "complex_reciprocal", "complex_absolute", "complex_sqrt",
     "complex_exp", "complex_log", "complex_sin", "complex_cos", "complex_sinh", "complex_cosh",
 })  # fmt: skip
+#: As constant exponents of ``power``, these take only a few products, a quotient and a root.
+QUICK_EXPONENTS = frozenset({-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4})
 
 
 class Expr:

@@ -22,8 +22,6 @@ _FUNCTIONS = {
     "xor": "bitwise_xor", "not": "logical_not", "shl": "left_shift", "shr": "right_shift",
     "popcount": "bitwise_count", "integer_power": "power",
 }  # fmt: skip
-#: The primitives that are one of the results of ``frexp``.
-_FREXP = ("mantissa", "exponent")
 
 _Shape = tuple[int, ...]
 #: The shape, strides and dtype of a block, or None for a scalar.
@@ -116,16 +114,10 @@ def evaluated(xp: Any, roots: Sequence[Expr], values: dict[Expr, Any]) -> list[A
     with np.errstate(all="ignore"):
         for node in operands_first([x for x in roots if x not in values], values):
             args = [values[arg] for arg in node.args]
-            if node.op in ("const", "cast", "to_integer"):
+            if node.op in ("const", "cast"):
                 values[node] = args[0].astype(node.dtype) if args else node.value
-            elif node.op in _FREXP:
-                values[node] = xp.frexp(*args)[_FREXP.index(node.op)]
-            elif node.op == "complex":
-                values[node] = made = xp.empty(xp.broadcast(*args).shape, node.dtype)
-                made.real, made.imag = args
             else:
-                name = _FUNCTIONS.get(node.op, node.op.removeprefix("complex_"))
-                values[node] = getattr(xp, name)(*args)
+                values[node] = getattr(xp, _FUNCTIONS.get(node.op, node.op))(*args)
     return [values[node] for node in roots]
 
 

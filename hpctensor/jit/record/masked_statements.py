@@ -69,7 +69,7 @@ class _OpenError(Exception):
     """A statement is not closed."""
 
 
-class Statement:
+class MaskedAssignment:
     """``target[mask] = value``, or ``target[mask] += ...``, where the value selects by that mask."""
 
     def __init__(self, value: _Node, target: _Node, mask: _Node) -> None:
@@ -96,7 +96,7 @@ class Statement:
 class _Check:
     """Follows an expression without running it. Its methods raise unless it is closed."""
 
-    def __init__(self, statement: Statement, frame: FrameType) -> None:
+    def __init__(self, statement: MaskedAssignment, frame: FrameType) -> None:
         self._selections, self._frame = statement.selections, frame
         self._scope = dict(scope := frame.f_locals)
         # Before Python 3.13 the frame holds on to that copy, which would keep temporaries alive.
@@ -203,7 +203,7 @@ def _attribute(owner: Any, name: str) -> Any:
     return found[0]
 
 
-def _parse(listed: list[dis.Instruction]) -> tuple[list[Statement], list[_Node]]:
+def _parse(listed: list[dis.Instruction]) -> tuple[list[MaskedAssignment], list[_Node]]:
     """Return the statements that select by their own index, and all subscripts."""
     stack: list[_Node] = []
     statements, items = [], []
@@ -228,7 +228,7 @@ def _parse(listed: list[dis.Instruction]) -> tuple[list[Statement], list[_Node]]
                 stack[-1], stack[-value] = stack[-value], stack[-1]
             continue
         if name == "STORE_SUBSCR" and len(stack) == 3:  # With more, the value may be used again.
-            statements.append(Statement(*stack))
+            statements.append(MaskedAssignment(*stack))
         elif name == "CALL":
             kind, count = "call", value + 1
         elif name in ("BUILD_SLICE", "BUILD_TUPLE"):
@@ -262,10 +262,10 @@ def _are_alternatives(listed: list[dis.Instruction], statement: int, other: int)
     return False
 
 
-def _examine(code: CodeType) -> dict[int, tuple[Statement, bool]]:
+def _examine(code: CodeType) -> dict[int, tuple[MaskedAssignment, bool]]:
     listed = list(dis.get_instructions(code)) if code.co_flags & CO_OPTIMIZED else []
     statements, items = _parse(listed)
-    found: dict[int, tuple[Statement, bool]] = {}
+    found: dict[int, tuple[MaskedAssignment, bool]] = {}
     for statement in statements:
         at = statement.selections[0].offsets.start
         others = (x for x in items if x.parts[1:] == (statement.mask,))
@@ -277,10 +277,10 @@ def _examine(code: CodeType) -> dict[int, tuple[Statement, bool]]:
 
 
 #: By a code object's id, since hashing one is slow: itself, and its selections by their offsets.
-_KNOWN: dict[int, tuple[CodeType, dict[int, tuple[Statement, bool]]]] = {}
+_KNOWN: dict[int, tuple[CodeType, dict[int, tuple[MaskedAssignment, bool]]]] = {}
 
 
-def statement_at(frame: FrameType) -> tuple[Statement, bool] | None:
+def statement_at(frame: FrameType) -> tuple[MaskedAssignment, bool] | None:
     """Return the statement whose selection a frame is making, and whether that is left of a ``+=``."""
     code = frame.f_code
     if (known := _KNOWN.get(id(code))) is None:

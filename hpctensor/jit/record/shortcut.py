@@ -15,7 +15,7 @@ from hpctensor.core.operands import SCALARS
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.core.views import selector
 from hpctensor.jit.record.log import Log
-from hpctensor.jit.run.errstate import ERRSTATE
+from hpctensor.jit.run.errstate import ERRSTATE, under
 from hpctensor.jit.schedule.steps import Param
 from hpctensor_kernels import Array
 
@@ -93,7 +93,7 @@ class Script:
         if isinstance(spec, tuple) or plan.calls_user:
             raise UnrepeatableError
         if (errstate := ERRSTATE.get()) is not self._errstate:
-            run = partial(_under, errstate, run)
+            run = partial(under, errstate, run)
         asarray = None if spec is None else spec.mesh.backend.xp.asarray
 
         def action(registers: Registers) -> None:
@@ -160,11 +160,3 @@ class Script:
             raise UnrepeatableError
         seen.add(at)
         return lambda tensors, registers: wrap(registers[at], spec, made)
-
-
-def _under(errstate: Any, run: Callable[..., Any], *operands: Any) -> Any:
-    token = ERRSTATE.set(errstate)
-    try:
-        return run(*operands)
-    finally:
-        ERRSTATE.reset(token)

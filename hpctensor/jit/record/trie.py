@@ -83,7 +83,9 @@ class Node:
 
     def flushing(self) -> "Node":
         """Return the root of the logs whose kernels take subnormal numbers as zero."""
-        return self.children.setdefault(None, Node(flush_subnormals=True))
+        if None not in self.children:
+            self.children[None] = Node(flush_subnormals=True)
+        return self.children[None]
 
     def lower(self) -> tuple[Segment, list[tuple[int, Any]]]:
         """Find or make the segment. Logs that differ only in where they slice an array share one."""

@@ -1,5 +1,6 @@
 """NumPy's floating-point error state, read and set far more quickly than ``np.errstate`` does."""
 
+from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any
 
@@ -23,3 +24,14 @@ def is_strict() -> bool:
     if lenient := {"ignore", "warn"}.issuperset(np.geterr().values()):
         LENIENT[0] = ERRSTATE.get()
     return not lenient
+
+
+def under(errstate: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function in a state that ``ERRSTATE`` had earlier, or with None in the present one."""
+    if errstate in (None, ERRSTATE.get()):
+        return function(*args)
+    token = ERRSTATE.set(errstate)
+    try:
+        return function(*args)
+    finally:
+        ERRSTATE.reset(token)

@@ -11,7 +11,7 @@ from hpctensor.comm.steps import LAUNCH, Steps, steps_of, with_steps
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.dispatch import in_order, plan_for
 from hpctensor.core.views import selector
-from hpctensor.jit.schedule.fusion import Run, numbered
+from hpctensor.jit.schedule.fusion import Run, numbered, params_of
 from hpctensor.jit.schedule.halos import Halos, contains
 from hpctensor.jit.schedule.reindexing import rebuilt
 from hpctensor.jit.schedule.statements import Statement
@@ -70,7 +70,7 @@ class FusedRun:
         stores, reductions = run.kept(needed), run.reductions
         self._tiling, self._mesh = run.tiling, run.statements[0].space.mesh
         values = [value for _, value in (*stores, *reductions)]
-        loads, params, _ = numbered(values)
+        loads, params = run.loads(needed), params_of(values)
         keys = {load.key for load in loads}
         every = [load for load in run.loads() if load.key in keys]
         self._outputs: list[_Output] = []

@@ -8,7 +8,7 @@ from hpctensor.comm.debug.counters import LISTENERS
 from hpctensor.core.dispatch import in_order
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.views import selector
-from hpctensor.jit.run.errstate import ERRSTATE
+from hpctensor.jit.run.errstate import under
 from hpctensor.jit.run.fused import FusedRun
 from hpctensor.jit.run.rows import FusedRows
 from hpctensor.jit.run.tiling import TiledChain
@@ -64,13 +64,7 @@ def _alone(step: Step) -> Callable[[Slots], None]:
     result = step.results[0].base if step.results else None
 
     def action(slots: Slots) -> None:
-        errstate = slots[slot]
-        token = None if errstate in (None, ERRSTATE.get()) else ERRSTATE.set(errstate)
-        try:
-            block = run(*[fetch(slots) for fetch in fetchers])
-        finally:
-            if token is not None:
-                ERRSTATE.reset(token)
+        block = under(slots[slot], run, *[fetch(slots) for fetch in fetchers])
         if result is not None:
             spec = result.spec
             slots[slot] = (

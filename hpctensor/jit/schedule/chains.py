@@ -18,6 +18,7 @@ from hpctensor.jit.schedule.statements import Statement, as_statement
 from hpctensor.jit.schedule.steps import Access, Step
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Range, Split
+from hpctensor_kernels.cpu.caches import FOLLOWED_STREAMS, LINE
 from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, Store, nodes
 from hpctensor_kernels.loops import Nest, Place, Stage
 
@@ -62,7 +63,7 @@ class Field(NamedTuple):
         step = min((abs(by) for at, _, by, n in walks if at is not None and n > 1), default=0)
         fixed = sum(i * by for at, i, by, _ in walks if at is None)
         whole = sum(at is not None for at in self.dims) == len(place.steps)
-        return (place.array, fixed // cost.LINE), min(step, cost.LINE) * whole
+        return (place.array, fixed // LINE), min(step, LINE) * whole
 
     def offsets(self, place: Place, corner: Sequence[int]) -> dict[int, int]:
         """Return how far an access lies from its stage's point, in each dim of the frame."""
@@ -152,7 +153,7 @@ class Chain:
             for k, place in enumerate(stage.nest.places):
                 key, size = self.fields[place.array].stream(place)
                 streams[key] = size * points, size * points * (k in written)
-                dense.update([key] * (0 < size < cost.LINE))
+                dense.update([key] * (0 < size < LINE))
                 memory[key] = list(map(max, memory.get(key, (0, 0)), streams[key]))
             sweeps.append((cost.of_kernel(kernel) * points, sum(map(sum, streams.values()))))
         ranks = self.mesh.parts([axis for split in self.splits for axis in split.axes])
@@ -168,7 +169,7 @@ class Chain:
                 slowness = _COLUMNS if 0 < dim == len(self.splits) - 1 else _FACES
                 rim += slowness * sum(depth) / self.reach(dim).thinnest
         apart = sum(cost.overlapped(work, moved * byte) for work, moved in sweeps)
-        exposed = _EXPOSED if len(dense) <= cost.FOLLOWED_STREAMS else _UNFOLLOWED
+        exposed = _EXPOSED if len(dense) <= FOLLOWED_STREAMS else _UNFOLLOWED
         return apart, (together + once * byte * exposed) * (1 + rim)
 
     def extended(self, unit: Step | Run, needed: set[int]) -> "Chain | None":

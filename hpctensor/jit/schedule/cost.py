@@ -9,10 +9,8 @@ from hpctensor_kernels.expr import APPROXIMATE, Expr, Kernel, nodes
 STORE = 56
 #: Moving a byte to or from the second-level cache, the third, and memory, with all cores busy.
 CACHE_BYTE, _SHARED_CACHE_BYTE, _MEMORY_BYTE = 0.4, 0.8, 1.6
-#: The bytes of a cache line, and those of the third level that a rank may have.
-LINE, SHARED_CACHE = 64, 12 << 20
-#: How many arrays a processor fetches ahead in by itself.
-FOLLOWED_STREAMS = 20
+#: The bytes of the third level that a rank may have.
+_SHARED_CACHE = 12 << 20
 
 _FREE = ("load", "param", "const", "inside", "cast", "bitcast", "real", "imag", "complex")
 _COSTS = {
@@ -40,7 +38,7 @@ def of_kernel(kernel: Kernel) -> float:
 
 def of_byte(working_set: float) -> float:
     """Return the cost of moving a byte, in a rank that sweeps over so many again and again."""
-    return _MEMORY_BYTE if working_set > SHARED_CACHE else _SHARED_CACHE_BYTE
+    return _MEMORY_BYTE if working_set > _SHARED_CACHE else _SHARED_CACHE_BYTE
 
 
 def overlapped(work: float, traffic: float) -> float:

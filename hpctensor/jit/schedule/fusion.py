@@ -186,21 +186,25 @@ def needs(units: list[Step | Run], kept: set[int]) -> dict[Step | Run, set[int]]
     return dict(reversed(found.items()))
 
 
+def params_of(roots: Sequence[Expr]) -> list[Expr]:
+    """Return the distinct params that values need."""
+    return list({(x.dtype, x.value): x for x in nodes(roots) if x.op == "param"}.values())
+
+
 def numbered(
-    roots: list[Expr], first: Sequence[Expr] = ()
+    roots: list[Expr], params: list[Expr] | None = None
 ) -> tuple[list[Access], list[Expr], list[Expr]]:
     """Return the distinct loads and params that values need, and the values with numbers in their leaves.
 
-    The params ``first`` are numbered first, whether they are needed or not.
+    Given ``params``, which may be more than are needed, it numbers those.
     """
-    read = loads(roots)
-    params = {(x.dtype, x.value): x for x in (*first, *nodes(roots)) if x.op == "param"}
+    read, params = loads(roots), params_of(roots) if params is None else params
     leaves = {x.key: Expr("load", x.base.spec.dtype, value=k) for k, x in enumerate(read)}
-    leaves |= {key: Expr("param", key[0], value=k) for k, key in enumerate(params)}
+    leaves |= {(x.dtype, x.value): Expr("param", x.dtype, value=k) for k, x in enumerate(params)}
 
     def leaf(node: Expr) -> Expr:
         if node.op == "load":
             return leaves[node.value.key]
         return leaves[node.dtype, node.value] if node.op == "param" else node
 
-    return read, list(params.values()), rebuilt(roots, leaf)
+    return read, params, rebuilt(roots, leaf)

@@ -8,8 +8,7 @@ import numpy as np
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise.ufunc import DType, Ufunc
-from hpctensor_kernels.cpu.vectormath.powers import QUICK_EXPONENTS
-from hpctensor_kernels.expr import Expr
+from hpctensor_kernels.expr import QUICK_EXPONENTS, Expr
 
 _NUMBERS = frozenset({int, float, np.int32, np.int64, np.float32, np.float64})
 #: The exponents that are compiled into a kernel of integers. All larger powers of 2 overflow.

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor_kernels.cpu.caches import LINE
+
 #: The allocator serves smaller arrays from memory that it keeps.
 POOLED_BYTES = 1 << 17
 
-_LINE, _CACHE_WAY = 64, 1 << 16
+_CACHE_WAY = 1 << 16
 _allocations = itertools.count()
 
 
@@ -26,7 +28,7 @@ def _aligned(nbytes: int) -> "np.ndarray[Any, Any]":
     """
     period = min(_CACHE_WAY, 1 << max(nbytes.bit_length() - 8, 6))  # Under 1% of it.
     raw = np.empty(nbytes + period, np.uint8)
-    return raw[(next(_allocations) * 107 * _LINE - raw.ctypes.data) % period :][:nbytes]
+    return raw[(next(_allocations) * 107 * LINE - raw.ctypes.data) % period :][:nbytes]
 
 
 class Pool:

@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 from hpctensor_kernels.cpu import compiler, trampoline
+from hpctensor_kernels.cpu.caches import FOLLOWED_STREAMS, LINE
 from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Int, Variable
 from hpctensor_kernels.cpu.lanes import Lanes, each, part_of
 from hpctensor_kernels.cpu.target import host
@@ -25,9 +26,8 @@ from hpctensor_kernels.loops import Sweep
 _HEAVY = 5
 #: More scalars than this would not stay in registers, so each is read where it is used.
 _HELD_SCALARS = 24
-#: The processor follows about this many streams through memory by itself. For more, it is told
-#: which line to fetch, so many bytes ahead.
-_FOLLOWED_STREAMS, _AHEAD, _LINE = 20, 256, 64
+#: With more streams than it follows, the processor is told which lines to fetch, this far ahead.
+_AHEAD = 256
 #: Where an entry has its number of pieces, and the first of its outer extents.
 PIECES, EXTENTS = 2, 3
 
@@ -86,7 +86,7 @@ class _Row:
             k for k, kin in enumerate(variant.kin) if kin.anchor == k and variant.steps[k] == 1
         ]
         #: The accesses to prefetch.
-        self.streams, first = anchors * (len(anchors) > _FOLLOWED_STREAMS), self.places(0)
+        self.streams, first = anchors * (len(anchors) > FOLLOWED_STREAMS), self.places(0)
         #: The values that are the same all along the row.
         self.uniform: dict[Expr, Any] = {}
         for node in self.nodes:
@@ -150,7 +150,7 @@ class _Row:
             alive = max(alive, born - ended)
         registers = 4 if alive <= 4 and len(work) >= 12 else 2 if alive <= 12 else 1
         if self.streams:  # The cache may not keep a line until the next turn.
-            registers = max(registers, _LINE // (lanes * size))
+            registers = max(registers, LINE // (lanes * size))
         plain = variant.long_rows and None not in variant.steps
         return lanes, min(registers, LONG_ROW // lanes) if plain else 1
 
@@ -239,9 +239,8 @@ class _Row:
             if how or (mask is not None and self.variant.in_place):
                 old = lanes.load(at(k), dtype, step) if total is None else each(Variable.get, total)
                 new = lanes.apply(COMBINE[how], dtype, old, new) if how else new
-                if (
-                    mask is not None
-                ):  # Frozen, or LLVM makes it a masked store, which AMD's do slowly.
+                if mask is not None:
+                    # Frozen, or LLVM makes it a masked store, which AMD's processors do slowly.
                     new = each(self.code.frozen, lanes.select(mask, new, old))
             if total is None:
                 lanes.store(at(k), new, dtype, step)
@@ -259,5 +258,5 @@ class _Row:
 
     def prefetch(self, lanes: Lanes, at: Any) -> None:
         for k in self.streams if lanes.count else ():
-            for line in range(0, lanes.count * self.dtypes[k].itemsize, _LINE):
+            for line in range(0, lanes.count * self.dtypes[k].itemsize, LINE):
                 lanes.prefetch(at(k) + (_AHEAD + line))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels.cpu import compiler, threads, trampoline
+from hpctensor_kernels.cpu.caches import LINE
 from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Int, Variable
 from hpctensor_kernels.cpu.lanes import Lanes
 from hpctensor_kernels.cpu.launch import THREAD_POINTS
@@ -20,7 +21,7 @@ from hpctensor_kernels.folds import COLUMN, LENGTH, RowProgram, RowStrides
 
 #: Blocks of this size stream, if their rows fit in the second-level cache or take one pass.
 STREAM_BYTES, ROW_BYTES = 1 << 24, 1 << 18
-_LINE, _AHEAD = 64, 4096
+_AHEAD = 4096
 
 #: Each fold's identity and step. This maximum passes over a NaN, and so is one instruction.
 _FOLDS: dict[str, tuple[float, Callable[[Expr, Expr], Expr]]] = {
@@ -78,7 +79,7 @@ class _Body:
     def __init__(self, program: RowProgram, stream: bool, code: Code) -> None:
         self.program, self.stream, self.code = program, stream, code
         self.itemsize = program.loads[0].dtype.itemsize
-        self.scalar, self.vector = Lanes(code, 0), Lanes(code, _LINE // self.itemsize)
+        self.scalar, self.vector = Lanes(code, 0), Lanes(code, LINE // self.itemsize)
         #: The values of the current row, and where it starts in the arrays that vary along it.
         self.values: dict[Expr, Any] = {}
         self.starts: dict[Expr, Int] = {}
@@ -205,7 +206,7 @@ class _Body:
             self.write(place + column * size, emit(column, mask)[0], x, mask, stream)
 
         if stream:
-            aligned = (start + (-(place + start * size) & (_LINE - 1)) // size).at_most(stop)
+            aligned = (start + (-(place + start * size) & (LINE - 1)) // size).at_most(stop)
             self.part(start, aligned, body)
             start = aligned
         self.whole(start, stop, body)

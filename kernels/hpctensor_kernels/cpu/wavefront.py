@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctensor_kernels.cpu import compiler, printer, threads, trampoline
+from hpctensor_kernels.cpu.caches import LINE
 from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Variable
 from hpctensor_kernels.cpu.pool import POOL
 from hpctensor_kernels.cpu.variants import variant_for
@@ -31,7 +32,6 @@ FEWEST_POINTS = 64
 #: A band is this many times as high as the rows under the front, which each band reads again.
 BAND = 4
 
-_LINE = 64
 _ALL = 1 << 60
 
 
@@ -193,10 +193,10 @@ def _rings(
         strides, stride = [0] * len(order), sizes[array]
         for loop in reversed(range(len(order))):
             strides[loop], stride = stride, stride * shape[loop]
-            if stride >= 16 * _LINE:  # Whole cache lines, and rows that don't share cache sets.
-                stride = (stride // _LINE + 1 | 1) * _LINE
+            if stride >= 16 * LINE:  # Whole cache lines, and rows that don't share cache sets.
+                stride = (stride // LINE + 1 | 1) * LINE
         rings[array] = _Ring(size, shape[wave], origin, strides)
-        size += -(-stride // _LINE) * _LINE
+        size += -(-stride // LINE) * LINE
     return rings, size
 
 

@@ -6,7 +6,7 @@ import pytest
 import hpctensor as ht
 from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import Ufunc
-from hpctensor_kernels.cpu.vectormath.powers import QUICK_EXPONENTS
+from hpctensor_kernels.expr import QUICK_EXPONENTS
 from tests.support import accuracy
 from tests.support.accuracy import arguments, assert_accurate, assert_same_bits
 from tests.support.device import DEVICE

@@ -35,11 +35,9 @@ from hpctensor_kernels.cpu.vectormath.precision import (
     two_sum,
     upper_half,
 )
-from hpctensor_kernels.expr import Expr, where
+from hpctensor_kernels.expr import QUICK_EXPONENTS, Expr, where
 
 PRIMITIVES = ("power", "integer_power", "cbrt", "hypot")
-#: As constants, these take only a few products, a quotient and a square root.
-QUICK_EXPONENTS = frozenset({-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4})
 
 
 def _atanh_series(k: int) -> float:
