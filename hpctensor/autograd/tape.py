@@ -201,7 +201,7 @@ def _snapshot(tensor: DTensor) -> DTensor:
     geometry = Geometry.dense(tensor.shape, tensor.itemsize, tensor._geometry.order)
     copy = wrap(block.transpose(sorted(range(block.ndim), key=order.__getitem__)), tensor._spec)
     if geometry.permuted:
-        copy._view, copy._shared().plain = View(geometry), False
+        copy._view = View(geometry)
     return copy
 
 

@@ -209,6 +209,25 @@ class AxisGroup:
                 report("broadcast", mine, raw.size * mine, raw.size * (not mine))
         return block
 
+    def broadcaster(self, dtype: "np.dtype[Any]", root: int) -> Planned:
+        """Plan giving all members the one element of member ``root``'s host block, as a new 0-d array."""
+        mine, nbytes = self.rank == root, dtype.itemsize
+        if self.size == 1:
+            return with_steps(lambda block: block.reshape(()).copy(), LAUNCH)
+        bcast, byte, seat = self._comm.Bcast, mpi().BYTE, self._seats[root] if self._seats else root
+        event = Event("broadcast", int(mine), nbytes * mine, nbytes * (not mine))
+
+        def send(block: Array) -> Array:
+            if FENCES:
+                require_inside(self.mesh, self.ids)
+            element = block.reshape(()).copy() if mine else np.empty((), dtype)
+            bcast((element, byte), seat)
+            if LISTENERS:
+                report(*event)
+            return element
+
+        return with_steps(send, PlanStep("transfer", event))
+
     def _check(self, kind: str, nbytes: int = 0) -> None:
         """Check a collective that may be outside any operator."""
         require_inside(self.mesh, self.ids)

@@ -1,42 +1,74 @@
 """Assignment: the value moves to the target, whose spec never changes."""
 
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from hpctensor.comm.moves import transfer
+from hpctensor.core.buffer import UNSHARED
 from hpctensor.core.dispatch import mutate
 from hpctensor.core.op import Plan, Pointwise, operator, with_steps
 from hpctensor.core.operands import SCALARS, as_tensor, first_tensor, replicated
 from hpctensor.core.state import user_frame
-from hpctensor.core.tensor import DTensor
+from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.core.views import KNOWN_VIEWS
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
+from hpctensor.sharding.cache import CACHE
 from hpctensor_kernels import Array
+
+_DOUBLE = np.dtype(float)
+#: Copying this many elements takes less time than asking whether they overlap.
+_FEW = 256
 
 
 def assign(target: DTensor, value: Any) -> None:
     """Do ``target[...] = value``. All reads finish before any write."""
     if isinstance(value, DTensor):
         ours, theirs = target._view, value._view
-        same = (
-            ours
-            and theirs
-            and ours.selection
-            and (ours.selection, id(ours.base)) == (theirs.selection, id(theirs.base))
-        )
-        if same and target._writeable:
-            return  # `x[i] += y` ends by assigning the view that it changed to itself.
-    elif not isinstance(value, SCALARS):
-        plain = first_tensor(value) is None
-        value = (
-            replicated(value, target.mesh, target.dtype) if plain else as_tensor(value, target.mesh)
-        )
+        # `x[i] += y` ends by assigning the view that it changed to itself.
+        if ours and theirs and ours.base is theirs.base and ours.writeable:  # noqa: SIM102
+            if ours.selection and ours.selection == theirs.selection:
+                return
+    elif isinstance(value, SCALARS):
+        mutate(ASSIGN, target, as_element(value, target._spec.dtype))
+        return
+    elif first_tensor(value) is None:
+        value = replicated(value, target.mesh, target.dtype)
     else:
-        value = as_element(value, target.dtype)
-    mutate(ASSIGN, target, castable(value, target.dtype) if isinstance(value, DTensor) else value)
+        value = as_tensor(value, target.mesh)
+    mutate(
+        ASSIGN, target, castable(value, target.dtype) if value._spec.dtype.kind == "c" else value
+    )
+
+
+def assign_known(x: DTensor, key: Hashable, value: Any) -> bool:
+    """The fast path of assigning to ``select_by(x, key)``, with no watchers. It tells if it applied."""
+    view, buffer = KNOWN_VIEWS.get((x._spec, key)), x._buffer
+    if view is None or x._view is not None or not buffer.plain or type(x) is not DTensor:
+        return False
+    kind: Any = type(value)
+    if kind is DTensor or kind is Scalar:
+        if (theirs := value._view) and theirs.selection is view.selection and theirs.base is x:
+            return True
+        if not value._buffer.plain:
+            return False
+        kind, value = value._spec, value._local
+    elif kind is float and view.spec.dtype is _DOUBLE:
+        kind = np.float64
+    elif kind is float or kind is int:
+        kind = type(value := as_element(value, view.spec.dtype))
+    else:
+        return False
+    if (plan := CACHE.plans.get((ASSIGN, view.spec, kind))) is None:
+        return False
+    CACHE.hits += 2
+    plan.run(view.block(x._local), value)
+    (x._shared() if buffer is UNSHARED else buffer).changed = True
+    return True
 
 
 def castable(value: DTensor, dtype: "np.dtype[Any]") -> DTensor:
@@ -58,17 +90,16 @@ def as_element(value: Any, dtype: "np.dtype[Any]") -> Any:
 
 @operator("assign")
 def ASSIGN(target: DTensorSpec, value: Any) -> Plan:
-    """Copy a scalar, or a tensor that broadcasts, into a tensor."""
+    """Copy into a tensor a scalar of its dtype, or a tensor that broadcasts."""
     pointwise = Pointwise((target.dtype,), lambda x: x)
     if not isinstance(value, DTensorSpec):
-        return Plan(
-            lambda block, x: block.fill(as_element(x, target.dtype)), None, pointwise=pointwise
-        )
+        return Plan(lambda block, x: block.fill(x), None, pointwise=pointwise)
     overlap = target.mesh.backend.xp.may_share_memory
+    few = target.mesh.device == "cpu" and value.size <= _FEW
 
     def copy(block: Array, given: Array) -> None:
         # NumPy's own overlap check for assignment misses 1-D views with unequal strides.
-        block[...] = given.copy() if overlap(block, given) else given
+        block[...] = given.copy() if few or overlap(block, given) else given
 
     extra = max(value.ndim - target.ndim, 0)
     shape = value.shape if any(n != 1 for n in value.shape[:extra]) else value.shape[extra:]

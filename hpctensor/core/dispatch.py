@@ -1,6 +1,6 @@
 """Dispatch: from an operator and its operands, through the cache, to a plan and its results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,24 +8,29 @@ import numpy as np
 from hpctensor.comm.debug.counters import LISTENERS
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import mover
-from hpctensor.core.buffer import UNSHARED
 from hpctensor.core.observe.divergence import verify
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import STATE, WATCHERS, explaining, need_values, recorder
 from hpctensor.core.table import SPECIALS
-from hpctensor.core.tensor import DTensor, View, wrap
+from hpctensor.core.tensor import DTensor, Scalar, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.cache import CACHE
-from hpctensor.sharding.schema import OpSchema, static_key
+from hpctensor.sharding.schema import OpSchema, named_keys
 from hpctensor_kernels import Array
+
+_PLANS = CACHE.plans
 
 
 def apply(op: Op, *operands: Any, **static: Any) -> Any:
     """Run an operator, and return its new tensor or tuple of tensors."""
     if WATCHERS and (active := STATE.recorder) is not None and active.dry:
         operands = tuple(map(active.adopt, operands))
+    if (plan := _known_plan(op, operands, static)) is not None:
+        if WATCHERS and (made := _recorded(op, plan, operands, static)) is not None:
+            return made
+        return results(plan, (), run_plan(op, plan, operands))
     read, plain = operands, True
     for x in operands:
         if isinstance(x, DTensor) and not x._buffer.plain:
@@ -37,7 +42,7 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
                 break
     plan = prepare(op, read, static)
     if not WATCHERS or (made := _recorded(op, plan, read, static)) is None:
-        made = results(plan, read, _run(op, plan, read))
+        made = results(plan, read, run_plan(op, plan, read))
     if not plain and STATE.recording:
         SPECIALS["tape"](op, operands, static, made)
     return made
@@ -48,20 +53,41 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
 
     The kernel must finish all reads of its other operands before a write can disturb them.
     """
-    if not target._writeable:
+    if type(target) is Scalar or (target._view is not None and not target._view.writeable):
         raise ValueError(f"{op.name}: the destination is read-only")
     operands = (target, *operands)
     if WATCHERS and (active := STATE.recorder) is not None and active.dry:
         operands = tuple(map(active.adopt, operands))
-    target, plan = operands[0], prepare(op, operands, static)
-    commit = SPECIALS["tape write"](op, operands, static) if STATE.recording else None
-    if not target._buffer.plain:
+        target = operands[0]
+    commit = None
+    if (plan := _known_plan(op, operands, static)) is None:
+        plan = prepare(op, operands, static)
+        commit = SPECIALS["tape write"](op, operands, static) if STATE.recording else None
         _protect(target, STATE.recording)
     if not WATCHERS or _recorded(op, plan, operands, static) is None:
-        _run(op, plan, operands)
+        run_plan(op, plan, operands)
     target._shared().written()
     if commit is not None:
         commit()
+
+
+def _known_plan(op: Op, operands: Sequence[Any], static: dict[str, Any]) -> Plan | None:
+    """Return the plan if the cache has it, and the operands are plain and C-ordered."""
+    key: list[Any] = [op]
+    for x in operands:
+        if not isinstance(x, DTensor):
+            key.append(None if x is None else type(x))
+        elif x._buffer.plain and (x._view is None or not x._view.permuted):
+            key.append(x._spec)
+        else:
+            return None
+    if static:
+        key += named_keys(static)
+    plan: Plan | None = _PLANS.get(tuple(key))
+    if plan is None or plan.run is None:
+        return None
+    CACHE.hits += 1
+    return plan
 
 
 def _recorded(op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any]) -> Any:
@@ -78,8 +104,10 @@ def _recorded(op: Op, plan: Plan, operands: Sequence[Any], static: dict[str, Any
     return None
 
 
-def _run(op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
-    blocks = [x._local if isinstance(x, DTensor) else x for x in operands]
+def run_plan(op: Op, plan: Plan, operands: Sequence[Any]) -> Any:
+    blocks = []
+    for x in operands:  # A comprehension would be one more call.
+        blocks.append(x._local if isinstance(x, DTensor) else x)
     return attributed(op.name, plan.run, *blocks) if LISTENERS else plan.run(*blocks)
 
 
@@ -148,8 +176,7 @@ def kind_of(operand: Any) -> Any:
 
 def plan_for(op: Op, kinds: Sequence[Any], static: dict[str, Any]) -> Plan:
     """Look up, or make, the plan for operands with these specs and types. Nothing communicates."""
-    named = [(name, static_key(static[name])) for name in sorted(static)] if static else ()
-    plan: Plan | None = CACHE.find((op, *kinds, *named))
+    plan: Plan | None = CACHE.find((op, *kinds, *(named_keys(static) if static else ())))
     if plan is None:
         schema = OpSchema(op, kinds, static, op.info)
         plan = CACHE.make(schema, lambda: op.plan(schema))
@@ -165,14 +192,15 @@ def results(plan: Plan, operands: Sequence[Any], made: Any) -> Any:
         return tuple(wrap(block, s, plan.kind_of(s)) for block, s in zip(blocks, spec, strict=True))
     if not spec.ndim and made is not None:
         made = spec.mesh.backend.xp.asarray(made)
-    return ordered(wrap(made, spec, plan.kind), plan, operands)
+    result = wrap(made, spec, plan.kind)
+    return ordered(result, plan, operands) if operands else result
 
 
 def ordered(result: DTensor, plan: Plan, operands: Sequence[Any]) -> DTensor:
     """Give a plan's result the memory order that follows from its operands'."""
     if plan.order is not None and result._spec.ndim > 1:
         for x in operands:
-            if isinstance(x, DTensor) and not x._buffer.plain:
+            if isinstance(x, DTensor) and (not x._buffer.plain or (x._view and x._view.permuted)):
                 geometries = tuple([x._geometry for x in operands if isinstance(x, DTensor)])
                 return lay_out(result, plan.order(geometries))
     return result
@@ -183,7 +211,6 @@ def lay_out(tensor: DTensor, order: Sequence[int]) -> DTensor:
     geometry = Geometry.dense(tensor.shape, tensor.itemsize, order)
     if geometry.permuted:
         tensor._view = View(geometry)
-        tensor._shared().plain = False
         if tensor._buffer.log is not None:
             tensor._buffer.log.reorder(tensor._buffer.slot, geometry)
     if tensor._local is not None:
@@ -233,62 +260,3 @@ def settle(tensor: DTensor) -> None:
         block = attributed("sum of Partial", move, tensor._local)
         tensor._local = in_order(block, whole, tensor._geometry.order) if tensor._view else block
     tensor._spec = whole
-
-
-def unary_entry(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
-    """Return ``general`` with a fast path for one argument and a hit on a trusted plan of ``op``."""
-    cache, plans, new, ndarray = CACHE, CACHE.plans, object.__new__, np.ndarray
-
-    def entry(a: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(a) is DTensor and a._buffer.plain and not (WATCHERS or args or kwargs):
-            plan = plans.get((op, a._spec))
-            if plan is not None and plan.run is not None:
-                cache.hits += 1
-                block = plan.run(a._local)
-                if type(block) is not ndarray:
-                    block = plan.result.mesh.backend.xp.asarray(block)
-                result = new(plan.kind)
-                result._local = block
-                result._spec = plan.result
-                result._buffer = UNSHARED
-                result._view = result._track = None
-                return result
-        if args or kwargs:
-            return general(a, *args, **kwargs)
-        handed = [a]
-        del a  # So that a ``consuming`` function can free it.
-        return general(handed.pop())
-
-    return entry
-
-
-def binary_entry(op: Op, general: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Return ``general`` with a fast path: one tuple, one look-up, the kernel and a wrap."""
-    cache, plans, new, none = CACHE, CACHE.plans, object.__new__, dict[str, Any]()
-
-    def entry(a: Any, b: Any) -> Any:
-        x, left = a, type(a)
-        if left is DTensor and a._buffer.plain:
-            x, left = a._local, a._spec
-        y, right = b, type(b)
-        if right is DTensor and b._buffer.plain:
-            y, right = b._local, b._spec
-        plan = plans.get((op, left, right))
-        if plan is None or plan.run is None or plan.kind is not DTensor:
-            return general(a, b)
-        if WATCHERS:
-            active = STATE.recorder
-            if active is None or active.dry or DEBUG:
-                return general(a, b)
-            cache.hits += 1
-            made = active.record(op, plan, (a, b), none)
-            return wrap(_run(op, plan, (a, b)), plan.result) if made is None else made
-        cache.hits += 1
-        result = new(DTensor)
-        result._local = plan.run(x, y)
-        result._spec = plan.result
-        result._buffer = UNSHARED
-        result._view = result._track = None
-        return result
-
-    return entry

@@ -13,12 +13,13 @@ from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor_kernels import cuda, on_gpu
 
 SCALARS: tuple[Any, ...] = (int, float, complex, np.number, np.bool_)
+_OPERANDS = (DTensor, np.ndarray, list, tuple, range, *SCALARS)
 _PYTHON = (bool, int, float, complex)
 
 
 def is_operand(value: object) -> bool:
     """Tell whether a value is of a type that operators take."""
-    return isinstance(value, (DTensor, np.ndarray, list, tuple, range, *SCALARS)) or on_gpu(value)
+    return isinstance(value, _OPERANDS) or on_gpu(value)
 
 
 def first_tensor(value: Any) -> DTensor | None:

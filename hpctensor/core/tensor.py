@@ -2,8 +2,9 @@
 
 import operator
 import textwrap
-from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, final
 
 import numpy as np
 
@@ -25,8 +26,10 @@ from hpctensor_kernels import Array
 _ndarray = np.ndarray
 
 
-class View(NamedTuple):
-    """How a tensor lies in its buffer, unless it is a whole C-ordered array of its own."""
+@final
+@dataclass(slots=True, eq=False)
+class View:
+    """How a tensor lies in its buffer, unless it is a whole C-ordered array of its own. It never changes."""
 
     geometry: Geometry
     #: The tensor that this one is a view of. With a ``selection``, that is no selection itself.
@@ -35,6 +38,11 @@ class View(NamedTuple):
     writeable: bool = True
     #: For a view of a base that is no selection, how gradients take it again: see Alias.
     again: Any = None
+    #: Whether it isn't C-ordered, so that dispatch must work out the order of each result.
+    permuted: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.permuted = self.geometry.permuted
 
 
 class DTensor(ArrayMethods, GradientMethods):
@@ -403,6 +411,12 @@ class Scalar(DTensor):
 
     def __trunc__(self) -> int:
         return int(self)
+
+
+def install(special: str, function: Callable[..., Any]) -> None:
+    """Enter a function in ``SPECIALS``, and make it the special method itself, which saves a call."""
+    SPECIALS[special] = function
+    setattr(DTensor, f"__{special}__", function)
 
 
 _new = object.__new__

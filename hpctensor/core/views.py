@@ -1,30 +1,41 @@
 """Views: tensors that share a buffer. Making one never moves an element, but for a tied copy."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hpctensor.core.buffer import Buffer
+from hpctensor.core.buffer import UNSHARED, Buffer
 from hpctensor.core.dispatch import readable, settle
 from hpctensor.core.state import STATE, WATCHERS, recorder
 from hpctensor.core.tensor import DTensor, Scalar, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Shape
 from hpctensor.sharding.cache import VIEWS
 from hpctensor_kernels import Array
 
-_new_tuple, _plans = tuple.__new__, VIEWS.plans
+Key = TypeVar("Key", bound=Hashable)
+_new = object.__new__
 
 
-class _ViewPlan(NamedTuple):
+@dataclass(slots=True)
+class ViewPlan:
+    """All that the views by one key, of tensors that are laid out alike, have in common."""
+
     spec: DTensorSpec
     geometry: Geometry
     selection: Selection
     permuted: bool
+    #: The view's block, given its base's.
     block: Callable[[Array], Array]
+
+
+#: By a spec and a key. For a tensor with a ``View``, the geometry and any selection follow.
+KNOWN_VIEWS: dict[Any, ViewPlan] = VIEWS.plans
 
 
 def viewable(tensor: DTensor) -> DTensor:
@@ -38,42 +49,45 @@ def viewable(tensor: DTensor) -> DTensor:
 
 def select(tensor: DTensor, selection: Selection) -> DTensor:
     """Return a view by a selection, which must have a dim unless the tensor is replicated."""
-    return select_by(tensor, selection, lambda: selection)
+    return select_by(tensor, selection, lambda shape, selection: selection)
 
 
-def select_by(tensor: DTensor, key: Hashable, make: Callable[[], Selection]) -> DTensor:
-    """Like ``select``, making the selection only if the cache has none for the tensor and ``key``."""
-    tensor = viewable(tensor)
+def select_by(tensor: DTensor, key: Key, make: Callable[[Shape, Key], Selection]) -> DTensor:
+    """Like ``select``, calling ``make(tensor.shape, key)`` only if the cache has no such view."""
+    if WATCHERS and (active := STATE.recorder) is not None and active.dry:
+        tensor = active.adopt(tensor)
     if type(tensor) is Scalar:
         tensor = as_array(tensor)
-    view = tensor._view
-    base, outer = (
-        (view.base, view.selection)
-        if view and view.base is not None and view.selection
-        else (tensor, None)
-    )
-    assert base is not None
-    full_key = (base._spec, base._view and base._view.geometry, outer, key)
-    plan = VIEWS.find(full_key)
-    if plan is None:
-        plan = VIEWS.make(full_key, lambda: _plan(base, outer.then(make()) if outer else make()))
-    buffer = base._shared()
-    if plan.permuted:
-        buffer.plain = False
-    described = plan.geometry, base, plan.selection, view is None or view.writeable, None
-    return derived(base, plan.block, plan.spec, _new_tuple(View, described))
+    base: Any = tensor
+    full: tuple[Any, ...]
+    if (outer := tensor._view) is None:
+        full = tensor._spec, key
+    elif outer.selection is None:
+        full = tensor._spec, key, outer.geometry
+    else:
+        base = outer.base
+        full = base._spec, key, base._view and base._view.geometry, outer.selection
+    if (plan := KNOWN_VIEWS.get(full)) is not None:
+        VIEWS.hits += 1
+    elif tensor._spec.partial:
+        settle(tensor)
+        return select_by(tensor, key, make)
+    else:
+        plan = _plan(full, base, outer and outer.selection, make(tensor.shape, key))
 
-
-def known_view(tensor: DTensor, key: Hashable) -> DTensor | None:
-    """The fast path of ``select_by``: the view, if the tensor is no view itself and the cache has it."""
-    plan = _plans.get((tensor._spec, None, None, key))
-    if plan is None or tensor._view is not None or plan.permuted or type(tensor) is not DTensor:
-        return None
-    if (whole := tensor._local) is None or (WATCHERS and STATE.recorder and STATE.recorder.dry):
-        return select_by(tensor, key, lambda: plan.selection)
-    VIEWS.hits += 1
-    view = _new_tuple(View, (plan.geometry, tensor, plan.selection, True, None))
-    return wrap(plan.block(whole), plan.spec, DTensor, tensor._shared(), view)
+    # This is `derived` and `View`, spelled out: on small blocks each call would add a tenth.
+    view, made, buffer = _new(View), _new(DTensor), base._buffer
+    view.geometry, view.selection, view.permuted = plan.geometry, plan.selection, plan.permuted
+    view.base, view.again, view.writeable = base, None, outer is None or outer.writeable
+    if buffer is UNSHARED:
+        buffer = base._shared()
+    made._spec, made._buffer, made._view = plan.spec, buffer, view
+    made._local = made._track = None
+    if base._local is not None:
+        made._local = plan.block(base._local)
+    elif buffer.result is not None:
+        buffer.log.derive(made, base, plan.block)
+    return made
 
 
 def derived(
@@ -100,16 +114,19 @@ def as_array(scalar: DTensor) -> DTensor:
 
 def read_only(view: DTensor) -> DTensor:
     """Forbid writes through a tensor that nobody else has seen yet."""
-    view._view = (view._view or View(view._geometry))._replace(writeable=False)
+    view._view = replace(view._view or View(view._geometry), writeable=False)
     if isinstance(view._local, np.ndarray):  # CuPy has no read-only arrays.
         view._local = view._local.view()
         view._local.flags.writeable = False
     return view
 
 
-def _plan(base: DTensor, selection: Selection) -> _ViewPlan:
+def _plan(key: Hashable, base: DTensor, outer: Selection | None, inner: Selection) -> ViewPlan:
+    selection = outer.then(inner) if outer else inner
     spec, geometry = selection.spec(base._spec), base._geometry.select(selection)
-    return _ViewPlan(spec, geometry, selection, geometry.permuted, selector(base._spec, selection))
+    plan = ViewPlan(spec, geometry, selection, geometry.permuted, selector(base._spec, selection))
+    VIEWS.make(key, lambda: plan)
+    return plan
 
 
 def selector(base: DTensorSpec, selection: Selection) -> Callable[[Array], Array]:
@@ -149,8 +166,6 @@ def alias(source: DTensor, how: Alias) -> DTensor:
     # A tied copy keeps the geometry of NumPy's view, which its own blocks need not follow.
     contiguous = how.restore is None or how.geometry.phantom().flags.c_contiguous
     buffer = origin if how.restore is None else Buffer(dense=contiguous)
-    if how.geometry.permuted:
-        buffer.plain = False
     view = View(how.geometry, source, None, source._writeable, how.again)
     make, restore = how.block, how.restore
     source.mesh.backend.activate()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from hpctensor.autograd.captures import Path
@@ -73,12 +74,12 @@ class DryRun(Recorder):
         self._stale |= real._buffer.stale
         if view is not None and view.selection is not None:
             made = select(self.adopt(view.base), view.selection)
-            made._view = made._view and made._view._replace(writeable=view.writeable)
+            made._view = made._view and replace(made._view, writeable=view.writeable)
             return made
         if self._target is not None and not isinstance(spec.mesh, SimulatedMesh):
             made = _valueless(wrap(None, carried_over(spec, self._target), type(real)))
         else:
-            view = view and view._replace(base=self.adopt(view.base))
+            view = view and replace(view, base=self.adopt(view.base))
             made = wrap(None, spec, type(real), self._buffer(real._shared()), view)
         if made.base is None and real.requires_grad:
             set_track(made, Track(Leaf(made._spec)))

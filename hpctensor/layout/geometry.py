@@ -67,8 +67,7 @@ class Geometry(NamedTuple):
     @property
     def permuted(self) -> bool:
         """Whether some dim is slower than one before it."""
-        steps = [abs(s) for s, n in zip(self.strides, self.shape, strict=True) if s and n > 1]
-        return steps != sorted(steps, reverse=True)
+        return _permuted(self.shape, self.strides)
 
     def phantom(self) -> "np.ndarray[Any, Any]":
         """Return an array with this geometry, whose elements must never be touched."""
@@ -89,6 +88,12 @@ def _dense(shape: Shape, itemsize: int, order: tuple[int, ...] | None) -> Geomet
         strides[dim] = stride
         stride *= max(shape[dim], 1)
     return Geometry(shape, tuple(strides), itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _permuted(shape: Shape, strides: tuple[int, ...]) -> bool:
+    steps = [abs(s) for s, n in zip(strides, shape, strict=True) if s and n > 1]
+    return steps != sorted(steps, reverse=True)
 
 
 @lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ import math
 import operator
 import threading
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _interned: "WeakValueDictionary[object, DTensorSpec]" = WeakValueDictionary()
 _lock = threading.RLock()
+_SEQUENCES = tuple, list, range
 
 
 class DTensorSpec:
@@ -59,10 +61,8 @@ class DTensorSpec:
             raise TypeError(f"mesh must be a ProcessMesh, not {type(mesh).__name__}")
         if isinstance(placements, DistAttr) and placements.mesh is not mesh:
             raise ValueError(f"the DistAttr is for {placements.mesh}, but the mesh is {mesh}")
-        shape = as_shape(shape)
-        axes, partial = assign_axes(mesh, placements, len(shape))
-        splits = [Split.balanced(mesh, a, n) for a, n in zip(axes, shape, strict=True)]
-        return cls.of(mesh, splits, dtype, partial)
+        balanced = _default if placements is None else _balanced
+        return balanced(mesh, placements, as_shape(shape), np.dtype(dtype))
 
     @classmethod
     def of(
@@ -98,6 +98,9 @@ class DTensorSpec:
         partial: Iterable[int] | None = None,
     ) -> "DTensorSpec":
         """Return the spec that differs from this one in the given fields."""
+        if splits is None and (dtype is None or dtype is self.dtype):  # noqa: SIM102
+            if partial is None or partial == self.partial:
+                return self
         return DTensorSpec.of(
             self.mesh,
             self.splits if splits is None else splits,
@@ -108,7 +111,7 @@ class DTensorSpec:
     @classmethod
     def replicated(cls, mesh: Grid, shape: Sequence[int], dtype: "DTypeLike") -> "DTensorSpec":
         """Return the spec of a tensor that every rank holds whole."""
-        return cls.of(mesh, map(Split.whole, shape), dtype)
+        return _replicated(mesh, tuple(shape), np.dtype(dtype))
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -154,9 +157,23 @@ class DTensorSpec:
         )
 
 
+def _balanced(mesh: Grid, placements: Any, shape: Shape, dtype: "np.dtype[Any]") -> DTensorSpec:
+    axes, partial = assign_axes(mesh, placements, len(shape))
+    splits = [Split.balanced(mesh, a, n) for a, n in zip(axes, shape, strict=True)]
+    return DTensorSpec.of(mesh, splits, dtype, partial)
+
+
+_default = lru_cache(maxsize=256)(_balanced)
+
+
+@lru_cache(maxsize=256)
+def _replicated(mesh: Grid, shape: Shape, dtype: "np.dtype[Any]") -> DTensorSpec:
+    return DTensorSpec.of(mesh, map(Split.whole, shape), dtype)
+
+
 def as_ints(values: Any) -> tuple[int, ...]:
     """Read an integer, or a sequence of them, as NumPy reads a shape."""
-    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) > 0:
+    if isinstance(values, _SEQUENCES) or getattr(values, "ndim", 0) > 0:
         return tuple(map(operator.index, values))
     return (operator.index(values),)
 
@@ -164,7 +181,7 @@ def as_ints(values: Any) -> tuple[int, ...]:
 def as_shape(shape: Any) -> Shape:
     """Read the shape of a new tensor."""
     extents = as_ints(shape)
-    if any(extent < 0 for extent in extents):
+    if extents and min(extents) < 0:
         raise ValueError(f"negative dimensions are not allowed: shape {extents}")
     return extents
 

@@ -77,6 +77,7 @@ class OpSchema(tuple[Hashable, ...]):
 
 _NONE_STATIC = RuntimeSchemaInfo()
 _ATOMS = frozenset({int, bool, str, type(None), type(Ellipsis)})
+_SEQUENCES = tuple, list
 
 
 def schema_key(
@@ -97,6 +98,14 @@ def schema_key(
     return tuple(key)
 
 
+def named_keys(static: Mapping[str, Any]) -> list[Hashable]:
+    """Return the end of the key of a schema whose keyword arguments are all static."""
+    keys: list[Hashable] = []
+    for name in sorted(static) if len(static) > 1 else static:
+        keys.append((name, static_key(static[name])))
+    return keys
+
+
 def static_key(value: Any) -> Hashable:
     """Return a key that two values share only if they have the same types and contents."""
     kind: Any = type(value)
@@ -104,8 +113,13 @@ def static_key(value: Any) -> Hashable:
         return kind, value
     if kind is DTensorSpec:
         return value  # type: ignore[no-any-return]
-    if isinstance(value, tuple | list):
-        return kind, *map(static_key, value)
+    if isinstance(value, _SEQUENCES):
+        for item in value:
+            if type(item) is not int:
+                return kind, *map(static_key, value)
+        return kind, int, *value  # Dims and shapes, quickly. No other key has a bare type there.
+    if isinstance(value, np.dtype):
+        return kind, value
     if kind is slice:
         return kind, static_key(value.start), static_key(value.stop), static_key(value.step)
     if isinstance(value, float | complex | np.inexact):

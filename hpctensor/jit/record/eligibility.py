@@ -1,7 +1,8 @@
 """Which log an operator may join, if any. That follows from its plan, and is worked out once."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from hpctensor.core.op import Plan
 from hpctensor.core.tensor import DTensor
@@ -12,7 +13,8 @@ from hpctensor_kernels.expr import APPROXIMATE, Expr, nodes
 _SMALL = 1 << 16
 
 
-class Eligibility(NamedTuple):
+@dataclass(slots=True)
+class Eligibility:
     """What follows from a plan alone."""
 
     #: The key of the log that it may join: its mesh, or for the local log a tuple of that.

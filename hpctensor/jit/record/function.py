@@ -33,7 +33,7 @@ def jitted(
     if not enabled("HPCTENSOR_JIT"):
         return function
     name = f"jit {getattr(function, '__name__', type(function).__name__)}"
-    #: By a pure call's key. False marks one that has been seen once, or that has no shortcut.
+    #: By a pure call's key: its shortcut, or else how often it has run.
     shortcuts: dict[tuple[Any, ...], Any] = {}
 
     @functools.wraps(function)
@@ -42,15 +42,16 @@ def jitted(
             return function(*args, **kwargs)
         if (proof := prove(function, args, kwargs)) is not None:
             known = shortcuts.get(tuple(proof.key)) if proof.repeatable and not WATCHERS else None
-            return known(proof.tensors) if known else pure(proof, known is False, args, kwargs)
+            return known(proof.tensors) if callable(known) else pure(proof, known, args, kwargs)
         if not kwargs and not any(map(_may_hold_arrays, map(type, args))):
             return _recorded(Call(name, flush_subnormals), function, args, kwargs)
         with _Arrays(args, kwargs, fixed) as (args, kwargs):
             return _recorded(Call(name, flush_subnormals), function, args, kwargs)
 
-    def pure(proof: Proof, seen: bool, args: Any, kwargs: Any) -> Any:
-        this = Call(name, flush_subnormals, proof.sealed)
-        this.script = Script(proof.tensors) if seen else None
+    def pure(proof: Proof, runs: int | None, args: Any, kwargs: Any) -> Any:
+        this, runs = Call(name, flush_subnormals, proof.sealed), (runs or 0) + 1
+        # Writing a script takes time, so after a failure the tries get rarer: at runs 2, 4, 8, ...
+        this.script = Script(proof) if runs > 1 and runs.bit_count() == 1 else None
         try:
             result = _recorded(this, function, args, kwargs)
         finally:
@@ -58,9 +59,9 @@ def jitted(
         if proof.repeatable and not WATCHERS:
             if len(shortcuts) >= _MOST_SHORTCUTS:
                 shortcuts.clear()
-            shortcuts[key := tuple(proof.key)] = False
+            shortcuts[key := tuple(proof.key)] = runs
             with suppress(UnrepeatableError):
-                shortcuts[key] = script.finish(result) if script else False
+                shortcuts[key] = script.finish(result) if script else runs
         return result
 
     return call

@@ -32,7 +32,7 @@ class Log:
     foreign = False
     #: The bytes a rank of new arrays, which it may be all that keeps alive.
     held = 0
-    #: Whether all its operands so far were plain, and so its results C-ordered.
+    #: Whether all its operands so far were plain and C-ordered, and so its results too.
     plain = True
 
     def __init__(self, key: Any, call: Any) -> None:
@@ -69,7 +69,7 @@ class Log:
             buffer, view = x._buffer, x._view
             if buffer.log is not self and buffer.log is not None:
                 return None
-            if not buffer.plain:
+            if not buffer.plain or (view is not None and view.permuted):
                 self.plain = False
             if x._spec.is_replicated and not self.local and buffer.result is None:
                 key.append(self._replica(x))
@@ -126,12 +126,14 @@ class Log:
         One rank may write to it alone, which can't flush. So it is copied then, or if the host code
         could write to it unseen, now. Every use takes a slot, so that all ranks number them alike.
         """
-        self.held += x._spec.nbytes
-        slot, family, block = len(self.values), x._shared().family, x._local
-        self.values.append(block.copy() if family.foreign and block is not None else block)
+        slot, block = len(self.values), x._local
         if type(x) is Scalar:  # It never changes.
+            self.values.append(block)
             first = self.inputs.setdefault(id(x), (slot, x))[0]
             return None if first == slot else first
+        self.held += x._spec.nbytes
+        family = x._shared().family
+        self.values.append(block.copy() if family.foreign and block is not None else block)
         self.replicas.setdefault(family, []).append((slot, x))
         return None
 

@@ -1,8 +1,9 @@
 """What a function's bytecode proves about it. Anything that is not listed here proves nothing.
 
 A *pure* call reads only tensors and immutable values, which may be plain attributes of its
-arguments. It uses them only in operators, and stores nothing outside itself. Running its operators
-again is then as good as running it.
+arguments, or lists of them. It uses them only in operators, and stores nothing outside itself, but
+perhaps in those lists. If it leaves them as they were, running its operators again is as good as
+running it.
 
 A *sealed* call is pure, and its own code is all that runs, with no way to choose among tensors: no
 branch, and no container to index. So all ranks keep the same results, and need not ask each other.
@@ -14,6 +15,7 @@ import builtins
 import dis
 import math
 import sys
+from operator import is_
 from types import CodeType, FunctionType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -41,7 +43,8 @@ _TAKE_TUPLES = ("BINARY_SUBSCR", "STORE_SUBSCR", "COPY", "UNPACK_SEQUENCE")
 
 _ATTRIBUTES = frozenset({
     *FUNCTIONS, *(name for name in dir(math) if not name.startswith("_")), "T", "mT", "dtype",
-    "itemsize", "mesh", "fill", "newaxis", "__wrapped__",
+    "itemsize", "mesh", "fill", "newaxis", "__wrapped__", "fftshift", "ifftshift",
+    *(f"{way}{real}fft{dims}" for way in ("", "i") for real in ("", "r") for dims in ("", 2, "n")),
     *(name for name in numpy_names.__all__ if getattr(np, name) in np.sctypeDict.values()),
 })  # fmt: skip
 _BUILTINS = "abs bool complex enumerate float int len max min range reversed slice sum zip"
@@ -56,7 +59,7 @@ _STEADY = {
 }  # fmt: skip
 _PLAIN = frozenset({int, bool, str, NoneType, type(...)})
 _GETTERS = ("LOAD_ATTR", "LOAD_METHOD")
-_DEEPEST, _MOST_CODES = 8, 4096
+_DEEPEST, _MOST_CODES, _LONGEST_LIST = 8, 4096, 256
 
 
 class _Code(NamedTuple):
@@ -122,9 +125,23 @@ class Proof:
 
     key: list[Any]
     tensors: list[DTensor]
+    #: By id, the position of each function, list and view that was reached, since any may come twice.
+    seen: dict[int, int]
+    #: The lists, each with its items.
+    lists: tuple[tuple[list[Any], tuple[Any, ...]], ...] = ()
     sealed = True
-    #: Whether the key tells all about the tensors: they have no base, history or ties.
+    #: Whether the key tells all about the tensors: they have no history or ties, and no hidden base.
     repeatable = True
+
+    def lists_are_unchanged(self) -> bool:
+        """Tell whether each list still has the items that it had."""
+        return all(len(now) == len(then) and all(map(is_, now, then)) for now, then in self.lists)
+
+    def _is_new(self, value: Any) -> bool:
+        """Key an object by its identity, and tell whether this is its first time."""
+        count = len(self.seen)
+        self.key.append(at := self.seen.setdefault(id(value), count))
+        return at == count
 
     def _function(self, function: Any, depth: int) -> _Code | None:
         if type(function) is not FunctionType or function.__dict__ or depth > _DEEPEST:
@@ -135,6 +152,8 @@ class Proof:
         self.key.append(known[2])
         if depth or not code.straight:
             self.sealed = False
+        if depth and not self._is_new(function):
+            return code
         if code.names or function.__closure__ or function.__defaults__ or function.__kwdefaults__:
             scope = function.__globals__
             try:
@@ -156,6 +175,10 @@ class Proof:
         for value in values:
             kind = type(value)
             if kind is DTensor or kind is Scalar:
+                if (view := value._view) is not None and view.selection:
+                    key += (view.selection, view.writeable, self._is_new(value))
+                    kind, value = type(view.base), view.base
+                    self.repeatable &= kind is DTensor
                 twin = 0
                 for other in tensors:
                     if other is value:
@@ -185,6 +208,13 @@ class Proof:
                 key += (kind, len(value))
                 if depth > _DEEPEST or not self._values(value, depth + 1):
                     return False
+            elif kind is list and len(value) <= _LONGEST_LIST:
+                key.append(kind)
+                self.sealed = False
+                if self._is_new(value):
+                    self.lists += ((value, items := tuple(value)),)
+                    if not self._values([items], depth):
+                        return False
             elif id(value) in _STEADY:
                 key += (id(value), known_default())  # It may make tensors on that mesh.
                 self.sealed &= not callable(value)
@@ -234,7 +264,7 @@ def plain_attributes(record: Any, names: tuple[str, ...]) -> tuple[Any, ...] | N
 def prove(function: Any, args: Any, kwargs: dict[str, Any]) -> Proof | None:
     """Return the proof that a call is pure, if there is one."""
     proof = Proof()
-    proof.key, proof.tensors = [ERRSTATE.get(), len(args)], []
+    proof.key, proof.tensors, proof.seen = [ERRSTATE.get(), len(args)], [], {}
     if (code := proof._function(function, 0)) is None:
         return None
     if code.records:

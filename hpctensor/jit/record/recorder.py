@@ -166,7 +166,8 @@ class Recorder:
         local = type(terms.log) is tuple
         for place in terms.replicas:
             buffer = (x := operands[place])._buffer
-            if buffer.family.foreign and (local or x._spec.nbytes > HELD_BYTES):
+            foreign = (buffer if buffer.parent is None else buffer.family).foreign
+            if foreign and (local or x._spec.nbytes > HELD_BYTES):
                 return False  # The host code may change it at any time, and a copy would not pay.
             if not local and buffer.log is not None:
                 self._complete(x, "sharded work")

@@ -15,6 +15,7 @@ from hpctensor.core.operands import SCALARS
 from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.core.views import selector
 from hpctensor.jit.record.log import Log
+from hpctensor.jit.record.purity import Proof
 from hpctensor.jit.run.errstate import ERRSTATE, under
 from hpctensor.jit.schedule.steps import Param
 from hpctensor_kernels import Array
@@ -33,7 +34,8 @@ class UnrepeatableError(Exception):
 class Script:
     """What a call runs, in order. Its methods raise UnrepeatableError for what can't be repeated."""
 
-    def __init__(self, tensors: list[DTensor]) -> None:
+    def __init__(self, proof: Proof) -> None:
+        self._proof, tensors = proof, proof.tensors
         self._tensors, self._blocks = tensors, [tensor._local for tensor in tensors]
         self._registers = {id(block): at for at, block in enumerate(self._blocks)}
         self._actions: list[Callable[[Registers], None]] = []
@@ -123,6 +125,8 @@ class Script:
         """Return the function that repeats the call, given its tensors."""
         if len({id(tensor._local) for tensor in self._tensors}) < len(set(map(id, self._tensors))):
             raise UnrepeatableError  # Two tensors wrap one array.
+        if not self._proof.lists_are_unchanged():
+            raise UnrepeatableError
         build, uses = self._builder(result, set()), self._last_use.items()
         last, written = (
             len(self._actions) - 1,
@@ -148,7 +152,7 @@ class Script:
     def _builder(self, value: Any, seen: set[int]) -> Callable[[list[DTensor], Registers], Any]:
         if value is None or type(value) in (bool, int, float, complex):
             return lambda tensors, registers: value
-        if type(value) in (tuple, list):
+        if type(value) in (tuple, list) and id(value) not in self._proof.seen:
             kind, parts = type(value), [self._builder(item, seen) for item in value]
             return lambda tensors, registers: kind([part(tensors, registers) for part in parts])
         if not isinstance(value, DTensor):

@@ -11,6 +11,7 @@ import numpy as np
 
 from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.comm.job.runtime import DEBUG
+from hpctensor.comm.mesh import default_mesh
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.distribute import layout_for, reshard, shard_tensor
@@ -51,6 +52,8 @@ def GENERATE(function: type, *, spec: DTensorSpec) -> Plan:
 
 def new_spec(shape: Any, dtype: Any, mesh: Any, placements: Any, device: Any = None) -> DTensorSpec:
     """Return the spec that a creation function's arguments ask for."""
+    if mesh is placements is device is None:
+        return DTensorSpec(default_mesh(), None, shape, float if dtype is None else dtype)
     return layout_for(
         mesh_or_device(mesh, device), placements, as_shape(shape), float if dtype is None else dtype
     )
@@ -74,12 +77,14 @@ def _placed(tensor: DTensor, spec: DTensorSpec) -> DTensor:
 
 
 def _filled(spec: DTensorSpec, order: Any, value: Any) -> DTensor:
-    if isinstance(order, str):
+    if order == "C":
+        order = ()
+    elif isinstance(order, str):
         if order.upper() not in ("C", "F"):
             raise ValueError(f"only 'C' or 'F' order is permitted, not {order!r}")
         order = range(spec.ndim)[:: -1 if order.upper() == "F" else 1]
     tensor: DTensor = apply(EMPTY, spec=spec.replace(partial=()))
-    if list(order) != sorted(order):
+    if order and list(order) != sorted(order):
         lay_out(tensor, order)
     if value is not None:
         assign(tensor, value)
@@ -167,6 +172,9 @@ def _like(
 ) -> DTensor:
     """Return a tensor with the exact layout of another, or as near as the arguments allow."""
     model = as_tensor(a, mesh)
+    if model is a and dtype is shape is mesh is placements is None:
+        kept = "C" if order == "K" and a._view is None else memory_order(a, order)
+        return _filled(a._spec.replace(partial=()), kept, value)
     dtype, shape = (
         model.dtype if dtype is None else dtype,
         model.shape if shape is None else as_shape(shape),

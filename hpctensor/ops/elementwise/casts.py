@@ -36,8 +36,11 @@ def memory_order(tensor: DTensor, order: str | None) -> tuple[int, ...]:
 
 
 @operator("astype")
-def CAST(x: DTensorSpec, *, dtype: "np.dtype[Any]", order: tuple[int, ...], scalar: bool) -> Plan:
-    """Copy a tensor into a dtype and a memory order."""
+def CAST(
+    x: DTensorSpec, *, dtype: "np.dtype[Any]", order: tuple[int, ...] = (), scalar: bool = False
+) -> Plan:
+    """Copy a tensor into a dtype and a memory order, by default C."""
+    order = order or tuple(range(x.ndim))
     result, empty = x.replace(dtype=dtype), x.mesh.backend.empty
     shape, back = tuple(result.local_shape[dim] for dim in order), np.argsort(order).tolist()
 
@@ -56,17 +59,17 @@ CAST.differentiate(x=lambda g: g)
 
 def _astype(x: DTensor, dtype: Any, order: str | None, casting: Any, copy: bool) -> DTensor:
     dtype, dims = as_dtype(dtype), memory_order(x, order)
-    if not np.can_cast(x.dtype, dtype, casting):
+    if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(
             f"astype: cannot cast from {x.dtype} to {dtype} according to the rule {casting!r}"
         )
-    if not copy and dtype == x.dtype:
-        dense = x._geometry.phantom().transpose(dims).flags.c_contiguous
-        if dense or order in (None, "K", "A"):
+    if not copy and dtype == x.dtype:  # noqa: SIM102
+        if order in (None, "K", "A") or x._geometry.phantom().transpose(dims).flags.c_contiguous:
             return x
     scalar = isinstance(x, Scalar)
-    result: DTensor = apply(CAST, castable(x, dtype), dtype=dtype, order=dims, scalar=scalar)
-    return result if dims == tuple(range(x.ndim)) else lay_out(result, dims)
+    if dims == tuple(range(len(dims))) and not scalar:  # The usual case has the shortest key.
+        return apply(CAST, castable(x, dtype), dtype=dtype)  # type: ignore[no-any-return]
+    return lay_out(apply(CAST, castable(x, dtype), dtype=dtype, order=dims, scalar=scalar), dims)
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> DTensor:

@@ -345,6 +345,8 @@ def _pair(first: Any, second: Any, out: Any, name: str) -> tuple[Any, Any]:
 
 def _raise(base: Any, exponent: Any, out: Any = None) -> Any:
     """Do ``**``, which in NumPy is not quite ``power``: it has shortcuts for three exponents."""
+    if type(exponent) is int and exponent == 2 and out is None and type(base) is DTensor:
+        return square(base)
     if not (is_operand(base) and is_operand(exponent)):
         return NotImplemented
     options = {} if out is None else {"out": out}

@@ -10,12 +10,13 @@ import numpy as np
 from hpctensor.autograd import tape
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.assign import assign
-from hpctensor.core.dispatch import apply, binary_entry, kind_of, mutate, plan_for, unary_entry
+from hpctensor.core.dispatch import apply, kind_of, mutate, plan_for
+from hpctensor.core.entries import binary_entry, in_place_entry, unary_entry
 from hpctensor.core.op import Op, Plan, Pointwise, with_steps
 from hpctensor.core.operands import as_operands, as_tensor, is_operand
 from hpctensor.core.state import eager
 from hpctensor.core.table import FUNCTIONS, SPECIALS
-from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.core.tensor import DTensor, Scalar, install
 from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise.streaming import Streamed, UfuncOp
@@ -187,8 +188,9 @@ class Ufunc:
         static = self._options(None if dtype is None else np.dtype(dtype), casting)
         if out is None and where is True:
             operands = as_operands(*args)
-            if any(isinstance(x, DTensor) for x in operands):
-                return apply(self.op, *operands, **static)
+            for x in operands:
+                if isinstance(x, DTensor):
+                    return apply(self.op, *operands, **static)
             return self.function(*operands, **static)
         if out is None:
             *operands, mask = as_operands(*args, where)
@@ -287,8 +289,12 @@ class Ufunc:
         def kernel(block: Array, chosen: Array, *blocks: Array) -> None:
             function(*blocks, out=block, where=True if chosen is None else chosen, **options)
 
+        def plain(block: Array, chosen: None, x: Any, y: Any) -> None:
+            function(x, y, out=block)
+
+        run = plain if mask is None and len(kinds) == 2 and not options else kernel
         operands = choose(rule, specs, out.dtype, target=out).operands
-        return Plan(self._agreeing(kernel, out.replace(dtype=dtype), kinds), None, operands)
+        return Plan(self._agreeing(run, out.replace(dtype=dtype), kinds), None, operands)
 
     def _agreeing(
         self, kernel: Callable[..., Any], result: DTensorSpec, kinds: Sequence[Any]
@@ -332,7 +338,15 @@ class Ufunc:
         def general(a: Any, b: Any) -> Any:
             return self._call(a, b) if is_operand(a) and is_operand(b) else NotImplemented
 
-        SPECIALS[special] = binary_entry(self.op, general)
-        SPECIALS[f"i{special}"] = lambda a, b: (
-            self._call(a, b, out=a) if is_operand(b) else NotImplemented
-        )
+        def update(a: Any, b: Any) -> Any:
+            return self._call(a, b, out=a) if is_operand(b) else NotImplemented
+
+        binary = binary_entry(self.op, general)
+        forms = {
+            special: binary,
+            f"r{special}": binary_entry(self.op, general, reflected=True),
+            f"i{special}": in_place_entry(self._into, self._scalar and binary, update),
+        }
+        for name, entry in forms.items():
+            if hasattr(DTensor, f"__{name}__"):  # Comparisons have only the first.
+                install(name, entry)

@@ -5,21 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.core.assign import assign
+from hpctensor.comm.collectives import AxisGroup
+from hpctensor.core.assign import assign, assign_known
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan
+from hpctensor.core.state import WATCHERS
 from hpctensor.core.table import SPECIALS
-from hpctensor.core.tensor import DTensor
-from hpctensor.core.views import known_view, select_by
-from hpctensor.layout.selection import Selection, expand_ellipsis
+from hpctensor.core.tensor import DTensor, install
+from hpctensor.core.views import select_by
+from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Shape
+from hpctensor_kernels import cpu
 
 _PLAIN = (int, type(None))
 
 
 def _plan_element(x: DTensorSpec) -> Plan:
     whole = DTensorSpec.replicated(x.mesh, x.shape, x.dtype)
-    return Plan(lambda block: block.reshape(()), whole.replace(splits=()), [whole])
+    scalar, (split,) = whole.replace(splits=()), x.splits
+    if x.mesh.backend is not cpu:
+        return Plan(lambda block: block.reshape(()), scalar, [whole])
+    send = AxisGroup(x.mesh, split.axes).broadcaster(x.dtype, split.ascending[0])
+    return Plan(send, scalar, trusted=True)
 
 
 ELEMENT = Op("getitem", _plan_element)
@@ -61,19 +69,19 @@ def basic_key(index: Any) -> tuple[Any, ...] | None:
     return tuple(key)
 
 
-def _view(x: DTensor, key: tuple[Any, ...]) -> DTensor:
-    return select_by(
-        x,
-        key,
-        lambda: Selection.indexed(x.shape, [slice(*i) if type(i) is tuple else i for i in key]),
-    )
+def _selection(shape: Shape, key: tuple[Any, ...]) -> Selection:
+    return Selection.indexed(shape, [slice(*i) if type(i) is tuple else i for i in key])
 
 
 def _is_point(x: DTensor, key: tuple[Any, ...]) -> bool:
     """Tell whether an index leaves no dim."""
-    return all(type(item) is int or item is Ellipsis for item in key) and not any(
-        item is None or type(item) is slice for item in expand_ellipsis(key, x.ndim)
-    )
+    ints = 0
+    for item in key:
+        if type(item) is int:
+            ints += 1
+        elif item is not Ellipsis:
+            return False
+    return ints == x._spec.ndim
 
 
 def getitem(x: DTensor, index: Any) -> Any:
@@ -81,11 +89,9 @@ def getitem(x: DTensor, index: Any) -> Any:
     key = basic_key(index)
     if key is None:
         return SPECIALS["advanced getitem"](x, index)
-    if (known := known_view(x, key)) is not None:
-        return known
-    if not _is_point(x, key):
-        return _view(x, key)
-    cell = _view(x, (*key, None))
+    if (key and type(key[0]) is tuple) or not _is_point(x, key):
+        return select_by(x, key, _selection)
+    cell = select_by(x, (*key, None), _selection)
     return cell.reshape(()) if Ellipsis in key else apply(ELEMENT, cell)
 
 
@@ -95,16 +101,15 @@ def setitem(x: DTensor, index: Any, value: Any) -> None:
     if key is None:
         SPECIALS["advanced setitem"](x, index, value)
         return
-    if (known := known_view(x, key)) is not None:
-        assign(known, value)
-        return
-    if _is_point(x, key):
+    if not (key and type(key[0]) is tuple) and _is_point(x, key):
         if Ellipsis not in key and (
             isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
         ):
             raise ValueError("setting an array element with a sequence")
         key = (*key, None)
-    assign(_view(x, key), value)
+    if WATCHERS or not assign_known(x, key, value):
+        assign(select_by(x, key, _selection), value)
 
 
-SPECIALS.update(getitem=getitem, setitem=setitem)
+install("getitem", getitem)
+install("setitem", setitem)

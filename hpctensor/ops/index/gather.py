@@ -62,20 +62,27 @@ class Router:
         indices, status = [], np.zeros(3, np.intp)  # Remote, and a bad index with its extent + 1.
         for block, dim in zip(blocks, self.lookup.indexed, strict=True):
             index, extent = block.astype(np.intp, copy=False), self.table.shape[dim]
-            if index.size and self.lookup.positions:
+            start, stop = self.table.box[dim]
+            # One pass settles the usual case: without their signs, negative indices are the largest.
+            if (
+                index.size
+                and self.lookup.positions
+                and (start or index.view(np.uintp).max() >= stop)
+            ):
                 low, high = int(index.min()), int(index.max())
                 if low < -extent or high >= extent:
                     status[1:] = high if high >= extent else low, extent + 1
                 elif low < 0:
                     index = np.where(index < 0, index + extent, index)
                     low, high = int(index.min()), int(index.max())
-                start, stop = self.table.box[dim]
                 status[0] |= low < start or high >= stop
             indices.append(index)
         statuses = self.askers.all_gather(status, "status")
+        if not np.count_nonzero(statuses):
+            return indices, True
         for _, bad, limit in statuses[statuses[:, 2] > 0]:
             raise IndexError(f"index {bad} is out of bounds for an axis with size {limit - 1}")
-        return indices, not statuses[:, 0].any()
+        return indices, False
 
     def locate(self, indices: Sequence[Array], local: bool) -> tuple[Array, Array]:
         """Return each position's offset and, unless all are ``local``, the member that holds it."""

@@ -12,7 +12,7 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
-from hpctensor.core.state import need_values, user_frame
+from hpctensor.core.state import eager, need_values, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -80,7 +80,7 @@ def _bincount(x: DTensor, weights: Any, length: int) -> DTensor:
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> DTensor:
-    """Count each non-negative integer, with all-reduces for the extremes and for the counts.
+    """Count each non-negative integer, with all-reduces for the largest and for the counts.
 
     Counts too many to replicate are sharded instead, and go to their owners in an all-to-all.
     """
@@ -89,9 +89,11 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> DTensor:
     if x.ndim != 1 or builtin_operator.index(minlength) < 0:
         raise ValueError("bincount: x must have one dim, and minlength must not be negative")
     x = x.astype(np.intp, casting="same_kind", copy=False)
-    if x.min(initial=0) < 0:
+    # Without their signs, negative numbers are the largest. A cast fuses, and a view copies nothing.
+    largest = int((x.view(np.uintp) if eager() else x.astype(np.uintp)).max()) if x.size else -1
+    if largest > np.iinfo(np.intp).max:
         raise ValueError("bincount: x must have no negative elements")
-    return _bincount(x, weights, max(int(x.max(initial=-1)) + 1, int(minlength)))
+    return _bincount(x, weights, max(largest + 1, int(minlength)))
 
 
 @operator("histogram")

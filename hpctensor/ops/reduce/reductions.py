@@ -15,7 +15,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.core.dispatch import apply, unary_entry
+from hpctensor.core.dispatch import apply
+from hpctensor.core.entries import unary_entry
 from hpctensor.core.op import LAUNCH, Op, Plan, Reduction, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.state import consuming
@@ -305,7 +306,7 @@ amax, amin = max, min
 
 
 # The method is the fast path itself, since forwarding would add a twentieth to a small sum.
-DTensor.sum = wraps(DTensor.sum)(unary_entry(SUM.op, sum))
+DTensor.sum = wraps(DTensor.sum)(unary_entry(SUM.op, sum, records=False))
 
 
 def _arg_extreme(name: str, reducer: Reducer) -> Op:

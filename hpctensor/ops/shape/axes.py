@@ -8,9 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.views import read_only, select
+from hpctensor.core.views import read_only, select, select_by
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import as_ints, as_shape
+from hpctensor.layout.split import Shape
 from hpctensor.sharding.rule import broadcast_shape
 
 __all__ = [
@@ -25,13 +26,22 @@ Axes = int | Sequence[int] | None
 
 def transpose(a: Any, axes: Axes = None) -> DTensor:
     """Return a view with the dims in another order, by default reversed."""
-    x = as_tensor(a)
-    order = tuple(range(x.ndim))[::-1] if axes is None else as_ints(axes)
-    if len(order) != x.ndim:
-        raise ValueError(f"transpose: axes {order} don't match a tensor with {x.ndim} dims")
-    return select(x, Selection.transposed(x.shape, normalize_axis_tuple(order, x.ndim)))
+    return select_by(as_tensor(a), ("T", None if axes is None else as_ints(axes)), _transposed)
 
 
+def _transposed(shape: Shape, key: tuple[str, tuple[int, ...] | None]) -> Selection:
+    order, ndim = key[1], len(shape)
+    if order is None:
+        order = tuple(range(ndim))[::-1]
+    if len(order) != ndim:
+        raise ValueError(f"transpose: axes {order} don't match a tensor with {ndim} dims")
+    return Selection.transposed(shape, normalize_axis_tuple(order, ndim))
+
+
+# The attribute is the view's own path, since forwarding would double its time.
+DTensor.T = property(  # type: ignore[method-assign, assignment]
+    lambda x: select_by(x, ("T", None), _transposed), doc=DTensor.T.__doc__
+)
 permute_dims = transpose
 
 

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.comm.halo import Halo
 from hpctensor.core.assign import assign
@@ -50,16 +50,18 @@ def roll(a: Any, shift: Any, axis: Any = None) -> DTensor:
     uses it. Without an ``axis``, more dims than one are flattened and restored: see :func:`reshape`.
     """
     x = as_tensor(a)
+    if type(shift) is int and type(axis) is int:
+        shifts, dim = [0] * x._spec.ndim, normalize_axis_index(axis, x._spec.ndim)
+        shifts[dim] = shift % (x._spec.shape[dim] or 1)
+        return apply(ROLL, x, shifts=tuple(shifts))  # type: ignore[no-any-return]
     if axis is None and x.ndim != 1:
         result = empty_like(x, order="C")
         assign(result, roll(x.reshape(-1), shift, 0).reshape(x.shape))
         return result
     dims = normalize_axis_tuple(0 if axis is None else axis, x.ndim, allow_duplicate=True)
-    pairs: Any = [(shift, dim) for dim in dims]
-    if type(shift) is not int or len(dims) != 1:
-        pairs = np.broadcast(shift.numpy() if isinstance(shift, DTensor) else shift, dims)
-        if pairs.ndim > 1:
-            raise ValueError("roll: 'shift' and 'axis' should be scalars or 1D sequences")
+    pairs: Any = np.broadcast(shift.numpy() if isinstance(shift, DTensor) else shift, dims)
+    if pairs.ndim > 1:
+        raise ValueError("roll: 'shift' and 'axis' should be scalars or 1D sequences")
     shifts = [0] * x.ndim
     for by, dim in pairs:
         shifts[dim] = (shifts[dim] + int(by)) % (x.shape[dim] or 1)

@@ -18,7 +18,11 @@ pytestmark = [
     pytest.mark.usefixtures("line", "checked_kernels"),
 ]
 
-RATE, SETTINGS = 0.5, {"rate": 0.5}
+RATE, SETTINGS, WEIGHTS = 0.5, {"rate": 0.5}, [0.25, [0.5, 2]]
+
+
+def smoothed(u, times):
+    return smoothed(u[1:] + u[:-1], times - 1) if times else u * 0.5
 
 
 def scaled(u):
@@ -46,6 +50,10 @@ def runs_python(jitted, *args, **kwargs):
         (lambda u, k: abs(u - k).max(), True),
         (lambda u, k: u + k if k > 0 else -u, True),
         (lambda u, k: sum(u[i : i + 2] * k for i in range(3)), True),
+        (lambda u, k: u * WEIGHTS[0] + WEIGHTS[1][1], True),
+        (lambda u, k: smoothed(u, 3), True),
+        (lambda u, k: ht.fft.irfft(ht.fft.rfft(u) * k), True),
+        (lambda u, k: (u + k, WEIGHTS), False),
         (lambda u, k: u * SETTINGS["rate"], False),
         (lambda u, k: u * np.random.random(), False),
         (lambda u, k: u + np.ones(8), False),
@@ -122,6 +130,56 @@ def test_whatever_a_pure_function_reads_is_guarded(monkeypatch):
     )
     x = u.copy().requires_grad_()
     assert jitted(x, 2.0).requires_grad
+
+
+def test_a_list_is_guarded_by_its_items():
+    def function(u, read, written):
+        before, written[0] = written[0], 5.0
+        total = u * read[0]
+        written[0] = before
+        return total
+
+    jitted, u, weights = ht.jit(function), ht.ones(3), [2.0]
+    assert not runs_python(jitted, u, weights, [2.0])
+    assert jitted(u, weights, weights).tolist() == [5.0] * 3
+    weights[0] = 3.0
+    assert jitted(u, weights, [2.0]).tolist() == [3.0] * 3
+
+
+def test_a_call_that_changes_a_list_always_runs():
+    @ht.jit
+    def step(fields):
+        fields[1][...] = fields[0] + 1
+        fields[0], fields[1] = fields[1], fields[0]
+
+    @ht.jit
+    def note(u, notes):
+        notes.append(1)
+        return u + 1
+
+    fields = [ht.zeros(3), ht.zeros(3)]
+    for _ in range(9):
+        step(fields)
+        note(fields[0], notes := [])
+        assert notes == [1]
+    assert fields[0].tolist() == [9.0] * 3
+
+
+def test_views_are_guarded_by_their_selections_and_bases():
+    def function(a, b):
+        a += 2 * b
+
+    jitted, u, v, x, y = ht.jit(function), ht.arange(8.0), ht.ones(8), np.arange(8.0), np.ones(8)
+    for pick in (
+        lambda u, v: (u[:4], v[4:]),
+        lambda u, v: (u[4:], v[4:]),
+        lambda u, v: (u[1:5], u[:4]),
+        lambda u, v: (v[1:5], u[:4]),
+    ):
+        assert not runs_python(jitted, *pick(u, v))
+        for _ in range(4):
+            function(*pick(x, y))
+        assert_matches((u, v), (x, y), exact=True)
 
 
 @pytest.mark.parametrize("make", [lambda xp: xp.zeros(4) + 1, lambda xp: ht.zeros(4) + 1])
