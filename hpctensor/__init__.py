@@ -61,6 +61,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.ops.create.sequences import *
     from hpctensor.ops.elementwise.casts import *
     from hpctensor.ops.elementwise.comparisons import *
+    from hpctensor.ops.elementwise.composites import *
     from hpctensor.ops.elementwise.operators import *
     from hpctensor.ops.index.index_arrays import *
     from hpctensor.ops.index.nonzero import *

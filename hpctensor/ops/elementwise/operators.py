@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpctensor.core.operands import SCALARS, as_operands, as_tensor, is_operand
+from hpctensor.core.operands import as_operands, as_tensor, is_operand
 from hpctensor.core.table import FUNCTIONS, SPECIALS
-from hpctensor.core.tensor import DTensor, Scalar
-from hpctensor.ops.elementwise.casts import imag, iscomplexobj, real, result_type
+from hpctensor.core.tensor import DTensor
 from hpctensor.ops.elementwise.power import Power
 from hpctensor.ops.elementwise.ufunc import Ufunc, deliver, sample
 from hpctensor_kernels import expr
@@ -369,90 +368,8 @@ for _special, _ufunc in {
     _ufunc.behind(_special)
 SPECIALS.update(pow=_raise, ipow=lambda a, b: _raise(a, b, a), divmod=divmod)
 
-I0 = Ufunc(np.i0, nin=1)
-NAN_TO_NUM = Ufunc(
-    lambda x, *values: on_either(np.nan_to_num, x, True, *values), name="nan_to_num", nin=4
-)
-
-
-def angle(z: Any, deg: bool = False) -> Any:
-    """Return the argument of complex numbers. Nothing communicates."""
-    (z,) = as_operands(z)
-    radians = arctan2(*((z.imag, z.real) if iscomplexobj(z) else (0, z)))
-    return radians * (180 / math.pi) if deg else radians
-
-
-def sinc(x: Any) -> Any:
-    """Return ``sin(pi x) / (pi x)``, and 1 at zero. Nothing communicates."""
-    arc = multiply(math.pi, x)
-    # Sine is the identity on so small a number.
-    arc = where(arc != 0, arc, np.finfo(result_type(arc)).eps)
-    return sin(arc) / arc
-
-
-def i0(x: Any) -> Any:
-    """Return the modified Bessel function of the first kind, of order 0. Nothing communicates."""
-    return I0(x)
-
-
-def fix(x: Any, out: Any = None) -> Any:
-    """Round towards zero. Nothing communicates."""
-    return trunc(x, out=out)
-
-
-def _is_infinity(x: Any, infinity: float, out: Any) -> Any:
-    if iscomplexobj(x):
-        raise TypeError("the sign of a complex infinity is ambiguous: test .real or .imag")
-    return equal(x, infinity, out=out)
-
-
-def isposinf(x: Any, out: Any = None) -> Any:
-    """Tell where values are positive infinity. Nothing communicates."""
-    return _is_infinity(x, math.inf, out)
-
-
-def isneginf(x: Any, out: Any = None) -> Any:
-    """Tell where values are negative infinity. Nothing communicates."""
-    return _is_infinity(x, -math.inf, out)
-
-
-def iscomplex(x: Any) -> Any:
-    """Tell where the imaginary part is not zero. Nothing communicates."""
-    return not_equal(imag(x), 0)
-
-
-def isreal(x: Any) -> Any:
-    """Tell where the imaginary part is zero. Nothing communicates."""
-    return equal(imag(x), 0)
-
-
-def nan_to_num(
-    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
-    """Replace NaN and infinities, by default with zero and the extreme values. Nothing communicates."""
-    result = NAN_TO_NUM(x, nan, posinf, neginf)
-    if copy or isinstance(x, (Scalar, *SCALARS)):
-        return result
-    if not isinstance(x, DTensor):
-        raise TypeError(f"nan_to_num: copy=False changes a DTensor, not a {type(x).__name__}")
-    x[...] = result
-    return x
-
-
-def real_if_close(a: Any, tol: float = 100) -> Any:
-    """Return the real parts if all imaginary parts are within ``tol`` epsilons. It takes one all-reduce."""
-    x = as_tensor(a)
-    if x.dtype.kind != "c":
-        return x
-    limit = np.finfo(x.dtype).eps * tol if tol > 1 else tol
-    return real(x) if (absolute(x.imag) < limit).all() else x
-
-
 if not TYPE_CHECKING:  # Checkers can't compute this list, and without one see every row.
-    __all__ = [
-        "angle", "around", "clip", "divmod", "fix", "frexp", "i0", "iscomplex", "isneginf",
-        "isposinf", "isreal", "modf", "nan_to_num", "real_if_close", "round", "sinc", "where",
-    ]  # fmt: skip
+    __all__ = ["around", "clip", "divmod", "frexp", "modf", "round", "where"]
     __all__ += [
         name
         for name, row in list(globals().items())
