@@ -58,7 +58,8 @@ def unary_entry(op: Op, general: Callable[..., Any], *, records: bool = True) ->
 def binary_entry(op: Op, general: Binary, *, reflected: bool = False) -> Binary:
     """Speed up a call with two operands, which if ``reflected`` are given in the other order."""
 
-    def entry(a: Any, b: Any) -> Any:
+    def entry(self: Any, other: Any) -> Any:
+        a, b = self, other
         if reflected:
             a, b = b, a
         x, left = a, type(a)
@@ -97,7 +98,8 @@ def in_place_entry(into: Op, binary: Binary | None, general: Binary) -> Binary:
     A recorder sees the ``binary`` form, if there is one that fuses, and an assignment.
     """
 
-    def entry(a: Any, b: Any) -> Any:
+    def entry(self: Any, other: Any) -> Any:
+        a, b = self, other
         y, right = b, type(b)
         if (right is DTensor or right is Scalar) and b._buffer.plain:
             y, right = b._local, b._spec

@@ -20,6 +20,7 @@ from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor.ops.index.gather import GATHER, SCATTER
 from hpctensor.ops.index.masked import Masked, covers
 from hpctensor.ops.index.nonzero import nonzero
+from hpctensor.ops.index.row_masks import PLACE_ROWS, SELECT_ROWS, selected_spec, stays_home
 from hpctensor.ops.index.tables import looked_up
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.sharding.rule import broadcast_shape
@@ -64,6 +65,11 @@ class _Index(NamedTuple):
     arrays: dict[int, Any]
     #: Where the result has the arrays' dims.
     at: int
+
+    def row_mask(self) -> DTensor | None:
+        """Return the one array, if that is a mask whose rows stay where they are."""
+        mask = self.arrays.get(0)
+        return mask if len(self.arrays) == 1 and stays_home(self.view, mask) else None
 
     def places(self) -> Places:
         """Turn masks into positions, and line the arrays up with the result."""
@@ -188,7 +194,14 @@ def _points(x: DTensor, index: Any) -> Places | None:
 
 
 def _gather(x: DTensor, index: Any) -> DTensor:
-    return (_points(x, index) or _parse(x, index).places()).get()
+    if points := _points(x, index):
+        return points.get()
+    parsed = _parse(x, index)
+    if (mask := parsed.row_mask()) is None:
+        return parsed.places().get()
+    mask, spec = selected_spec(parsed.view, mask)
+    result: DTensor = apply(SELECT_ROWS, parsed.view, mask, spec=spec)
+    return result
 
 
 def _getitem(x: DTensor, index: Any) -> DTensor:
@@ -231,7 +244,11 @@ def _setitem(x: DTensor, index: Any, value: Any) -> None:
             chosen = padded(as_tensor(mask, x.mesh), 0, len(rest) - dim)
             assign(view, WHERE(chosen, values, view))
             return
-    parsed.places().set(values)
+    if (mask := parsed.row_mask()) is None:
+        parsed.places().set(values)
+    else:
+        mask, spec = selected_spec(view, mask)
+        mutate(PLACE_ROWS, view, _fitted(values, spec.shape), mask, spec=spec)
 
 
 def _at(ufunc: Ufunc, a: Any, indices: Any, b: Any = None) -> None:
@@ -242,10 +259,11 @@ def _at(ufunc: Ufunc, a: Any, indices: Any, b: Any = None) -> None:
         raise ValueError(
             f"{ufunc.__name__}.at: a binary ufunc needs a second operand, and a unary one takes none"
         )
-    parsed = _parse(a, indices)
-    if not parsed.arrays:
-        parsed = _Index(parsed.view[None], {0: np.zeros((), np.intp)}, 0)
-    places = parsed.places()
+    if (places := _points(a, indices)) is None:
+        parsed = _parse(a, indices)
+        if not parsed.arrays:
+            parsed = _Index(parsed.view[None], {0: np.zeros((), np.intp)}, 0)
+        places = parsed.places()
     values = None if b is None else _fitted(as_tensor(b, a.mesh), places.shape)
     if values is not None and ufunc.function is np.add and np.can_cast(values.dtype, a.dtype):
         values = values.astype(a.dtype, copy=False)  # Equal dtypes take the fast paths.

@@ -84,8 +84,9 @@ def _is_point(x: DTensor, key: tuple[Any, ...]) -> bool:
     return ints == x._spec.ndim
 
 
-def getitem(x: DTensor, index: Any) -> Any:
-    """Do ``x[index]``. One element is a scalar, which its owner sends to all."""
+def getitem(self: DTensor, other: Any) -> Any:
+    """Index a tensor. One element is a scalar, which its owner sends to all."""
+    x, index = self, other
     key = basic_key(index)
     if key is None:
         return SPECIALS["advanced getitem"](x, index)
@@ -95,9 +96,9 @@ def getitem(x: DTensor, index: Any) -> Any:
     return cell.reshape(()) if Ellipsis in key else apply(ELEMENT, cell)
 
 
-def setitem(x: DTensor, index: Any, value: Any) -> None:
-    """Do ``x[index] = value``."""
-    key = basic_key(index)
+def setitem(self: DTensor, index: Any, value: Any) -> None:
+    """Assign to the elements that an index names."""
+    x, key = self, basic_key(index)
     if key is None:
         SPECIALS["advanced setitem"](x, index, value)
         return

@@ -5,7 +5,8 @@ table nor the indices are ever assembled. ``layout.lookup`` names the parts.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from operator import setitem
 from typing import Any
 
@@ -15,144 +16,24 @@ from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover, transfer
 from hpctensor.core.dispatch import apply, mutate, plan_for
-from hpctensor.core.op import Plan, operator, steps_of, with_steps
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.lookup import Kept, Lookup, aligned
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.create.creation import arange
 from hpctensor.ops.elementwise.operators import where
+from hpctensor.ops.index.routing import Checked, Router
 from hpctensor.ops.index.short_lists import is_short, short_gather, short_scatter
 from hpctensor.sharding import cost
 from hpctensor.sharding.rule import broadcast_shape
-from hpctensor_kernels import Array, Backend
+from hpctensor_kernels import Array
 from hpctensor_kernels.portable import portable
 
 #: A rank asks for this many bytes of rows at a time, which bounds what the owner of popular rows holds.
 ROUND_BYTES = 1 << 21
-#: Among this many ranks, a vectorised pass for each beats a search or a sort.
-_FEW = 3
-
-
-class Router:
-    """Turns this rank's index blocks into offsets among the rows of their owners' blocks."""
-
-    def __init__(
-        self, lookup: Lookup, table: DTensorSpec, selected: DTensorSpec, axes: Sequence[int]
-    ) -> None:
-        """Plan for exchanges along ``axes``. Positions whose owner lies elsewhere are dropped."""
-        mesh, owners = table.mesh, lookup.owners(table)
-        self.lookup, self.table, self.peers = lookup, table, AxisGroup(mesh, axes)
-        self.backend = mesh.backend
-        self.askers = AxisGroup(mesh, [a for r in lookup.varying for a in selected.splits[r].axes])
-        self.shape = [n if r in lookup.varying else 1 for r, n in enumerate(selected.local_shape)]
-        self.batch = [r for r in lookup.varying if r in lookup.kept]
-        self.order = [*lookup.indexed, *map(lookup.kept.index, (*self.batch, *lookup.carried))]
-        self.seat_type = np.min_scalar_type(mesh.size)  # NumPy sorts short integers by radix.
-        members = np.full(mesh.size, self.peers.size, self.seat_type)
-        for member, rank in enumerate(self.peers.ids if mesh.rank is not None else ()):
-            members[mesh.offset(owners, mesh.positions[rank])] = member
-        self.members, self.steps = members, steps_of(self.askers, self.peers)
-
-    def check(self, blocks: Sequence[Array]) -> tuple[list[Array], bool]:
-        """Return non-negative indices, and whether every asker holds all the rows that it names.
-
-        If any index is out of range, every rank raises.
-        """
-        indices, status = [], np.zeros(3, np.intp)  # Remote, and a bad index with its extent + 1.
-        for block, dim in zip(blocks, self.lookup.indexed, strict=True):
-            index, extent = block.astype(np.intp, copy=False), self.table.shape[dim]
-            start, stop = self.table.box[dim]
-            # One pass settles the usual case: without their signs, negative indices are the largest.
-            if (
-                index.size
-                and self.lookup.positions
-                and (start or index.view(np.uintp).max() >= stop)
-            ):
-                low, high = int(index.min()), int(index.max())
-                if low < -extent or high >= extent:
-                    status[1:] = high if high >= extent else low, extent + 1
-                elif low < 0:
-                    index = np.where(index < 0, index + extent, index)
-                    low, high = int(index.min()), int(index.max())
-                status[0] |= low < start or high >= stop
-            indices.append(index)
-        statuses = self.askers.all_gather(status, "status")
-        if not np.count_nonzero(statuses):
-            return indices, True
-        for _, bad, limit in statuses[statuses[:, 2] > 0]:
-            raise IndexError(f"index {bad} is out of bounds for an axis with size {limit - 1}")
-        return indices, False
-
-    def locate(self, indices: Sequence[Array], local: bool) -> tuple[Array, Array]:
-        """Return each position's offset and, unless all are ``local``, the member that holds it."""
-        offsets: Array = None
-        seats: Array = None
-        bring = self.backend.bring
-        for index, dim in zip(indices, self.lookup.indexed, strict=True):
-            split = self.table.splits[dim]
-            start, stop = self.table.box[dim]
-            length: Array = stop - start
-            if split.axes and not local and split.extent:
-                starts, stops = np.array(split.ranges)[split.ascending].T
-                part = _part_of(index, starts, self.backend)
-                steps = np.take(self.table.mesh.offsets(split.axes), split.ascending)
-                seat = bring(steps.astype(self.seat_type)).take(part)
-                seats = seat if seats is None else seats + seat
-                index = index - bring(starts).take(part)
-                length = None if offsets is None else bring(stops - starts).take(part)
-            elif start:
-                index = index - start
-            offsets = index if offsets is None else offsets * length + index
-        for r in self.batch:
-            offsets = offsets * self.shape[r] + self.along(r, 0, self.shape[r])
-        members = None if local else self.flat(bring(self.members)[0 if seats is None else seats])
-        return self.flat(offsets), members
-
-    def along(self, dim: int, start: int, stop: int) -> Array:
-        """Return a range of positions, laid along one dim of the selection."""
-        shape = [stop - start if r == dim else 1 for r in range(len(self.shape))]
-        return self.backend.xp.arange(start, stop).reshape(shape)
-
-    def flat(self, values: Array) -> Array:
-        """List a value for each of this rank's positions, in row-major order."""
-        return np.broadcast_to(self.backend.bring(values), self.shape).ravel()
-
-    def grouped(self, members: Array) -> tuple[Array, list[int]]:
-        """Return the positions sorted by member, without the dropped, and how many each gets."""
-        if self.peers.size <= _FEW:
-            groups = [np.flatnonzero(members == member) for member in range(self.peers.size)]
-            return np.concatenate(groups), list(map(len, groups))
-        counts = portable(np.bincount, self.backend)(members, minlength=self.peers.size)
-        counts = counts[: self.peers.size].tolist()
-        return np.argsort(members, kind="stable")[: sum(counts)], counts
-
-    def rows(self, block: Array, offsets: Array) -> tuple[Array, tuple[Array, ...]]:
-        """Return a view of the table's block, and the index of the rows at some offsets in it."""
-        turned, lead = block.transpose(self.order), block.ndim - len(self.lookup.carried)
-        try:
-            merged = (math.prod(turned.shape[:lead]), *turned.shape[lead:])
-            return turned.reshape(merged, copy=False), (offsets,)
-        except ValueError:
-            return turned, np.unravel_index(offsets, turned.shape[:lead])
-
-    def read(self, block: Array, offsets: Array) -> Array:
-        """Return the rows at some offsets of the table's block."""
-        rows, index = self.rows(block, offsets)
-        if len(index) > 1 or not rows.flags.c_contiguous:  # np.take would copy all of it first.
-            return rows[index]
-        out = self.backend.empty((len(offsets), *rows.shape[1:]), rows.dtype)
-        return portable(np.take, self.backend)(rows, offsets, 0, out, "clip") if out.size else out
-
-
-def _part_of(index: Array, starts: Array, backend: Backend) -> Array:
-    """Return which of the ranges with these ascending starts each index lies in."""
-    if len(starts) > _FEW:
-        return np.searchsorted(backend.bring(starts[1:]), index, "right")
-    part = backend.xp.zeros(index.shape, np.uint8)
-    for start in starts[1:]:
-        part += index >= start
-    return part.astype(np.intp)
+#: From this many updates a rank, a small table's are added up before they travel.
+MANY_UPDATES = 1 << 16
 
 
 def _working(lookup: Lookup, table: DTensorSpec, indices: Sequence[DTensorSpec]) -> DTensorSpec:
@@ -188,7 +69,7 @@ def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept, routed: bool = Fal
         ]
     table = table.replace(splits=splits)
     router = Router(lookup, table, result, lookup.owners(table))
-    peers, dims = router.peers, [*lookup.varying, *lookup.carried]
+    dims = [*lookup.varying, *lookup.carried]
     shape, back = [result.local_shape[r] for r in dims], np.argsort(dims).tolist()
     # Ranks that ask for the same positions can't tell from their own that all of them are at home.
     distinct = set(lookup.owners(table)) <= set(result.tiling.axes)
@@ -199,20 +80,21 @@ def GATHER(x: DTensorSpec, *indices: DTensorSpec, kept: Kept, routed: bool = Fal
     most = math.prod(result.splits[r].longest for r in lookup.varying)
     step = max(ROUND_BYTES // (row + 8), 1)
 
+    turns = [slice(start, start + step) for start in range(0, most, step)]
+    listed = (math.prod(shape[: len(lookup.varying)]), *shape[len(lookup.varying) :])
+
     def kernel(block: Array, *given: Array) -> Array:
-        positions, local = router.check(given)
-        local = peers.size == 1 or (local and distinct)
-        offsets, members = router.locate(positions, local)
-        if local and in_place and axis and block.size:
-            return np.take(block, offsets, axis).reshape(result.local_shape)
-        if local:
+        checked = router.check(given)
+        if router.peers.size == 1 or (checked.local and distinct):
+            offsets = router.at_home(checked.indices)
+            if in_place and axis and block.size:
+                return np.take(block, offsets, axis).reshape(result.local_shape)
             return router.read(block, offsets).reshape(shape).transpose(back)
-        rows = x.mesh.backend.empty((len(offsets), *shape[len(lookup.varying) :]), x.dtype)
-        for start in range(0, most, step):
-            turn = slice(start, start + step)
-            order, counts = router.grouped(members[turn])
-            asked, sent = peers.all_to_all(offsets[turn][order], counts)
-            rows[turn][order], _ = peers.all_to_all(router.read(block, asked), sent, counts)
+        rows = x.mesh.backend.empty(listed, x.dtype)
+        for turn, offsets, _, away, way in router.rounds(checked, turns):
+            if len(away) < len(offsets):
+                router.read(block, offsets, rows[turn])
+            rows[turn][away] = way.fetch(router.read(block, way.asked))
         return rows.reshape(shape).transpose(back)
 
     return Plan(with_steps(kernel, router), result, [table, *(aligned(i, result) for i in indices)])
@@ -244,7 +126,7 @@ def SCATTER(
         combine.at(np.ones(1, x.dtype), [0], *(np.ones(1, v.dtype) for v in given[: -len(indices)]))
     table = _working(lookup, x, indices)
     selected, listing, replicas = _updates(lookup, table, given, min(cost.GATHER_BYTES, x.nbytes))
-    sums = combine is np.add and given[0].dtype == x.dtype and x.dtype.char not in "e?" and replicas
+    sums = _may_presum(combine, x, values) and replicas
     if not sums:  # The replicas share out the rows for now, and then collect them.
         table = lookup.deepened(table, replicas)
     router = Router(lookup, table, selected, [a for a in listing if a in lookup.owners(table)])
@@ -306,7 +188,15 @@ def _writer(
         and selected.splits[r].ascending == sorted(selected.splits[r].ascending)
         for r in cut
     )
-    distinct = set(lookup.owners(table)) <= set(selected.tiling.axes)
+    owners, addends = lookup.owners(table), None
+    distinct = set(owners) <= set(selected.tiling.axes)
+    share = math.prod(selected.splits[r].longest for r in lookup.varying)
+    if distinct and share >= MANY_UPDATES and _may_presum(combine, table, values):
+        # Each rank can add into a table of its own, if that is no larger than its updates and indices.
+        pairs = zip(table.splits, lookup.kept, strict=True)
+        whole = [Split.whole(split.extent) if r is None else split for split, r in pairs]
+        addends = table.replace(splits=whole, partial=owners)
+        addends = addends if addends.largest_block <= 2 * selected.largest_block else None
     everyone = AxisGroup(table.mesh)
     update = portable(combine or setitem, router.backend)
 
@@ -316,42 +206,83 @@ def _writer(
             turn = turn * lookup.shape[r] + router.along(r, *selected.box[r])
         return router.flat(turn)
 
-    def write(block: Array, given: Array, *blocks: Array) -> None:
-        positions, local = router.check(blocks)
-        # At home, all writes to a row come from one rank, in their order.
-        local = not lookup.owners(table) or (local and distinct)
-        offsets, members = router.locate(positions, local)
-        if given is not None:
-            given, lead = given.transpose(dims), len(lookup.varying)
-            row = given.shape[lead:]
-            if travels:
-                given = np.broadcast_to(given, (*(router.shape[r] for r in lookup.varying), *row))
-            given = given.reshape(len(offsets) if travels else 1, *row)
-        if not local:
-            order, counts = router.grouped(members)
-            offsets, expected = peers.all_to_all(offsets[order], counts)
-            if travels:
-                given, _ = peers.all_to_all(given[order], counts, expected)
-                if not ordered and peers.size > 1:
-                    arrived, _ = peers.all_to_all(turns()[order], counts, expected)
-                    order = np.argsort(arrived, kind="stable")
-                    offsets, given = offsets[order], given[order]
-        offsets, given = (
-            a.copy() if a is not None and np.may_share_memory(a, block) else a
-            for a in (offsets, given)
-        )
+    def change(block: Array, offsets: Array, given: Array) -> None:
         rows, index = router.rows(block, offsets)
         if combine is None:
             update(rows, index, given)
         elif given is None:
             update.at(rows, index)
-        elif combine is np.power:  # Alone among ufuncs, it fails on some values.
-            with everyone.agreement():
-                update.at(rows, index, given)
         else:
             update.at(rows, index, given if given.size != 1 else given.reshape(()))
 
+    def routed(checked: Checked, given: Array) -> list[tuple[Array, Array]]:
+        """Return the offsets and the values of all updates of this rank's rows, in their order."""
+        ((_, offsets, outside, away, way),) = router.rounds(checked, [slice(None)])
+        if not travels:
+            return [*((part, given) for part in _without(offsets, outside)), (way.asked, given)]
+        arrived, cut = way.deliver(given[away]), way.earlier
+        home = zip(_without(offsets, outside), _without(given, outside), strict=True)
+        parts = [(way.asked[:cut], arrived[:cut]), *home, (way.asked[cut:], arrived[cut:])]
+        if ordered or peers.size == 1:
+            return parts
+        theirs = way.deliver((numbers := turns())[away])
+        order = np.argsort(np.concatenate([theirs[:cut], numbers[~outside], theirs[cut:]]))
+        offsets, given = (np.concatenate(column)[order] for column in zip(*parts, strict=True))
+        return [(offsets, given)]
+
+    def write(block: Array, given: Array, *blocks: Array) -> None:
+        checked = router.check(blocks)
+        if given is not None:
+            given, lead = given.transpose(dims), len(lookup.varying)
+            row = given.shape[lead:]
+            if travels:
+                given = np.broadcast_to(given, (*(router.shape[r] for r in lookup.varying), *row))
+            given = given.reshape(math.prod(router.shape) if travels else 1, *row)
+        # At home, all writes to a row come from one rank, in their order.
+        if not owners or (checked.local and distinct):
+            parts = [(router.at_home(checked.indices), given)]
+        elif addends is not None:
+            mine = _zero_addend(addends)
+            change(mine, router.at_home(checked.indices, addends), given)
+            block += mover(addends, table)(mine)
+            return
+        else:
+            parts = routed(checked, given)
+        parts = [(_apart(offsets, block), _apart(given, block)) for offsets, given in parts]
+        # Alone among ufuncs, power fails on some values.
+        with everyone.agreement() if combine is np.power else nullcontext():
+            for offsets, given in parts:
+                if len(offsets):
+                    change(block, offsets, given)
+
     return with_steps(write, router, *[everyone] * (combine is np.power))
+
+
+def _without(rows: Array, dropped: Array) -> Iterator[Array]:
+    """Yield in parts the rows that aren't dropped. Where most stay, most parts are views."""
+    for start in range(0, len(rows), MANY_UPDATES):
+        part, gone = rows[start : start + MANY_UPDATES], dropped[start : start + MANY_UPDATES]
+        yield part[~gone] if gone.any() else part
+
+
+def _apart(operand: Array, block: Array) -> Array:
+    """Return an operand that a write to a block can't change."""
+    return (
+        operand.copy() if operand is not None and np.may_share_memory(operand, block) else operand
+    )
+
+
+def _may_presum(combine: np.ufunc | None, table: DTensorSpec, values: DTensorSpec | None) -> bool:
+    """Tell whether updates may be added up first, which changes only how their sum is rounded."""
+    same = values is not None and values.dtype == table.dtype
+    return combine is np.add and same and table.dtype.char not in "e?"
+
+
+def _zero_addend(spec: DTensorSpec) -> Array:
+    block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+    # Only -0.0 leaves every float as it is.
+    block.fill({"f": -0.0, "c": complex(-0.0, -0.0)}.get(spec.dtype.kind, 0))
+    return block
 
 
 def _summing(write: Write, table: DTensorSpec, replicas: AxisGroup) -> Write:
@@ -359,9 +290,7 @@ def _summing(write: Write, table: DTensorSpec, replicas: AxisGroup) -> Write:
     total = replicas.all_reducer(table.local_shape, table.dtype, np.add)
 
     def add(block: Array, *operands: Array) -> None:
-        # Only -0.0 leaves every float as it is.
-        mine = -table.mesh.backend.xp.zeros(block.shape, block.dtype)
-        write(mine, *operands)
+        write(mine := _zero_addend(table), *operands)
         block += total(mine)
 
     return with_steps(add, write, total)

@@ -25,21 +25,27 @@ def flattened(x: DTensor) -> DTensor:
     return x if x.ndim == 1 else reshape(x, x.size, copy=True)
 
 
-def positions(name: str, line: DTensor, find: Callable[[Array], Array]) -> DTensor:
-    """Join the ascending positions that ``find`` lists for each block of a 1-D tensor."""
+def counted(name: str, x: DTensor, find: Callable[[Array], tuple[int, Any]]) -> tuple[Split, Any]:
+    """Find things in each block of a tensor that is cut along its first dim. Collective.
+
+    ``find`` returns their number and anything else. The split of all ranks' is returned beside that.
+    """
     need_values(name)
-    line.mesh.require_member(name)
-    block = readable(line, name)
-    (split,) = line.spec.splits
-    found = find(block)
-    found += line.spec.box[0][0]
-    counts = attributed(
-        name, AxisGroup(line.mesh, split.axes).all_gather, np.intp(len(found))
-    ).tolist()
+    x.mesh.require_member(name)
+    count, found = find(readable(x, name))
+    split = x.spec.splits[0]
+    counts = attributed(name, AxisGroup(x.mesh, split.axes).all_gather, np.intp(count)).tolist()
     ranges, total = [EMPTY] * len(counts), 0
     for part in split.ascending:
         ranges[part] = (total, total := total + counts[part])
-    return wrap(found, line.spec.replace(splits=[Split(split.axes, ranges)], dtype=np.intp))
+    return Split(split.axes, ranges), found
+
+
+def positions(name: str, line: DTensor, find: Callable[[Array], Array]) -> DTensor:
+    """Join the ascending positions that ``find`` lists for each block of a 1-D tensor."""
+    split, found = counted(name, line, lambda block: (len(listed := find(block)), listed))
+    found += line.spec.box[0][0]
+    return wrap(found, line.spec.replace(splits=[split], dtype=np.intp))
 
 
 def coordinates(flat: Any, shape: Sequence[int]) -> tuple[Any, ...]:

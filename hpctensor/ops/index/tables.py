@@ -14,7 +14,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.lookup import Lookup
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise.ufunc import compiles
-from hpctensor.ops.index.gather import Router
+from hpctensor.ops.index.routing import Router
 from hpctensor.sharding import cost
 from hpctensor_kernels import Array
 from hpctensor_kernels.expr import Expr, where

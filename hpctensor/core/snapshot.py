@@ -1,0 +1,29 @@
+"""Noticing writes that no operator made, as through ``.local`` or to the host code's array."""
+
+import numpy as np
+
+from hpctensor_kernels import Array
+
+#: Elements are compared this many at a time, which finds most changes early and stays in the cache.
+_CHUNK = 1 << 17
+
+
+class Snapshot:
+    """A copy of a block's bits."""
+
+    def __init__(self, block: Array) -> None:
+        self._bits = _bits(block.copy(order="C"))
+
+    def matches(self, block: Array) -> bool:
+        """Tell whether a block of the same shape and dtype has these bits."""
+        now, then = _bits(block if block.flags.c_contiguous else block.copy(order="C")), self._bits
+        starts = range(0, then.size, _CHUNK)
+        return not any((now[at : at + _CHUNK] != then[at : at + _CHUNK]).any() for at in starts)
+
+
+def _bits(dense: Array) -> Array:
+    flat = dense.reshape(-1)
+    if flat.dtype.char in "gG":  # A copy need not keep their padding.
+        with np.errstate(all="ignore"):
+            flat = np.concatenate([high := flat.astype(complex), (flat - high).astype(complex)])
+    return flat.view(f"u{min(flat.itemsize, 8)}")
