@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from hpctensor_kernels import cpu
+from hpctensor_kernels.cpu import printer, variants
 from hpctensor_kernels.expr import Expr, Kernel, Store, where
 from hpctensor_kernels.formula import whole_nest
 from hpctensor_kernels.loops import Nest, Place
@@ -44,6 +45,27 @@ def test_each_point_is_done_once_and_no_other_is_touched(dtype, step, in_place):
         z[...] = x * k + (z if in_place else y)
         w[...] = np.where(z == y, x, z)
         np.testing.assert_array_equal(whole, wanted)
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_nontemporal_stores_take_any_alignment(dtype, monkeypatch):
+    zen, used, address = variants.host()._replace(gains_by_nontemporal=True), [], printer.address
+    monkeypatch.setattr(variants, "host", lambda: zen)
+    monkeypatch.setattr(variants, "UNCACHED_BYTES", 0)
+    monkeypatch.setattr(printer, "address", lambda k, v: used.append(v) or address(k, v))
+    rng, a = np.random.default_rng(0), Expr("load", dtype, value=0)
+    for n in (64, 67, 128, 300):
+        for skew in (0, 1, 5):  # Odd rows go through every alignment, and a skew parts the results.
+            whole = values(rng, (3, 16, 321), dtype)
+            wanted = whole.copy()
+            (x, y, z), (p, q, r) = (
+                (w[0, :, :n], w[1, :, 2 : 2 + n], w[2, :, 2 + skew : 2 + skew + n])
+                for w in (whole, wanted)
+            )
+            launch([Store(1, a + a), Store(2, a * a)], [x, y, z])
+            q[...], r[...] = p + p, p * p
+            np.testing.assert_array_equal(whole, wanted)
+    assert used and all(variant.nontemporal for variant in used)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -241,7 +241,7 @@ def _writer(
         # At home, all writes to a row come from one rank, in their order.
         if not owners or (checked.local and distinct):
             parts = [(router.at_home(checked.indices), given)]
-        elif addends is not None:
+        elif addends is not None and checked.scattered:
             mine = _zero_addend(addends)
             change(mine, router.at_home(checked.indices, addends), given)
             block += mover(addends, table)(mine)

@@ -61,6 +61,8 @@ class Checked(NamedTuple):
     indices: list[Array]
     #: Whether every asker holds all the rows that it names.
     local: bool
+    #: Whether any seems to lack an eighth of them or more.
+    scattered: bool = False
     kept: list[Round] | None = None
     serial: int = 0
 
@@ -93,7 +95,7 @@ class Router:
         """Check the indices, in one small collective. If any is out of range, every rank raises."""
         kept = self._kept.get(_identity(blocks)) if self._kept else None
         if kept and kept.serial and all(map(Snapshot.matches, kept.snapshots, blocks)):
-            indices, status = None, [True, 0, 0, kept.serial]
+            indices, status = None, [1, 0, 0, kept.serial]
         else:
             indices, status = self._scan(blocks)
         if self.askers.size == 1 and not any(status):
@@ -103,16 +105,16 @@ class Router:
         for _, bad, limit, *_ in statuses[statuses[:, 2] > 0] if limits else ():
             raise IndexError(f"index {bad} is out of bounds for an axis with size {limit - 1}")
         if indices is not None:
-            return Checked(blocks, indices, not remote, None, statuses.item(0, 4))
+            return Checked(blocks, indices, not remote, remote > 1, None, statuses.item(0, 4))
         if kept and highest == statuses[:, 3].min():
             kept.misses = 0
-            return Checked(blocks, [], False, kept.rounds)
-        return Checked(blocks, self._scan(blocks)[0], False, None, statuses.item(0, 4))
+            return Checked(blocks, [], False, False, kept.rounds)
+        return Checked(blocks, self._scan(blocks)[0], False, remote > 1, None, statuses.item(0, 4))
 
     def _scan(self, blocks: Sequence[Array]) -> tuple[list[Array], list[int]]:
         """Return non-negative indices, and this rank's status.
 
-        That is: whether a row is elsewhere, a bad index and its extent + 1, and no kept serial.
+        That is: 1 if a row is elsewhere, or 2 if many are; a bad index and its extent + 1; no serial.
         """
         indices, status = [], [0, 0, 0, 0]
         for block, dim in zip(blocks, self.lookup.indexed, strict=True):
@@ -127,7 +129,12 @@ class Router:
                         index = np.where(index < 0, index + extent, index)
                         high = int(index.max())
                 start, stop = self.table.box[dim]
-                status[0] = bool(status[0] or high >= stop or (start and index.min() < start))
+                if status[0] < 2 and (start or high >= stop):
+                    sample = index[tuple(slice(None, None, n // 64 | 1) for n in index.shape)]
+                    if 8 * int(np.count_nonzero((sample < start) | (sample >= stop))) > sample.size:
+                        status[0] = 2
+                    elif high >= stop or index.min() < start:
+                        status[0] = 1
             indices.append(index)
         return indices, status
 

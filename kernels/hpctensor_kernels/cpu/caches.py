@@ -4,3 +4,5 @@
 LINE = 64
 #: About how many streams through memory a processor fetches ahead in by itself.
 FOLLOWED_STREAMS = 20
+#: Results this large have left the cache before anything reads them.
+UNCACHED_BYTES = 1 << 24

@@ -9,7 +9,7 @@ import numpy as np
 
 from hpctensor_kernels.cpu import printer, threads, trampoline
 from hpctensor_kernels.cpu.lanes import NEAR
-from hpctensor_kernels.cpu.variants import steps_of, variant_for
+from hpctensor_kernels.cpu.variants import bypasses_cache, steps_of, variant_for
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.loops import Nest, Sweep, sweep
 
@@ -89,7 +89,10 @@ def _tables(kernel: Kernel, sweeps: list[Sweep], loops: int, parts: int) -> list
         rows = list(_rows(group))
         shares = [[_share(pieces, k, parts) for pieces in rows] for k in range(parts)]
         lengths = {piece.shape[-1] for share in shares for pieces in share for piece in pieces}
-        address = printer.address(kernel, variant_for(kernel, group, loops, lengths))
+        variant = variant_for(kernel, group, loops, lengths)
+        if bypasses_cache(kernel, variant, sum(math.prod(whole.shape) for whole in group)):
+            variant = variant._replace(nontemporal=True)
+        address = printer.address(kernel, variant)
         for table, share in zip(tables, shares, strict=True):
             for pieces in share:
                 table += printer.entry(address, pieces, loops)

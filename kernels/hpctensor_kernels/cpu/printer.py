@@ -58,6 +58,8 @@ def _printed(kernel: Kernel, variant: Variant, name: str) -> str:
         first = entry + 8 * (EXTENTS + loops - 1)
         piece = nest.enter_context(code.range(first, first + entry[PIECES] * size, size))
         _Row(code, kernel, variant, piece, index).emit(piece[0])
+    if variant.nontemporal:
+        code.builder.fence("seq_cst")
     return code.finish()
 
 
@@ -82,11 +84,15 @@ class _Row:
                 for loop, i in enumerate(index):
                     start += i * self.word(k, 2 + loop)
                 self.starts[k] = start if variant.kin else start + self.word(k, 1)
+        skipped = {item.access for item in self.stores if variant.nontemporal}
         anchors = [
-            k for k, kin in enumerate(variant.kin) if kin.anchor == k and variant.steps[k] == 1
+            k
+            for k, kin in enumerate(variant.kin)
+            if kin.anchor == k and variant.steps[k] == 1 and k not in skipped
         ]
         #: The accesses to prefetch.
-        self.streams, first = anchors * (len(anchors) > FOLLOWED_STREAMS), self.places(0)
+        self.streams = anchors * (len(anchors) + len(skipped) > FOLLOWED_STREAMS)
+        first = self.places(0)
         #: The values that are the same all along the row.
         self.uniform: dict[Expr, Any] = {}
         for node in self.nodes:
@@ -151,6 +157,10 @@ class _Row:
         registers = 4 if alive <= 4 and len(work) >= 12 else 2 if alive <= 12 else 1
         if self.streams:  # The cache may not keep a line until the next turn.
             registers = max(registers, LINE // (lanes * size))
+        if variant.nontemporal:
+            registers = max(
+                registers, LINE // (lanes * self.dtypes[self.stores[0].access].itemsize)
+            )
         plain = variant.long_rows and None not in variant.steps
         return lanes, min(registers, LONG_ROW // lanes) if plain else 1
 
@@ -184,6 +194,11 @@ class _Row:
             whole = (n - i) & -lanes
             stop = code.choose(i < ahead, ahead, code.choose(whole > 0, i + whole, n))
             start = i + ((stop - i) & -width) if wide else i
+            if wide and self.variant.nontemporal:
+                # They need whole lines. Where a result doesn't start one here, the next loop does all.
+                at = self.places(i)
+                astray = sum((at(k) & (LINE - 1) for k, _, _ in self.stores), i & 0)
+                start = code.choose(astray > 0, i, start)
             if wide:
                 with code.range(i, start, width) as point:
                     wide(point, None)
@@ -199,7 +214,7 @@ class _Row:
         if self.held or self.variant.steps[lead] != 1 or not self.variant.long_rows:
             return 0
         size = self.dtypes[lead].itemsize
-        gap = -self.places(0)(lead) & (lanes * size - 1)
+        gap = -self.places(0)(lead) & ((LINE if self.variant.nontemporal else lanes * size) - 1)
         return self.code.choose(n < 16 * lanes, 0, gap // size)
 
     @contextmanager
@@ -242,7 +257,9 @@ class _Row:
                 if mask is not None:
                     # Frozen, or LLVM makes it a masked store, which AMD's processors do slowly.
                     new = each(self.code.frozen, lanes.select(mask, new, old))
-            if total is None:
+            if self.variant.nontemporal and lanes.count and mask is None:
+                lanes.stream(at(k), new)
+            elif total is None:
                 lanes.store(at(k), new, dtype, step)
             else:
                 each(Variable.set, total, new)

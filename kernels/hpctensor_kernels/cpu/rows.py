@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels.cpu import compiler, threads, trampoline
-from hpctensor_kernels.cpu.caches import LINE
+from hpctensor_kernels.cpu.caches import LINE, UNCACHED_BYTES
 from hpctensor_kernels.cpu.code import SCALAR_BYTES, Code, Int, Variable
 from hpctensor_kernels.cpu.lanes import Lanes
 from hpctensor_kernels.cpu.launch import THREAD_POINTS
@@ -20,7 +20,7 @@ from hpctensor_kernels.expr import Expr, where
 from hpctensor_kernels.folds import COLUMN, LENGTH, RowProgram, RowStrides
 
 #: Blocks of this size stream, if their rows fit in the second-level cache or take one pass.
-STREAM_BYTES, ROW_BYTES = 1 << 24, 1 << 18
+STREAM_BYTES, ROW_BYTES = UNCACHED_BYTES, 1 << 18
 _AHEAD = 4096
 
 #: Each fold's identity and step. This maximum passes over a NaN, and so is one instruction.

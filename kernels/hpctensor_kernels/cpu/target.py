@@ -16,6 +16,8 @@ class Target(NamedTuple):
     vector_bytes: int
     #: Whether it multiplies and adds with one rounding.
     fma: bool
+    #: Whether stencils gain by non-temporal stores. That has been measured on AMD's Zen alone.
+    gains_by_nontemporal: bool
 
 
 #: Each limit: LLVM's name for it, its vector width, and the features that a host needs to reach it.
@@ -29,13 +31,14 @@ _LIMITS = {
 def host() -> Target:
     """Return the target. A limit that is above what the host has changes nothing."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    present = {name for name, here in features.items() if here}
+    present = {feature for feature, here in features.items() if here}
+    zen = (name := llvm.get_host_cpu_name()).startswith("znver")
     if limit := os.environ.get("HPCTENSOR_CPU", "").strip().lower():
         if limit not in _LIMITS:
             raise ValueError(f"HPCTENSOR_CPU is {limit!r}: set it to sse2 or avx2, or unset it")
         cpu, width, needed = _LIMITS[limit]
         if needed <= present:
-            return Target(triple, cpu, "", width, "fma" in needed)
+            return Target(triple, cpu, "", width, "fma" in needed, zen)
     width = 64 if "avx512f" in present else 32 if "avx" in present else 16
     fma = "fma" in present or not triple.startswith("x86")
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), width, fma)
+    return Target(triple, name, features.flatten(), width, fma, zen)

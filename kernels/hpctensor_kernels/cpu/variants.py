@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from hpctensor_kernels.cpu.caches import UNCACHED_BYTES
 from hpctensor_kernels.cpu.lanes import NEAR
+from hpctensor_kernels.cpu.target import host
 from hpctensor_kernels.cpu.vectormath import EXPANSIONS
 from hpctensor_kernels.expr import Expr, Kernel, operands_first
 from hpctensor_kernels.loops import Sweep
@@ -15,6 +17,8 @@ LONG_ROW = 64
 HELD_ADDRESSES = 9
 #: A stencil's neighbours along a row lie at most this many elements apart.
 _NEIGHBOURS = 8
+#: Non-temporal stores pay for this many results at most. With 19 they cost a tenth more.
+_COMBINED_LINES = 4
 
 
 class Kin(NamedTuple):
@@ -40,6 +44,8 @@ class Variant(NamedTuple):
     short_rows: bool
     #: For each access, but only if there are many.
     kin: tuple[Kin, ...]
+    #: Whether it writes whole cache lines straight to memory, which saves reading them first.
+    nontemporal: bool = False
 
 
 def steps_of(kernel: Kernel, sweep: Sweep) -> tuple[int | None, ...]:
@@ -62,6 +68,21 @@ def variant_for(kernel: Kernel, sweeps: Sequence[Sweep], loops: int, lengths: se
     long, short = max(lengths) >= LONG_ROW, min(lengths) < LONG_ROW
     kin = _kin(kernel, sweeps) if long and len(kernel.accesses) > HELD_ADDRESSES else ()
     return Variant(loops, steps_of(kernel, widest), in_place, long, short, kin)
+
+
+def bypasses_cache(kernel: Kernel, variant: Variant, points: int) -> bool:
+    """Tell whether a variant should take non-temporal stores, for sweeps of so many points in all."""
+    dtypes = [kernel.accesses[item.access] for item in kernel.stores]
+    return (
+        host().gains_by_nontemporal
+        and len(dtypes) <= _COMBINED_LINES
+        and variant.long_rows
+        and not variant.in_place
+        and None not in variant.steps
+        and all(not item.combine and variant.steps[item.access] == 1 for item in kernel.stores)
+        and all(dtype.kind == "f" and dtype == dtypes[0] for dtype in dtypes)
+        and points * sum(dtype.itemsize for dtype in dtypes) >= UNCACHED_BYTES
+    )
 
 
 def _kin(kernel: Kernel, sweeps: Sequence[Sweep]) -> tuple[Kin, ...]:
