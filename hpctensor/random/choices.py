@@ -15,6 +15,7 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
+from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.random import samplers
 from hpctensor.random.source import Source, home
 
@@ -54,6 +55,19 @@ class Picks(Source):
         x = as_tensor(x, mesh)
         order = self._order(x.shape[normalize_axis_index(axis, x.ndim)], mesh)
         return _placed(FUNCTIONS["take"](x, order, axis), placements)
+
+    def permuted(self, x: Any, *, axis: int | None = None, out: Any = None) -> DTensor:
+        """Shuffle each line along an axis by itself, or all elements. It communicates as argsort does."""
+        x = as_tensor(x, home(None, None, x, out))
+        if axis is None:
+            result = self.permutation(x.reshape(-1)).reshape(x.shape)
+        else:
+            axis = normalize_axis_index(axis, x.ndim)
+            spec = None if x.spec.is_replicated else x.spec.replace(partial=())
+            words = self._draw(samplers.WORDS, (), x.shape, np.uint64, x.mesh, spec)
+            order = FUNCTIONS["argsort"](words, axis, kind="stable")
+            result = FUNCTIONS["take_along_axis"](x, order, axis)
+        return deliver(result, out, "permuted", "safe")
 
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """Reorder a tensor in place, as ``permutation`` would. It communicates as that does.

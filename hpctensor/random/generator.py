@@ -1,7 +1,7 @@
 """Generator: NumPy's methods for drawing from distributions."""
 
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.ops.elementwise.ufunc import deliver, output
 from hpctensor.random import samplers
 from hpctensor.random.distributions import Laws
-from hpctensor.random.source import home, parameter
+from hpctensor.random.source import count, home, parameter
 from hpctensor.random.stream import Sampler
 
 
@@ -31,8 +31,9 @@ class Generator(Laws):
 
     Parameters
     ----------
-    seed : int, sequence of int or numpy.random.SeedSequence, optional
-        Without one, the ranks of the default mesh agree on a fresh key, which is collective.
+    seed : int, sequence of int, SeedSequence or BitGenerator, optional
+        Without one, the ranks of the default mesh agree on a fresh key, which is collective. So is
+        taking the key from one of NumPy's bit generators, which has no other use.
     """
 
     def __init__(self, seed: Any = None) -> None:
@@ -41,6 +42,11 @@ class Generator(Laws):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(Philox4x32-10)"
+
+    @property
+    def bit_generator(self) -> Self:
+        """The generator itself, which has the ``state`` and ``spawn`` of a bit generator."""
+        return self
 
     def _standard(
         self,
@@ -207,10 +213,7 @@ class Generator(Laws):
     ) -> DTensor:
         """Return the successes in ``n`` trials. Only array parameters communicate."""
         mesh = home(mesh, placements, n, p)
-        values = (
-            parameter(int(n) if isinstance(n, float) else n, int, mesh),
-            parameter(p, float, mesh),
-        )
+        values = count(n, mesh), parameter(p, float, mesh)
         return self._draw(samplers.BINOMIAL, values, size, int, mesh, placements)
 
     def integers(

@@ -53,6 +53,23 @@ class RandomState(Generator):
         """Return uniform integers in ``[low, high)``, or ``[0, low)``. Only array bounds communicate."""
         return self.integers(low, high, size, dtype, mesh=mesh, placements=placements)
 
+    def random_integers(
+        self,
+        low: Any,
+        high: Any = None,
+        size: Any = None,
+        *,
+        mesh: Any = None,
+        placements: Any = None,
+    ) -> DTensor:
+        """Return uniform integers in ``[low, high]``, or ``[1, low]``. Only array bounds communicate."""
+        low, high = (1, low) if high is None else (low, high)
+        return self.integers(low, high, size, endpoint=True, mesh=mesh, placements=placements)
+
+    def tomaxint(self, size: Any = None, *, mesh: Any = None, placements: Any = None) -> DTensor:
+        """Return uniform int64 values that are not negative. Nothing communicates."""
+        return self.integers(2**63, size=size, mesh=mesh, placements=placements)
+
 
 class _Global(RandomState):
     """Has a second state for rpc's local mesh, so that the first stays the same on all ranks."""

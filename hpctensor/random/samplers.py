@@ -17,6 +17,8 @@ from hpctensor_kernels import Array, backend_of
 #: Below this mean, counts are found by inversion.
 _SMALL_MEAN = 10
 _LARGEST_MEAN = 9.2e18
+#: NumPy's bound, beyond which the logs of factorials lose too many digits.
+_LARGEST_URN = 10**9
 
 
 def _require(holds: Any, message: str) -> None:
@@ -234,6 +236,195 @@ def _check_binomial(n: Any, p: Any) -> None:
     _require((p >= 0) & (p <= 1), "p < 0, p > 1 or p is NaN")
 
 
+def _log_gamma(bits: Bits, shape: Any) -> Array:
+    """The log of a gamma variate, which itself may underflow."""
+    g, e = _gamma_parts(bits, shape, 0, 1)
+    return np.log(g) + e
+
+
+def _noncentral_chisquare(bits: Bits, df: Any, nonc: Any) -> Array:
+    """Chi-square with ``df + 2k`` degrees, for a Poisson k from group 1. A huge k is normal."""
+    mean, more = bits.xp.full(bits.size, nonc / 2), bits.group(1)
+    huge = ~(mean < 1e18)
+    k = _poisson(more, np.where(huge, 0, mean))
+    if huge.any():
+        k = np.where(huge, np.sqrt(mean) * (np.sqrt(mean) + _normal(more)), k)
+    return _gamma(bits, df / 2 + k, 2.0)
+
+
+def _noncentral_f(bits: Bits, dfnum: Any, dfden: Any, nonc: Any) -> Array:
+    """The ratio of that to a chi-square from group 2, each over its degrees."""
+    with np.errstate(over="ignore"):
+        inverse = np.exp(-_log_gamma(bits.group(2), dfden / 2)) * (dfden / 2)
+    return _noncentral_chisquare(bits, dfnum, nonc) / dfnum * inverse
+
+
+def _f(bits: Bits, dfnum: Any, dfden: Any) -> Array:
+    """The ratio of chi-squares from groups 0 and 1, each over its degrees."""
+    logs = _log_gamma(bits, dfnum / 2) - _log_gamma(bits.group(1), dfden / 2)
+    with np.errstate(over="ignore"):
+        return np.exp(logs) * (dfden / dfnum)
+
+
+def _each(*checks: Callable[[Any], None]) -> Callable[..., None]:
+    """Return the check of several parameters, given one for each."""
+
+    def check(*values: Any) -> None:
+        for one, value in zip(checks, values, strict=True):
+            one(value)
+
+    return check
+
+
+def _negative_binomial(bits: Bits, n: Any, p: Any) -> Array:
+    """A Poisson count from group 1, whose mean is a gamma variate."""
+    return _poisson(bits.group(1), np.minimum(_gamma(bits, n, (1 - p) / p), _LARGEST_MEAN))
+
+
+def _check_negative_binomial(n: Any, p: Any) -> None:
+    _require(np.greater(n, 0), "n <= 0 or n is NaN")
+    _require((p > 0) & (p <= 1), "p <= 0, p > 1 or p is NaN")
+    _require((1 - p) / p * (n + 10 * np.sqrt(n)) <= _LARGEST_MEAN, "n too large or p too small")
+
+
+def _vonmises(bits: Bits, mu: Any, kappa: Any) -> Array:
+    """Best and Fisher's rejection, with lanes as for ``_poisson``. Normal for a huge ``kappa``."""
+
+    def attempt(bits: Bits, turn: int, kappa: Any) -> tuple[Array, Array]:
+        # Their s, as a quotient that neither cancels nor overflows for a small kappa.
+        inverse = 2 * kappa / (1 + np.sqrt(1 + 4 * kappa * kappa))
+        angle = np.pi * (2 * bits.lane(2 * turn) - 1)
+        # The proposal is a wrapped Cauchy, whose half angle has a Cauchy tangent.
+        angle = 2 * np.arctan(np.tan(angle / 2) * np.sqrt((1 - inverse) / (1 + inverse)))
+        y = (1 + np.sqrt(1 + 4 * kappa * kappa)) / 2 - kappa * np.cos(angle)
+        return angle, np.log(y / bits.lane(2 * turn + 1)) + 1 < y
+
+    huge = bits.xp.greater(kappa, 1e6)
+    angle = _until_accepted(bits, attempt, np.minimum(kappa, 1e6))
+    if huge.any():
+        angle = np.where(huge, _normal(bits.group(1)) / np.sqrt(np.maximum(kappa, 1e6)), angle)
+    return (angle + mu + np.pi) % (2 * np.pi) - np.pi
+
+
+def _wald(bits: Bits, mean: Any, scale: Any) -> Array:
+    """Michael, Schucany and Haas: a normal gives two roots, and u from lane 1 picks one."""
+    y = _normal(bits) ** 2 * (mean / (2 * scale))
+    ratio = 1 + y + np.sqrt(y * (y + 2))
+    return np.where(bits.lane(1) * (1 + ratio) <= ratio, mean / ratio, mean * ratio)
+
+
+def _zipf(bits: Bits, a: Any) -> Array:
+    """Devroye's rejection, with lanes as for ``_poisson``, among the values that fit int64."""
+
+    def attempt(bits: Bits, turn: int, b: Any) -> tuple[Array, Array]:
+        span = np.expm1(-b * np.log(_LARGEST_MEAN))
+        k = np.floor(np.exp(np.log1p(bits.lane(2 * turn) * span) / -b))
+        height = bits.lane(2 * turn + 1) * k * np.expm1(-b * np.log1p(1 / k))
+        return k, (k > _LARGEST_MEAN) | (height < np.expm1(-b * np.log(2)))
+
+    return _until_accepted(bits, attempt, np.minimum(a - 1, 1024)).astype(np.int64)
+
+
+def _logseries(bits: Bits, p: Any) -> Array:
+    """Kemp's: geometric from lane 0, with the chance ``(1 - p) ** u`` from lane 1."""
+    return _geometric(bits, np.exp(np.log1p(-p) * bits.lane(1)))
+
+
+def _hypergeometric(bits: Bits, ngood: Any, nbad: Any, nsample: Any) -> Array:
+    """Stadlober's ratio of uniforms, with lanes as for ``_poisson``.
+
+    It counts the rarer kind, in the smaller of the sample and the rest.
+    """
+    from scipy.special import gammaln
+
+    def attempt(bits: Bits, turn: int, rare: Any, total: Any, n: Any) -> tuple[Array, Array]:
+        def weight(k: Any) -> Any:
+            others = gammaln(n - k + 1) + gammaln(total - rare - n + k + 1)
+            return -(gammaln(k + 1) + gammaln(rare - k + 1) + others)
+
+        u, v, p = bits.lane(2 * turn), bits.lane(2 * turn + 1), rare / np.maximum(total, 1)
+        variance = n * p * (1 - p) * (total - n) / np.maximum(total - 1, 1)
+        width = np.sqrt(8 / np.e * (variance + 0.5)) + 3 - np.sqrt(12 / np.e)
+        k = np.floor(n * p + 0.5 + width * (v - 0.5) / u)
+        fits = 2 * np.log(u) <= weight(k) - weight(np.floor((n + 1) * (rare + 1) / (total + 2)))
+        return k, ~((k >= 0) & (k <= np.minimum(n, rare)) & fits)
+
+    total = ngood + nbad
+    rare, n = np.minimum(ngood, nbad), np.minimum(nsample, total - nsample)
+    k = _until_accepted(bits, attempt, rare * 1.0, total * 1.0, n * 1.0).astype(np.int64)
+    k = np.where(bits.xp.greater(ngood, nbad), n - k, k)
+    return np.where(bits.xp.less(n, nsample), ngood - k, k)
+
+
+def _check_hypergeometric(ngood: Any, nbad: Any, nsample: Any) -> None:
+    for name, value in (("ngood", ngood), ("nbad", nbad)):
+        _require((value >= 0) & (value < _LARGEST_URN), f"{name} < 0 or {name} >= {_LARGEST_URN}")
+    _require((nsample >= 0) & (nsample <= ngood + nbad), "nsample < 0 or ngood + nbad < nsample")
+
+
+def _dirichlet(bits: Bits, alpha: Array, k: int) -> Array:
+    """Gamma variates over the sum of their row of ``k``. A row of zeros stays so, as in NumPy."""
+    if not bits.size:
+        return alpha
+    logs = _log_gamma(bits, alpha).reshape(-1, k)
+    shares = np.exp(logs - np.maximum(logs.max(1, keepdims=True), np.finfo(float).min))
+    return shares / np.maximum(shares.sum(1, keepdims=True), 1)
+
+
+def _shared_out(bits: Bits, n: Any, weights: Array, take: Callable[..., Array]) -> Array:
+    """Share counts among each row of weights, by halving ranges whose lengths are powers of two.
+
+    ``take(bits, left, right, n)`` gives a left half's count, from the lanes of the right half's
+    first element.
+    """
+    xp, (rows, k) = bits.xp, weights.shape
+    sums = [np.concatenate([weights, xp.zeros((rows, 2 ** (k - 1).bit_length() - k), int)], 1)]
+    while sums[-1].shape[1] > 1:
+        sums.append(sums[-1][:, ::2] + sums[-1][:, 1::2])
+    counts = xp.zeros(sums[0].shape, np.int64)
+    counts[:, 0] = n[::k] if np.ndim(n) else n
+    for level in reversed(range(len(sums) - 1)):
+        half = 2**level
+        places = xp.arange(0, rows * k, k)[:, None] + xp.arange(half, k, 2 * half)
+        pairs = places.shape[1]
+        left, right = (counts[:, first :: 2 * half][:, :pairs] for first in (0, half))
+        sides = (sums[level][:, first::2][:, :pairs].ravel() for first in (0, 1))
+        taken = take(bits.only(places.ravel()), *sides, left.ravel()).reshape(left.shape)
+        right[...] = left - taken
+        left[...] = taken
+    return counts[:, :k]
+
+
+def _multinomial(bits: Bits, n: Any, pvals: Array, k: int) -> Array:
+    """Binomial halves. The last outcome has whatever chance the others leave."""
+
+    def take(bits: Bits, left: Array, right: Array, n: Array) -> Array:
+        return _binomial(bits, n, left / np.where(left > 0, left + right, 1))
+
+    chances = pvals.reshape(-1, k).copy()
+    chances[:, -1] = np.maximum(1 - chances[:, :-1].sum(1), 0)
+    return _shared_out(bits, n, chances, take)
+
+
+def _check_multinomial(n: Any, pvals: Array, k: int) -> None:
+    _not_negative("n")(n)
+    _require((pvals >= 0) & (pvals <= 1), "pvals < 0, pvals > 1 or pvals contains NaNs")
+    _require(pvals[..., :-1].sum(-1) <= 1 + 1e-12, "sum(pvals[:-1]) > 1.0")
+
+
+def _urn(bits: Bits, colors: Array, nsample: int, k: int) -> Array:
+    """Hypergeometric halves."""
+    if not bits.size:
+        return colors
+    return _shared_out(bits, nsample, colors.reshape(-1, k), _hypergeometric)
+
+
+def _check_urn(colors: Array, nsample: int, k: int) -> None:
+    fits = np.all(colors >= 0) and colors.sum(dtype=float) < _LARGEST_URN
+    _require(fits, f"colors < 0 or sum(colors) >= {_LARGEST_URN}")
+    _require(0 <= nsample <= int(colors.sum()), "nsample < 0 or nsample > sum(colors)")
+
+
 def _as_word(value: Any) -> Array:
     """Return integers modulo ``2**64``."""
     return np.uint64(value % 2**64) if isinstance(value, int) else value.astype(np.uint64)
@@ -319,6 +510,21 @@ POISSON = Sampler(
     lambda lam: _require((lam >= 0) & (lam <= _LARGEST_MEAN), "lam < 0, too large or NaN"),
 )
 BINOMIAL = Sampler(_binomial, _check_binomial)
+F = Sampler(_f, _each(_positive("dfnum"), _positive("dfden")))
+NONCENTRAL_CHISQUARE = Sampler(_noncentral_chisquare, _each(_positive("df"), _not_negative("nonc")))
+NONCENTRAL_F = Sampler(
+    _noncentral_f, _each(_positive("dfnum"), _positive("dfden"), _not_negative("nonc"))
+)
+NEGATIVE_BINOMIAL = Sampler(_negative_binomial, _check_negative_binomial)
+POWER = Sampler(lambda bits, a: np.exp(np.log(bits.lane(0)) / a), _positive("a"))
+VONMISES = Sampler(_vonmises, _not_negative("kappa"))
+WALD = Sampler(_wald, _each(_positive("mean"), _positive("scale")))
+ZIPF = Sampler(_zipf, lambda a: _require(np.greater(a, 1), "a <= 1 or a is NaN"))
+LOGSERIES = Sampler(_logseries, lambda p: _require((p >= 0) & (p < 1), "p < 0, p >= 1 or p is NaN"))
+HYPERGEOMETRIC = Sampler(_hypergeometric, _check_hypergeometric)
+DIRICHLET = Sampler(_dirichlet, lambda alpha, k: _not_negative("alpha")(alpha))
+MULTINOMIAL = Sampler(_multinomial, _check_multinomial)
+MULTIVARIATE_HYPERGEOMETRIC = Sampler(_urn, _check_urn)
 INTEGERS = Sampler(_integers, _check_integers)
 DISTINCT = Sampler(_distinct)
 

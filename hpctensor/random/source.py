@@ -44,9 +44,11 @@ class Source:
         return self
 
     def _seed(self, seed: Any) -> None:
-        if seed is None:
+        if seed is None or isinstance(seed, np.random.BitGenerator):
+            # Nothing tells whether a bit generator was seeded, so the first rank's gives the key.
+            key = None if seed is None else int(np.random.Generator(seed).integers(2**63))
             mesh = default_mesh()
-            on_each_call(lambda: self._agree(mesh))
+            on_each_call(lambda: self._agree(mesh, key))
         else:
             seed = seed.tolist() if isinstance(seed, DTensor) else seed
             if not isinstance(seed, np.random.SeedSequence):
@@ -56,8 +58,10 @@ class Source:
     def _restart(self, ticket: Ticket) -> None:
         on_each_call(lambda: vars(self).update(_next=ticket, _agreed=None))
 
-    def _agree(self, mesh: ProcessMesh) -> None:
-        self._next = Ticket(AxisGroup(mesh).share(secrets.randbits(64))[0], 0)
+    def _agree(self, mesh: ProcessMesh, key: int | None = None) -> None:
+        self._next = Ticket(
+            AxisGroup(mesh).share(secrets.randbits(64) if key is None else key)[0], 0
+        )
         self._agreed = world_ranks(mesh) if mesh.rank is not None else frozenset()
 
     def _advance(self, mesh: ProcessMesh | None) -> Ticket:
@@ -173,3 +177,8 @@ def parameter(value: Any, dtype: Any, mesh: ProcessMesh) -> Any:
     if dtype is None and tensor.dtype.kind in "iu":
         return tensor
     return tensor.astype(dtype or int, casting="same_kind", copy=False)
+
+
+def count(value: Any, mesh: ProcessMesh) -> Any:
+    """Read a number of trials or items. As in NumPy, a Python float is cut short."""
+    return parameter(int(value) if isinstance(value, float) else value, int, mesh)

@@ -49,6 +49,8 @@ class Bits(NamedTuple):
     ticket: Ticket
     starts: Array
     length: int
+    #: The draw's lane that is numbered 0 here.
+    first_lane: int = 0
 
     @property
     def size(self) -> int:
@@ -63,13 +65,17 @@ class Bits(NamedTuple):
     def lane(self, number: int, form: str = "open") -> Array:
         """Return a value for each element: a "word", or a "double", "single" or "open" uniform."""
         key, draw = self.ticket
-        stream = draw | number << DRAW_BITS
+        stream = draw | (self.first_lane + number) << DRAW_BITS
         return backend_of(self.starts).random(form, key, stream, self.starts, self.length)
 
     def only(self, places: Array) -> "Bits":
         """Return the share of the elements at these places."""
         rows, columns = divmod(places, self.length or 1)
-        return Bits(self.ticket, self.starts[rows] + columns, 1)
+        return self._replace(starts=self.starts[rows] + columns, length=1)
+
+    def group(self, number: int) -> "Bits":
+        """Return the lanes from ``4096 * number`` on, for one of a sampler's independent variates."""
+        return self._replace(first_lane=self.first_lane + 4096 * number)
 
 
 class Sampler(NamedTuple):

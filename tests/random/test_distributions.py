@@ -27,6 +27,19 @@ ROWS = [
     *[("POISSON", (lam,), "poisson", (lam,)) for lam in (0.3, 9.9, 10.0, 150.0, 1e4)],
     ("POISSON", (1e16,), "norm", (1e16, 1e8)), ("BINOMIAL", (10**16, 0.5), "norm", (5e15, 5e7)),
     *[("BINOMIAL", x, "binom", x) for x in ((5, 0.4), (20, 0.5), (99, 0.95), (900, 0.8), (10**9, 3e-9))],
+    ("F", (3.0, 7.0), "f", (3, 7)), ("F", (0.3, 0.2), "f", (0.3, 0.2)), ("POWER", (0.4,), "powerlaw", (0.4,)),
+    *[("NONCENTRAL_CHISQUARE", x, "ncx2", x) for x in ((0.5, 2.0), (3.0, 90.0))],
+    ("NONCENTRAL_CHISQUARE", (1.0, 1e20), "norm", (1e20, 2e10)),
+    ("NONCENTRAL_F", (3.0, 9.0, 4.0), "ncf", (3, 9, 4)),
+    *[("NEGATIVE_BINOMIAL", x, "nbinom", x) for x in ((0.5, 0.6), (30.0, 0.1))],
+    *[("VONMISES", (0.0, k), "vonmises", (k,)) for k in (1e-9, 0.5, 4.0, 9e5, 1e9)],
+    ("VONMISES", (2.0, 0.0), "uniform", (-np.pi, 2 * np.pi)),
+    ("VONMISES", (7.0, 99.0), "vonmises", (99, 7 - 2 * np.pi)),
+    *[("WALD", (m, s), "invgauss", (m / s, 0, s)) for m, s in ((2.0, 3.0), (1e9, 1.0))],
+    *[("LOGSERIES", (p,), "logser", (p,)) for p in (0.3, 0.95)], ("ZIPF", (3.0,), "zipf", (3,)),
+    *[("HYPERGEOMETRIC", (g, b, n), "hypergeom", (g + b, g, n))
+      for g, b, n in ((1, 1, 1), (3, 9, 2), (9, 4, 11), (2, 999, 30), (500, 700, 400))],
+    ("HYPERGEOMETRIC", (9 * 10**8, 9 * 10**8, 9 * 10**8), "norm", (4.5e8, 1.125e8**0.5)),
 ]  # fmt: skip
 
 
@@ -51,9 +64,42 @@ def test_degenerate_parameters():
         ("GAMMA", (0.0, 1.0), 0), ("GAMMA", (np.nan, 1.0), np.nan), ("GAMMA", (np.inf, 1.0), np.inf),
         ("WEIBULL", (0.0,), 0), ("GEOMETRIC", (1.0,), 1),
         ("POISSON", (0.0,), 0), ("BINOMIAL", (0, 0.5), 0), ("BINOMIAL", (7, 1.0), 7),
+        ("ZIPF", (np.inf,), 1), ("LOGSERIES", (0.0,), 1), ("NEGATIVE_BINOMIAL", (3.0, 1.0), 0),
+        ("HYPERGEOMETRIC", (0, 0, 0), 0), ("HYPERGEOMETRIC", (5, 0, 3), 3), ("HYPERGEOMETRIC", (5, 2, 7), 5),
+        ("VONMISES", (0.0, np.nan), np.nan), ("NONCENTRAL_CHISQUARE", (1.0, np.nan), np.nan),
     ]:  # fmt: skip
         np.testing.assert_array_equal(sample(name, *parameters), value)
     assert abs(sample("BETA", 1e-6, 3e-6).mean() - 0.25) < 0.01
+
+
+def test_a_heavy_tail_is_cut_where_int64_ends():
+    from scipy.special import zeta
+
+    values, points = sample("ZIPF", 1.02), 10.0 ** np.arange(19)
+    expected = (zeta(1.02) - zeta(1.02, points + 1)) / (zeta(1.02) - zeta(1.02, 9.2e18))
+    assert abs((values[:, None] <= points).mean(0) - expected).max() < 2 / N**0.5
+
+
+@pytest.mark.mpi
+@pytest.mark.one_rank
+def test_any_sum_of_a_vectors_components_has_its_distribution(line):
+    from scipy import stats
+
+    rng, weights, n = default_rng(0), np.array([3, 0, 1, 20, 9, 2, 5]), 20_000
+    for drawn, total, law in [
+        (rng.dirichlet(weights / 8, n), 1, lambda w: stats.beta(w / 8, (40 - w) / 8)),
+        (rng.multinomial(90, weights / 40, n), 90, lambda w: stats.binom(90, w / 40)),
+        (rng.multivariate_hypergeometric(weights, 25, n), 25, lambda w: stats.hypergeom(40, w, 25)),
+    ]:
+        x = drawn.numpy()
+        assert np.allclose(x.sum(1), total) and not x[:, 1].any()
+        for some in [0], [2], [3], [6], [0, 4], [3, 5, 6]:
+            values = np.sort(x[:, some].sum(1))
+            found = np.searchsorted(values, values[::99], "right") / n
+            assert abs(found - law(weights[some].sum()).cdf(values[::99])).max() < 2.3 / n**0.5
+    assert np.allclose(rng.dirichlet([1e-6, 3e-6], n).numpy().mean(0), [0.25, 0.75], atol=0.015)
+    orders = Counter(map(tuple, rng.permuted(np.tile([0, 1, 2], (6000, 1)), axis=1).tolist()))
+    assert len(orders) == 6 and 880 < min(orders.values()) <= max(orders.values()) < 1120
 
 
 @pytest.mark.mpi

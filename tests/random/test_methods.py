@@ -29,7 +29,15 @@ CALLS = [
     "r.multivariate_normal(a[0, :2], np.diag([1, 4]), 5), r.spawn(1)[0].random(2), r.choice([1, 2])",
     "old.seed(1), old.rand(3, 2), old.randn(5), old.randint(5, size=4), old.random_sample(3)",
     "old.set_state(old.get_state()), old.RandomState(4).randn(2, 2), old.default_rng(4).random(2)",
-    "old.default_rng(old.SeedSequence(4)).random(2)",
+    "old.default_rng(old.SeedSequence(4)).random(2), old.Generator(old.PCG64(4)).random(2)",
+    "r.f(a, 3), r.noncentral_chisquare(2, a), r.noncentral_f(a, 2, a[0]), r.power(a), r.wald(a, 2)",
+    "r.vonmises(1, a), r.zipf(1 + a), r.logseries(a / 31), r.negative_binomial(a, 0.3), r.zipf(2)",
+    "r.hypergeometric(a.astype(int), 40, 9), r.permuted(a), r.permuted(a, axis=0)",
+    "r.permuted(a, axis=1, out=a), a",
+    "r.dirichlet(a[0], (3, 2)), r.dirichlet([1, 2]), r.dirichlet([], 2), r.dirichlet([0, 0], 0)",
+    "r.multinomial(99, a / 200), r.multinomial(a.astype(int), [0.2, 0.3, 0.5]), r.multinomial(3, [1], 2)",
+    "r.multivariate_hypergeometric(a[1].astype(int), 20, 3), r.multivariate_hypergeometric([], 0)",
+    "old.ranf(2), old.sample(2), old.random_integers(3, size=4), old.RandomState(0).tomaxint(2)",
 ]  # fmt: skip
 REFUSED = [
     "r.random(-1)", "r.random(2.5)", "r.random(2, int)", "r.random(3, out=a)", "r.normal(0, -1)",
@@ -44,6 +52,14 @@ REFUSED = [
     "r.choice(3, p=[0.5, 0.5])", "r.choice(2, p=[2, -1])", "r.choice(2, 2, False, [1, 0])",
     "r.permutation(a, 2)", "r.multivariate_normal([0], a)", "old.default_rng(-1)",
     "r.multivariate_normal([0], [[-1]], check_valid='raise')", "old.default_rng(0.5)",
+    "r.f(0, 1)", "r.f(1, 0)", "r.noncentral_chisquare(1, -1)", "r.noncentral_f(1, 1, 1 - a)", "r.power(0)",
+    "r.vonmises(0, -1)", "r.wald(1, 0)", "r.zipf(a)", "r.zipf(np.nan)", "r.logseries(1)", "r.bytes(-9)",
+    "r.negative_binomial(0, 0.5)", "r.negative_binomial(1, 0)", "r.negative_binomial(1e18, 1e-3)",
+    "r.hypergeometric(1, 2, a.astype(int))", "r.hypergeometric(10**9, 1, 1)", "r.hypergeometric(a, 1, 1)",
+    "r.dirichlet(a)", "r.dirichlet([1, -1])", "r.multinomial(-1, [1])", "r.multinomial(1, a / 40)",
+    "r.multinomial(1, [])", "r.multinomial(1, 0.5)", "r.multinomial([1, 2], [1], 3)", "r.permuted(a, axis=2)",
+    "r.multivariate_hypergeometric([1, 2], 4)", "r.multivariate_hypergeometric([1.5], 1)",
+    "r.multivariate_hypergeometric([1, -1], 0)", "r.multivariate_hypergeometric([1], 1, method='')",
 ]  # fmt: skip
 
 
@@ -53,6 +69,7 @@ def run(text, xp, a):
 
 
 @pytest.mark.mpi
+@pytest.mark.filterwarnings("ignore:This function is deprecated")  # NumPy's random_integers.
 def test_layouts_give_what_one_rank_gives(mesh):
     from mpi4py import MPI
 
@@ -90,9 +107,25 @@ def test_scalars_placements_and_shuffling_in_place(line):
         assert (items if isinstance(items, list) else items.tolist()) == order
 
 
+@pytest.mark.mpi
+def test_vectors_take_any_placements_and_bytes_are_the_same_everywhere(line):
+    for name, *given in ("dirichlet", [1, 2, 3]), ("multinomial", 50, [0.2, 0.3, 0.5]):
+        usual = getattr(default_rng(0), name)(*given, 5)
+        assert usual.placements == (ht.Shard(0),)
+        for placements in ([ht.Shard(1)], [ht.Replicate()], [ht.Partial()]):
+            made = getattr(default_rng(0), name)(*given, 5, placements=placements)
+            assert list(made.placements) == placements
+            assert_matches(made.reshard(), usual.numpy(), exact=True)
+    unseeded = ht.random.Generator(ht.random.SFC64())
+    (data,) = set(line.comm.allgather(unseeded.bytes(21)))
+    assert len(data) == 21 and len(set(data)) > 10
+    assert unseeded.bit_generator.state["draw"] == 1
+
+
 def test_every_public_name_is_called():
     called = set(re.findall(r"\.(\w+)\(", " ".join(CALLS)))
     methods = inspect.getmembers(ht.random.RandomState, inspect.isfunction)
     public = {*ht.random.__all__, *(name for name, _ in methods if name[0] != "_")}
-    assert public - called == {"Generator"}
+    borrowed = {name for name in public if getattr(np.random, name, 0) is vars(ht.random).get(name)}
+    assert public - called - borrowed == {"bytes"}
     assert all(hasattr(ht.random, name) for name in ht.random.__all__)
