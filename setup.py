@@ -39,6 +39,7 @@ setup(
             "pytest>=8",
             "pytest-mpi>=0.6",
             "array-api-strict>=2.4",
+            "xarray>=2025.1",
             "torch==2.13.0",  # An oracle and a peer. The library never imports it.
             "hpctensor[plot,hdf5,zarr,safetensors,gpt2]",
         ],

@@ -30,15 +30,18 @@ from hpctensor.layout.placements import Partial, Replicate, Shard
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.array_api import API_VERSIONS as _API_VERSIONS
 from hpctensor.ops.create.array_api import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from hpctensor.ops.elementwise.ufunc import Ufunc as ufunc
 from hpctensor.sharding.cache import cache_info
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 
 # The table fills the namespace at run time. Type checkers and editors need to be told.
 if _typing.TYPE_CHECKING:
     from hpctensor import checkpoint as checkpoint
+    from hpctensor import emath as emath
     from hpctensor import fft as fft
     from hpctensor import inspection as inspection
     from hpctensor import io as io
+    from hpctensor import lib as lib
     from hpctensor import linalg as linalg
     from hpctensor import nn as nn
     from hpctensor import optim as optim
@@ -47,23 +50,28 @@ if _typing.TYPE_CHECKING:
     from hpctensor import pipeline as pipeline
     from hpctensor import random as random
     from hpctensor import rpc as rpc
+    from hpctensor import special as special
     from hpctensor import testing as testing
+    from hpctensor import typing as typing
     from hpctensor.inspection import explain as explain
     from hpctensor.inspection import visualize as visualize
     from hpctensor.io import load as load
     from hpctensor.io import save as save
     from hpctensor.ops.contract.einsum import *
     from hpctensor.ops.contract.outer import *
+    from hpctensor.ops.contract.polynomials import *
     from hpctensor.ops.contract.products import *
     from hpctensor.ops.contract.stencils import *
     from hpctensor.ops.create.creation import *
     from hpctensor.ops.create.grids import *
     from hpctensor.ops.create.sequences import *
+    from hpctensor.ops.elementwise.bits import *
     from hpctensor.ops.elementwise.casts import *
     from hpctensor.ops.elementwise.comparisons import *
     from hpctensor.ops.elementwise.composites import *
     from hpctensor.ops.elementwise.operators import *
     from hpctensor.ops.index.index_arrays import *
+    from hpctensor.ops.index.iteration import *
     from hpctensor.ops.index.nonzero import *
     from hpctensor.ops.index.takes import *
     from hpctensor.ops.order.quantiles import *
@@ -96,7 +104,7 @@ __all__ = [
     "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
     "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
     "enable_grad", "flush", "from_local", "grad", "init_mesh", "jit", "ndarray", "no_grad",
-    "print0", "profile", "recompute", "shard_tensor", "value_and_grad", "watch_signals",
+    "print0", "profile", "recompute", "shard_tensor", "ufunc", "value_and_grad", "watch_signals",
 ]  # fmt: skip
 __all__ += sorted([*_table.FUNCTIONS, *_borrowed.__all__])
 globals().update(_table.FUNCTIONS)
@@ -105,9 +113,11 @@ globals().update(_table.FUNCTIONS)
 #: Subpackages that load on first use.
 _LAZY = (
     "checkpoint",
+    "emath",
     "fft",
     "inspection",
     "io",
+    "lib",
     "linalg",
     "nn",
     "optim",
@@ -116,7 +126,9 @@ _LAZY = (
     "pipeline",
     "random",
     "rpc",
+    "special",
     "testing",
+    "typing",
 )
 #: Functions that load on first use, and the subpackages that they are in.
 _LAZY_FUNCTIONS: dict[str, str] = {

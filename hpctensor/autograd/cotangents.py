@@ -1,9 +1,9 @@
 """Gradients on their way back: through views and writes, and into sums."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpctensor.autograd.tape import Hop
 from hpctensor.core.assign import assign
@@ -110,11 +110,21 @@ def _inverse(selection: Selection, base: DTensorSpec) -> Selection | None:
     return Selection(base.shape, tuple(walks))
 
 
+class Overlapping(NamedTuple):
+    """The ``Alias.again`` of a read-only view in which an element of the base may come many times."""
+
+    take: Callable[[DTensor], DTensor]
+    #: The base's gradient as a new tensor, given the view's gradient and the base's spec.
+    adjoint: Callable[[DTensor, DTensorSpec], DTensor]
+
+
 def follow(tensor: DTensor, path: Sequence[Hop]) -> DTensor:
     """Take the views of a path, of a tensor shaped like its owner."""
     for how, _, view in path:
         if isinstance(how, Selection):
             tensor = select(tensor, how) if how.shape else tensor[tuple(w.start for w in how.walks)]
+        elif isinstance(how, Overlapping):
+            tensor = how.take(tensor)
         else:
             tensor = tensor.reshape(view.shape) if how == "reshape" else how[0](tensor, *how[1:])
     return tensor
@@ -178,7 +188,9 @@ class Sum:
             return
         *before, hop = path
         how, base, _ = hop
-        if not isinstance(how, Selection):
+        if isinstance(how, Overlapping):
+            gradient, owned = how.adjoint(gradient, base), True
+        elif not isinstance(how, Selection):
             if how == "reshape":
                 gradient = gradient.reshape(
                     base.shape, copy=True if gradient._spec.partial else None

@@ -77,7 +77,8 @@ class _Rerun:
         self._dropped: list[tuple[weakref.ref[Saved], Any]] = []
         self._states = {field: dict(getattr(*field)) for field in THREAD_STATE}
         self._bindings = tensors_reached([*self._call, *self._states.values()], variables=True)
-        tensors = (value for _, value in self._bindings if isinstance(value, DTensor))
+        tensors = [value for _, value in self._bindings if isinstance(value, DTensor)]
+        self._shapes = [(tensor, tensor.shape) for tensor in tensors]
         owners = {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values()
         self._meshes = dict.fromkeys(x.mesh for x in owners if not x._spec.is_replicated)
         self._flush()
@@ -100,6 +101,11 @@ class _Rerun:
 
     def _redo(self) -> None:
         function, args, kwargs = self._call
+        if any(tensor.shape != shape for tensor, shape in self._shapes):
+            raise RuntimeError(
+                f"ht.recompute: the shape of a tensor that {function} can reach was set after its "
+                "first call: use .reshape"
+            )
         fresh: list[Saved] = []
         with (
             self._as_at_first(),

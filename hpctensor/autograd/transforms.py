@@ -42,7 +42,7 @@ def require_grad(tensor: DTensor, wanted: bool) -> None:
     if not wanted:
         if not tensor.is_leaf:
             raise RuntimeError("only a leaf can stop requiring a gradient: use .detach()")
-        tensor._track = None
+        _holder(tensor)._track = None
     elif edge_of(tensor) is None:
         if tensor.dtype.kind not in "fc":
             raise TypeError(
@@ -64,9 +64,22 @@ def leaf_of(tensor: DTensor) -> Leaf | None:
     return leaf
 
 
+def _holder(tensor: DTensor) -> DTensor:
+    """Return what has a leaf's track: itself, unless its shape has been set since."""
+    return tensor if tensor._view is None or (former := tensor._former) is None else former
+
+
+def _grad(tensor: DTensor) -> DTensor | None:
+    leaf = leaf_of(holder := _holder(tensor))
+    if leaf is None or leaf.grad is None:
+        return None
+    gradient: DTensor = leaf.grad if holder is tensor else leaf.grad.reshape(tensor.shape)
+    return gradient
+
+
 def set_grad(tensor: DTensor, gradient: Any) -> None:
     """See :attr:`DTensor.grad`."""
-    leaf = leaf_of(tensor)
+    leaf = leaf_of(holder := _holder(tensor))
     if gradient is not None:
         if leaf is None:
             raise RuntimeError("only a leaf that requires a gradient has a .grad to set")
@@ -77,6 +90,7 @@ def set_grad(tensor: DTensor, gradient: Any) -> None:
                 f"shape {gradient.shape} and dtype {gradient.dtype}"
             )
         with no_grad():
+            gradient = gradient if holder is tensor else gradient.reshape(holder.shape, copy=True)
             fits = (
                 gradient.spec is leaf.grad_spec
                 and gradient._writeable
@@ -218,11 +232,11 @@ def _second_derivative(*gradients: Any) -> Any:
 
 def _is_leaf(tensor: DTensor) -> bool:
     track = owner_of(tensor)[0]._track
-    return track is None or (track is tensor._track and track.leaf is not None)
+    return track is None or (track is _holder(tensor)._track and track.leaf is not None)
 
 
 SPECIALS.update({
     "backward": run_backward, "detach": detach, "require grad": require_grad, "set grad": set_grad,
-    "grad": lambda tensor: (leaf := leaf_of(tensor)) and leaf.grad, "is leaf": _is_leaf,
+    "grad": _grad, "is leaf": _is_leaf,
     "requires grad": lambda tensor: edge_of(tensor) is not None,
 })  # fmt: skip

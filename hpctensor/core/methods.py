@@ -15,7 +15,7 @@ Axes = int | Sequence[int] | None
 
 
 class Flags(NamedTuple):
-    """The flags that NumPy's global array would have. They are equal on all ranks, and can't be set."""
+    """The flags that NumPy's global array would have. They are equal on all ranks."""
 
     c_contiguous: bool
     f_contiguous: bool
@@ -32,6 +32,26 @@ class Flags(NamedTuple):
         if (field := short.get(name, str(name).lower())) not in (*self._fields, "contiguous"):
             raise KeyError(f"unknown flag {name!r}")
         return getattr(self, field)
+
+
+class _BoundFlags(Flags):
+    """A tensor's flags, of which ``writeable`` can be set."""
+
+    tensor: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "writeable":
+            raise AttributeError(f"of a tensor's flags only writeable can be set, not {name}")
+        self.tensor.setflags(write=value)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self, "writeable" if name == "W" else name.lower(), value)
+
+    def __reduce__(self) -> Any:
+        return Flags, tuple(self)
+
+    def __repr__(self) -> str:
+        return repr(Flags(*self))
 
 
 def _binary(name: str) -> Callable[[Any, Any], Any]:
@@ -161,6 +181,11 @@ class ArrayMethods:
         """See :func:`hpctensor.reshape`."""
         return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        """Change the shape and size in place, adding zeros. It communicates as ``reshape`` does."""
+        if shape and shape[0] is not None:
+            SPECIALS["resize"](self, shape[0] if len(shape) == 1 else shape)
+
     def transpose(self, *axes: Any) -> Any:
         """See :func:`hpctensor.transpose`."""
         return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
@@ -198,7 +223,17 @@ class ArrayMethods:
     def flags(self: Any) -> Flags:
         """Whether the global array is contiguous, owns its memory, and can be written."""
         layout = self._geometry.phantom().flags
-        return Flags(layout.c_contiguous, layout.f_contiguous, self.base is None, self._writeable)
+        owns = self.base is None
+        flags = _BoundFlags(layout.c_contiguous, layout.f_contiguous, owns, self._writeable)
+        vars(flags)["tensor"] = self
+        return flags
+
+    def setflags(self, write: bool | None = None, align: Any = None, uic: Any = None) -> None:
+        """Forbid writes through this tensor and its later views, or allow them again."""
+        if uic or (align is not None and not align):
+            raise ValueError("setflags: a tensor is always aligned, and never a write-back copy")
+        if write is not None:
+            SPECIALS["set writeable"](self, bool(write))
 
     @property
     def flat(self) -> Any:

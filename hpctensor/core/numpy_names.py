@@ -3,26 +3,37 @@
 They stay out of the table of functions: NumPy's dispatch must not lead back to NumPy.
 """
 
-from numpy import (  # noqa: I001
-    False_, True_, base_repr, binary_repr, bool, bool_, broadcast_shapes, byte, cdouble,
-    clongdouble, complex64, complex128, complexfloating, csingle, double, dtype, dtypes, e,
-    errstate, euler_gamma, exceptions, float16, float32, float64, floating, format_float_positional,
-    format_float_scientific, generic, get_printoptions, geterr, half, index_exp, inexact, inf, int8,
-    int16, int32, int64, int_, intc, integer, intp, isdtype, issubdtype, iterable, long, longdouble,
-    longlong, nan, ndindex, newaxis, number, pi, poly1d, polynomial, printoptions, promote_types,
-    s_, set_printoptions, seterr, short, signedinteger, single, typecodes, ubyte, uint, uint8,
-    uint16, uint32, uint64, uintc, uintp, ulong, ulonglong, unsignedinteger, ushort,
+import numpy as _numpy  # noqa: I001
+from numpy import (
+    False_, ScalarType, True_, base_repr, binary_repr, bool, bool_, broadcast_shapes, byte, bytes_,
+    cdouble, character, clongdouble, complex64, complex128, complexfloating, csingle, datetime64,
+    double, dtype, dtypes, e, errstate, euler_gamma, exceptions, flexible, float16, float32,
+    float64, floating, format_float_positional, format_float_scientific, generic, get_printoptions,
+    getbufsize, geterr, geterrcall, half, index_exp, inexact, inf, int8, int16, int32, int64, int_,
+    intc, integer, intp, isdtype, issubdtype, iterable, little_endian, long, longdouble, longlong,
+    mintypecode, nan, ndindex, newaxis, number, object_, pi, poly1d, polynomial, printoptions,
+    promote_types, s_, sctypeDict, set_printoptions, setbufsize, seterr, seterrcall, short,
+    show_config, show_runtime, signedinteger, single, str_, timedelta64, typecodes, typename, ubyte,
+    uint, uint8, uint16, uint32, uint64, uintc, uintp, ulong, ulonglong, unsignedinteger, ushort,
+    void,
 )  # fmt: skip
 
 __all__ = [
-    "False_", "True_", "base_repr", "binary_repr", "bool", "bool_", "broadcast_shapes", "byte",
-    "cdouble", "clongdouble", "complex64", "complex128", "complexfloating", "csingle", "double",
-    "dtype", "dtypes", "e", "errstate", "euler_gamma", "exceptions", "float16", "float32",
-    "float64", "floating", "format_float_positional", "format_float_scientific", "generic",
-    "get_printoptions", "geterr", "half", "index_exp", "inexact", "inf", "int8", "int16", "int32",
-    "int64", "int_", "intc", "integer", "intp", "isdtype", "issubdtype", "iterable", "long",
-    "longdouble", "longlong", "nan", "ndindex", "newaxis", "number", "pi", "poly1d", "polynomial",
-    "printoptions", "promote_types", "s_", "set_printoptions", "seterr", "short", "signedinteger",
-    "single", "typecodes", "ubyte", "uint", "uint8", "uint16", "uint32", "uint64", "uintc", "uintp",
-    "ulong", "ulonglong", "unsignedinteger", "ushort",
+    "False_", "ScalarType", "True_", "base_repr", "binary_repr", "bool", "bool_",
+    "broadcast_shapes", "byte", "bytes_", "cdouble", "character", "clongdouble", "complex64",
+    "complex128", "complexfloating", "csingle", "datetime64", "double", "dtype", "dtypes", "e",
+    "errstate", "euler_gamma", "exceptions", "flexible", "float16", "float32", "float64",
+    "floating", "format_float_positional", "format_float_scientific", "generic", "get_printoptions",
+    "getbufsize", "geterr", "geterrcall", "half", "index_exp", "inexact", "inf", "int8", "int16",
+    "int32", "int64", "int_", "intc", "integer", "intp", "isdtype", "issubdtype", "iterable",
+    "little_endian", "long", "longdouble", "longlong", "mintypecode", "nan", "ndindex", "newaxis",
+    "number", "object_", "pi", "poly1d", "polynomial", "printoptions", "promote_types", "s_",
+    "sctypeDict", "set_printoptions", "setbufsize", "seterr", "seterrcall", "short", "show_config",
+    "show_runtime", "signedinteger", "single", "str_", "timedelta64", "typecodes", "typename",
+    "ubyte", "uint", "uint8", "uint16", "uint32", "uint64", "uintc", "uintp", "ulong", "ulonglong",
+    "unsignedinteger", "ushort", "void",
 ]  # fmt: skip
+
+if hasattr(_numpy, "float128"):  # Only some platforms have these names for long doubles.
+    float128, complex256 = longdouble, clongdouble
+    __all__ += ["complex256", "float128"]

@@ -7,6 +7,8 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 #: By NumPy's name, such as "sum" or "linalg.solve".
 FUNCTIONS: dict[str, Any] = {}
 
@@ -14,7 +16,14 @@ FUNCTIONS: dict[str, Any] = {}
 SPECIALS: dict[str, Callable[..., Any]] = {}
 
 #: NumPy's submodules that have a counterpart, which loads on first use.
-SUBMODULES = ("fft", "linalg")
+SUBMODULES = ("fft", "linalg", "lib.scimath", "lib.stride_tricks")
+
+#: NumPy's creation functions, which dispatch only on their argument ``like``.
+TAKE_LIKE = frozenset({
+    np.arange, np.array, np.asanyarray, np.asarray, np.ascontiguousarray, np.asfortranarray,
+    np.empty, np.eye, np.frombuffer, np.fromfile, np.fromfunction, np.fromiter, np.fromstring,
+    np.full, np.genfromtxt, np.identity, np.loadtxt, np.ones, np.require, np.tri, np.zeros,
+})  # fmt: skip
 
 
 def register(namespace: Mapping[str, Any], prefix: str = "") -> None:
@@ -30,8 +39,12 @@ def counterpart(function: Any) -> Any:
         if submodule in SUBMODULES:
             importlib.import_module(f"hpctensor.{submodule}")
         found = FUNCTIONS.get(f"{submodule}.{function.__name__}".lstrip("."))
+        if found is None and function in TAKE_LIKE:  # Those that read files load on first use.
+            found = getattr(importlib.import_module("hpctensor"), function.__name__, None)
         if found is not None:
             return found
+    elif isinstance(function, np.ufunc) and function.signature is None and function.nout == 1:
+        return SPECIALS["foreign ufunc"](function)
     raise TypeError(
         f"{module}{'.' * (not module.endswith(' '))}{function.__name__} is not supported on distributed "
         "tensors. Apply it to t.numpy(), which gathers the tensor, or to each rank's t.local."

@@ -2,9 +2,10 @@
 
 import operator
 import textwrap
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, final
+from typing import Any, NoReturn, Self, final
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from hpctensor.core.gradient_methods import GradientMethods
 from hpctensor.core.methods import ArrayMethods
 from hpctensor.core.printing import printed
 from hpctensor.core.state import STATE, WATCHERS, explaining
-from hpctensor.core.table import SPECIALS, counterpart
+from hpctensor.core.table import SPECIALS, TAKE_LIKE, counterpart
 from hpctensor.layout.dist_attr import Placements
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.placements import Placement
@@ -48,8 +49,9 @@ class View:
 class DTensor(ArrayMethods, GradientMethods):
     """An array that is spread over the ranks of a mesh, with NumPy's attributes and methods.
 
-    Make one with a creation function, ``shard_tensor`` or ``from_local``. Every rank of the mesh
-    must make the same calls on it; attributes, ``repr`` and ``str`` never communicate.
+    Make one with a creation function, ``shard_tensor`` or ``from_local``. The class is also
+    ``ndarray``, and takes its arguments. Every rank of the mesh must make the same calls on it;
+    reading attributes, ``repr`` and ``str`` never communicate.
     """
 
     __slots__ = ("__weakref__", "_buffer", "_local", "_spec", "_track", "_view")
@@ -62,8 +64,13 @@ class DTensor(ArrayMethods, GradientMethods):
     #: Whether recorded writes are refused, as they are for parameters.
     _guarded = False
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        made: Self = SPECIALS["ndarray"](*args, **kwargs) if cls is DTensor else _new(cls)
+        return made
+
     def __init__(self, *args: object, **kwargs: object) -> None:
-        raise TypeError("make a DTensor with shard_tensor, from_local or a function such as zeros")
+        if type(self) is not DTensor:
+            raise TypeError(f"{type(self).__name__} can't be called as ndarray is: wrap a tensor")
 
     @property
     def spec(self) -> DTensorSpec:
@@ -90,8 +97,12 @@ class DTensor(ArrayMethods, GradientMethods):
 
     @property
     def shape(self) -> Shape:
-        """The global shape."""
+        """The global shape. Setting it reshapes in place, and communicates as ``reshape`` does."""
         return self._spec.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        SPECIALS["set shape"](self, shape)
 
     @property
     def dtype(self) -> "np.dtype[Any]":
@@ -126,8 +137,21 @@ class DTensor(ArrayMethods, GradientMethods):
     @property
     def base(self) -> "DTensor | None":
         """The tensor whose memory this one views, if any."""
+        owner = self._owner
+        if type(owner) is Former and (successor := owner.successor()) is not None:
+            owner = successor
+        return None if owner is self else owner
+
+    @property
+    def _owner(self) -> "DTensor":
+        """The end of the chain of bases, which holds the history."""
         base = self._view and self._view.base
-        return base if base is None or base.base is None else base.base
+        return self if base is None else base._owner
+
+    @property
+    def _former(self) -> "DTensor | None":
+        """What this tensor was, if it owned its memory when its shape was set."""
+        return None if self.base is not None or (owner := self._owner) is self else owner
 
     @property
     def _geometry(self) -> Geometry:
@@ -222,6 +246,10 @@ class DTensor(ArrayMethods, GradientMethods):
             Assemble it only on the rank with this ``mesh.rank``; the others get None.
         """
         return SPECIALS["numpy"](self, root)
+
+    def to_numpy(self) -> Any:
+        """Do what :meth:`numpy` does, under the name that xarray looks for. Collective."""
+        return self.numpy()
 
     def tolist(self) -> Any:
         """Return the global value as nested lists. Collective."""
@@ -331,7 +359,12 @@ class DTensor(ArrayMethods, GradientMethods):
         return ours(*inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return counterpart(function)(*args, **kwargs)
+        ours = counterpart(function)
+        if function not in TAKE_LIKE:
+            return ours(*args, **kwargs)
+        with self.mesh:  # This tensor was given as ``like=``, which NumPy has taken out.
+            made = ours(*args, **kwargs)
+        return made.to_device(self.mesh) if isinstance(made, DTensor) else made
 
     @property
     def _shown(self) -> Array | str:
@@ -372,8 +405,23 @@ class DTensor(ArrayMethods, GradientMethods):
         return format(self.numpy()[()], specification)
 
 
+class Former(DTensor):
+    """A tensor as it was before its shape was set: the base of its earlier views, and of itself."""
+
+    __slots__ = ("_successor",)
+
+    _successor: "weakref.ref[DTensor]"
+
+    def successor(self) -> DTensor | None:
+        """Return the tensor that users know in its place, if that is still alive."""
+        return self._successor() if hasattr(self, "_successor") else None
+
+
 class Scalar(DTensor):
-    """A replicated 0-d tensor that stands where NumPy has a scalar. It never changes."""
+    """A replicated 0-d tensor that stands where NumPy has a scalar.
+
+    Its block never changes, so jit and autograd may keep that. ``s[...] = v`` gives it a new one.
+    """
 
     __slots__ = ()
 
@@ -390,7 +438,7 @@ class Scalar(DTensor):
         return float(self._number())
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError("a scalar does not support item assignment")
+        SPECIALS["set scalar"](self, index, value)
 
     @property
     def _writeable(self) -> bool:

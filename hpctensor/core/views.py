@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from hpctensor.comm.halo import Halo
 from hpctensor.core.buffer import UNSHARED, Buffer
 from hpctensor.core.dispatch import readable, settle
 from hpctensor.core.state import STATE, WATCHERS, recorder
@@ -180,3 +181,21 @@ def alias(source: DTensor, how: Alias) -> DTensor:
     copyto = source.mesh.backend.on_device(source.mesh.backend.xp.copyto)
     buffer.tie(origin, lambda: copyto(block, make(whole)), lambda: copyto(whole, restore(block)))
     return wrap(block, how.spec, DTensor, buffer, view)
+
+
+def alias_with_halo(source: DTensor, how: Alias, halo: Halo) -> DTensor:
+    """Return a read-only view whose block is ``how.block`` of the source's block with a halo.
+
+    That is a tied copy which only ever follows its base. The source is one that ``viewable`` gave.
+    """
+    origin, buffer = source._shared(), Buffer(dense=False)
+    view = View(how.geometry, source, None, False, how.again)
+    if (active := recorder()) is not None and active.dry:
+        active.pretend("halo", source, how.spec, halo)
+        buffer.tie(origin, lambda: None, lambda: None)
+        return wrap(None, how.spec, DTensor, buffer, view)
+    whole = readable(source, "a halo exchange")
+    on_device = source.mesh.backend.on_device
+    padded = on_device(halo)(whole)
+    buffer.tie(origin, on_device(lambda: halo.carry(whole, padded)), lambda: None)
+    return read_only(wrap(how.block(padded), how.spec, DTensor, buffer, view))

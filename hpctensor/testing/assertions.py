@@ -16,6 +16,7 @@ from hpctensor.ops.elementwise.operators import (
     less,
     maximum,
     minimum,
+    spacing,
     where,
 )
 from hpctensor.ops.shape.axes import broadcast_arrays
@@ -144,6 +145,38 @@ def assert_almost_equal(
     """Like :func:`assert_array_almost_equal`, by default to 7 decimals. It takes one all-reduce."""
     __tracebackhide__ = True
     assert_array_almost_equal(actual, desired, decimal, err_msg, verbose)
+
+
+def assert_array_almost_equal_nulp(x: Any, y: Any, nulp: int = 1) -> None:
+    """Check that floats differ by at most ``nulp`` spacings of the larger. It takes one all-reduce."""
+    __tracebackhide__ = True
+
+    def test(x: DTensor, y: DTensor) -> Any:
+        return absolute(x - y) <= nulp * spacing(maximum(absolute(x), absolute(y)))
+
+    _compare(test, f"Arrays are not equal to {nulp} ULP", x, y, "", True, equal_nan=False)
+
+
+def assert_array_max_ulp(a: Any, b: Any, maxulp: int = 1, dtype: Any = None) -> DTensor:
+    """Return how many floats apart values are, which must be ``maxulp`` at most. It takes one all-reduce."""
+    __tracebackhide__ = True
+    x, y = (t if dtype is None else t.astype(dtype) for t in as_tensors(a, b))
+    if (common := np.common_type(x, y)) not in (np.float16, np.float32, np.float64):
+        raise NotImplementedError(f"assert_array_max_ulp is not implemented for {common.__name__}")
+    if x.shape != y.shape:
+        raise ValueError(f"Arrays do not have the same shape: {x.shape} - {y.shape}")
+
+    def rank(t: DTensor) -> Any:
+        """Return each float's place among all of them. The bits of a magnitude are in order."""
+        place = absolute(t.astype(common)).view(f"i{np.dtype(common).itemsize}")
+        return where(t < 0, -place, place)
+
+    apart = where(isnan(x) & isnan(y), 0, _distance(rank(x.detach()), rank(y.detach())))
+    if (most := int(apart.max(initial=0))) > maxulp:
+        raise AssertionError(
+            f"Arrays are not almost equal up to {maxulp:g} ULP (max difference is {most:g} ULP)"
+        )
+    return apart.astype(common)  # type: ignore[no-any-return]
 
 
 def assert_equal(

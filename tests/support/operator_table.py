@@ -7,12 +7,13 @@ import pkgutil
 import re
 import textwrap
 
+from hpctensor.core.table import SUBMODULES
 from hpctensor.ops.elementwise.ufunc import Ufunc
 from tests.support.jobs import ROOT
 
 PAGE = ROOT / "docs" / "operators.md"
 #: The packages that hold operators, and what precedes their names after ``ht.``.
-PACKAGES = {"ops": "", "fft": "fft.", "linalg": "linalg.", "random": "random."}
+PACKAGES = {"ops": "", **{name: f"{name}." for name in (*SUBMODULES, "random")}}
 
 HEADER = """\
 # Operators
@@ -45,7 +46,7 @@ def families():
             continue
         package = importlib.import_module(f"hpctensor.{name}")
         if prefix:
-            yield name, prefix, package
+            yield name.rpartition(".")[2], prefix, package
             continue
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             title = found.name.rpartition(".")[2].replace("operators", "elementwise")

@@ -127,10 +127,12 @@ class Log:
         could write to it unseen, now. Every use takes a slot, so that all ranks number them alike.
         """
         slot, block = len(self.values), x._local
-        if type(x) is Scalar:  # It never changes.
+        if type(x) is Scalar:  # Its block never changes, but a write gives it another.
             self.values.append(block)
-            first = self.inputs.setdefault(id(x), (slot, x))[0]
-            return None if first == slot else first
+            if (known := self.inputs.get(id(x))) and self.values[known[0]] is block:
+                return known[0]
+            self.inputs[id(x)] = slot, x
+            return None
         self.held += x._spec.nbytes
         family = x._shared().family
         self.values.append(block.copy() if family.foreign and block is not None else block)

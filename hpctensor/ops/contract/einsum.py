@@ -14,7 +14,7 @@ from hpctensor.ops.contract.products import Term, arranged, contract, without_br
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.ops.shape.diagonals import diagonal
 
-__all__ = ["einsum"]
+__all__ = ["einsum", "einsum_path"]
 
 _LETTERS = ascii_uppercase + ascii_lowercase
 
@@ -41,8 +41,7 @@ def einsum(
     inputs, output = _labels(subscripts, [x.ndim for x in tensors])
     path: Sequence[Sequence[int]] = [range(len(tensors))]
     if len(tensors) > 2:
-        shapes = [np.broadcast_to(0.0, x.shape) for x in tensors]
-        path = np.einsum_path(subscripts, *shapes, optimize=optimize or "greedy")[0][1:]
+        path = einsum_path(subscripts, *tensors, optimize=optimize or "greedy")[0][1:]
     tensors = [x.astype(dtype, copy=False) for x in tensors]
     terms = without_broadcasts(list(map(_diagonals, tensors, inputs)), "einsum")
     for step in path:
@@ -60,6 +59,13 @@ def einsum(
     if order in ("C", "F"):
         result = result.astype(dtype, order, copy=False)
     return deliver(result, out, "einsum", casting)
+
+
+def einsum_path(*operands: Any, optimize: Any = "greedy") -> tuple[list[Any], str]:
+    """Return NumPy's order of contractions, from the shapes alone. Nothing communicates."""
+    subscripts, values = _as_text(operands)
+    shapes = [np.broadcast_to(0.0, np.shape(x)) for x in values]
+    return np.einsum_path(subscripts, *shapes, optimize=optimize)
 
 
 def _as_text(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:

@@ -1,6 +1,7 @@
 """Creation functions. Each rank makes only its own block, and nothing communicates.
 
 All take ``mesh=`` (or ``device=``) and ``placements=``, and by default shard the leading dims.
+Where NumPy has ``like=``, a tensor given there names the mesh.
 """
 
 import math
@@ -72,6 +73,17 @@ def mesh_or_device(mesh: Any, device: Any, *values: Any) -> Any:
     return device if mesh is None else mesh
 
 
+def mesh_like(like: Any, mesh: Any) -> Any:
+    """Return the mesh that the arguments ``like=`` and ``mesh=`` name, if any."""
+    if not isinstance(like, DTensor):
+        if like is not None and not hasattr(like, "__array_function__"):
+            raise TypeError(f"like must be a tensor or an array, not a {type(like).__name__}")
+        return mesh
+    if mesh not in (None, like.mesh):
+        raise ValueError(f"like is on {like.mesh}, so the mesh can't be {mesh}")
+    return like.mesh
+
+
 def _placed(tensor: DTensor, spec: DTensorSpec) -> DTensor:
     return reshard(tensor, spec, None) if spec.partial else tensor
 
@@ -105,10 +117,12 @@ def empty(
     order: str = "C",
     *,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Return a tensor whose values are not set."""
+    mesh = mesh if like is None else mesh_like(like, mesh)
     return _filled(new_spec(shape, dtype, mesh, placements, device), order, None)
 
 
@@ -118,10 +132,12 @@ def zeros(
     order: str = "C",
     *,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Return a tensor of zeros."""
+    mesh = mesh if like is None else mesh_like(like, mesh)
     return _filled(new_spec(shape, dtype, mesh, placements, device), order, 0)
 
 
@@ -131,10 +147,12 @@ def ones(
     order: str = "C",
     *,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Return a tensor of ones."""
+    mesh = mesh if like is None else mesh_like(like, mesh)
     return _filled(new_spec(shape, dtype, mesh, placements, device), order, 1)
 
 
@@ -145,10 +163,12 @@ def full(
     order: str = "C",
     *,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Return a tensor filled with a value, which may be an array that broadcasts."""
+    mesh = mesh if like is None else mesh_like(like, mesh)
     if (
         isinstance(fill_value, DTensor)
         and mesh is device is None
@@ -259,6 +279,7 @@ def asarray(
     *,
     device: Any = None,
     copy: bool | None = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
@@ -266,6 +287,7 @@ def asarray(
 
     A tensor is returned as it is, unless the arguments ask for another dtype, layout or a copy.
     """
+    mesh = mesh if like is None else mesh_like(like, mesh)
     mesh, made = mesh_or_device(mesh, device, a), None
     if isinstance(a, DTensor):
         made = as_array(a) if isinstance(a, Scalar) else a
@@ -324,14 +346,19 @@ def array(
     order: str | None = "K",
     subok: bool = False,
     ndmin: int = 0,
+    ndmax: int | None = None,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Like :func:`asarray`, but a tensor is copied by default."""
+    mesh = mesh if like is None else mesh_like(like, mesh)
     tensor = asarray(
         object, dtype, order, device=device, copy=copy, mesh=mesh, placements=placements
     )
+    if ndmax is not None and isinstance(object, list | tuple) and tensor.ndim > ndmax:
+        raise ValueError(f"array: the lists have {tensor.ndim} dims, but ndmax is {ndmax}")
     return tensor[(None,) * (ndmin - tensor.ndim)] if ndmin > tensor.ndim else tensor
 
 
@@ -342,10 +369,12 @@ def arange(
     dtype: Any = None,
     *,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Return evenly spaced values in ``[start, stop)``, bit for bit as NumPy does."""
+    mesh = mesh if like is None else mesh_like(like, mesh)
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     if stop is None:
         raise TypeError("arange requires stop to be specified")

@@ -15,7 +15,7 @@ from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
-from hpctensor.ops.create.creation import arange, asarray, empty, full, new_spec
+from hpctensor.ops.create.creation import arange, asarray, empty, full, mesh_like, new_spec
 from hpctensor.ops.shape.axes import broadcast_to, moveaxis
 from hpctensor.ops.shape.joining import concatenate, on_dim
 
@@ -92,11 +92,13 @@ def fromfunction(
     shape: Any,
     *,
     dtype: Any = float,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
     **kwargs: Any,
 ) -> Any:
     """Call a function on the sharded :func:`indices` of a shape. Only that function may communicate."""
+    mesh = mesh_like(like, mesh)
     return function(*indices(shape, dtype, mesh=mesh, placements=placements), **kwargs)
 
 

@@ -8,10 +8,20 @@ import numpy as np
 from hpctensor.core.operands import as_operands, as_tensors, mesh_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import arange, asarray, mesh_or_device, ones
-from hpctensor.ops.elementwise.operators import cos, log10, power, sign
+from hpctensor.ops.elementwise.composites import i0
+from hpctensor.ops.elementwise.operators import cos, log10, power, sign, sqrt
 from hpctensor.ops.shape.axes import broadcast_arrays, expand_dims, moveaxis
 
-__all__ = ["bartlett", "blackman", "geomspace", "hamming", "hanning", "linspace", "logspace"]
+__all__ = [
+    "bartlett",
+    "blackman",
+    "geomspace",
+    "hamming",
+    "hanning",
+    "kaiser",
+    "linspace",
+    "logspace",
+]
 
 
 def _mesh(mesh: Any, placements: Any, *values: Any) -> Any:
@@ -142,3 +152,12 @@ def blackman(M: int, *, mesh: Any = None, placements: Any = None) -> DTensor:
 def bartlett(M: int, *, mesh: Any = None, placements: Any = None) -> DTensor:
     """Return the triangular window. Nothing communicates."""
     return _window(M, lambda n, m: 1 - abs(n) / m, mesh=mesh, placements=placements)
+
+
+def kaiser(M: int, beta: Any, *, mesh: Any = None, placements: Any = None) -> DTensor:
+    """Return the Kaiser window. Nothing communicates."""
+
+    def shape(n: DTensor, m: float) -> Any:
+        return i0(beta * sqrt(1 - (n / m) ** 2)) / i0(beta * np.float64(1))
+
+    return _window(M, shape, mesh=mesh, placements=placements)

@@ -16,8 +16,8 @@ from hpctensor.ops.elementwise.ufunc import compiles, output
 from hpctensor_kernels import Array
 
 __all__ = [
-    "astype", "can_cast", "copy", "copyto", "finfo", "iinfo", "imag", "iscomplexobj", "isrealobj",
-    "isscalar", "real", "result_type",
+    "astype", "can_cast", "common_type", "copy", "copyto", "finfo", "iinfo", "imag", "iscomplexobj",
+    "isrealobj", "isscalar", "min_scalar_type", "real", "result_type",
 ]  # fmt: skip
 
 
@@ -143,6 +143,18 @@ def _type_of(value: Any) -> Any:
 def result_type(*arrays_and_dtypes: Any) -> "np.dtype[Any]":
     """Return the dtype that tensors, dtypes and scalars promote to. Nothing communicates."""
     return np.result_type(*map(_type_of, arrays_and_dtypes))
+
+
+def common_type(*arrays: Any) -> Any:
+    """Return the inexact scalar type that tensors have in common. Nothing communicates."""
+    return np.common_type(*(np.empty(0, x.dtype) for x in arrays))
+
+
+def min_scalar_type(a: Any, /) -> "np.dtype[Any]":
+    """Return the smallest dtype that holds a scalar, or an array's own. Nothing communicates."""
+    if isinstance(a, DTensor):
+        return a.dtype if a.ndim else np.min_scalar_type(a.numpy())
+    return np.min_scalar_type(a)
 
 
 def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:

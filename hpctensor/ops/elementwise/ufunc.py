@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -173,6 +174,11 @@ class Ufunc:
     def outer(self, a: Any, b: Any, /, **options: Any) -> Any:
         """Apply the operator to every pair of an element of ``a`` and one of ``b``."""
         return SPECIALS["ufunc.outer"](self, a, b, **options)
+
+    # The loops are those of NumPy's ufunc, which runs on the blocks.
+    nargs, signature = property(attrgetter("function.nargs")), None
+    types, ntypes = property(attrgetter("function.types")), property(attrgetter("function.ntypes"))
+    resolve_dtypes = property(attrgetter("function.resolve_dtypes"))
 
     def __repr__(self) -> str:
         return f"<hpctensor ufunc {self.__name__!r}>"

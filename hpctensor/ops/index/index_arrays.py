@@ -10,14 +10,14 @@ from hpctensor.core.operands import as_tensor, as_tensors, first_tensor, mesh_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import as_ints, as_shape
 from hpctensor.layout.split import Box
-from hpctensor.ops.create.creation import arange, generate, new_spec
+from hpctensor.ops.create.creation import arange, generate, new_spec, ones
 from hpctensor.ops.index.array_indexing import padded
 from hpctensor.ops.index.nonzero import coordinates, flatnonzero
 from hpctensor.ops.index.takes import bounded
 from hpctensor_kernels import Array
 
 __all__ = [
-    "diag_indices", "diag_indices_from", "ix_", "ravel_multi_index", "tril_indices",
+    "diag_indices", "diag_indices_from", "ix_", "mask_indices", "ravel_multi_index", "tril_indices",
     "tril_indices_from", "triu_indices", "triu_indices_from", "unravel_index",
 ]  # fmt: skip
 
@@ -141,3 +141,8 @@ def diag_indices_from(arr: Any) -> tuple[DTensor, ...]:
     if x.ndim < 2 or len(set(x.shape)) > 1:
         raise ValueError("diag_indices_from: the input must have 2 or more dims, of equal length")
     return diag_indices(x.shape[0], x.ndim, mesh=x.mesh)
+
+
+def mask_indices(n: int, mask_func: Any, k: int = 0) -> tuple[DTensor, ...]:
+    """Return the indices that a function such as ``triu`` keeps. It communicates as ``nonzero`` does."""
+    return as_tensor(mask_func(ones((n, n), int), k)).nonzero()  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import Alias, alias, read_only, viewable
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Box, Split
-from hpctensor.ops.create.creation import asarray, generate, new_spec, zeros
+from hpctensor.ops.create.creation import asarray, generate, mesh_like, new_spec, zeros
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.shape.axes import broadcast_to, moveaxis
 from hpctensor.ops.shape.padding import resize
@@ -128,10 +128,12 @@ def eye(
     order: str = "C",
     *,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Return a matrix with ones on diagonal ``k`` and zeros elsewhere."""
+    mesh = mesh_like(like, mesh)
     spec, k = (
         new_spec((N, N if M is None else M), dtype, mesh, placements, device),
         operator.index(k),
@@ -144,8 +146,11 @@ def eye(
     return asarray(generate(spec, make), order=order)
 
 
-def identity(n: int, dtype: Any = None, *, mesh: Any = None, placements: Any = None) -> DTensor:
+def identity(
+    n: int, dtype: Any = None, *, like: Any = None, mesh: Any = None, placements: Any = None
+) -> DTensor:
     """Return the identity matrix."""
+    mesh = mesh_like(like, mesh)
     return eye(n, dtype=dtype, mesh=mesh, placements=placements)
 
 
@@ -156,10 +161,12 @@ def tri(
     dtype: Any = float,
     *,
     device: Any = None,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> DTensor:
     """Return a matrix of ones up to diagonal ``k``, and zeros above it. Nothing communicates."""
+    mesh = mesh_like(like, mesh)
     shape = max(N, 0), max(N if M is None else M, 0)
     return _triangle(new_spec(shape, dtype, mesh, placements, device), operator.index(k))
 

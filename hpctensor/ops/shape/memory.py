@@ -12,7 +12,7 @@ from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import Alias, alias, viewable
 from hpctensor.layout.spec import as_dtype
-from hpctensor.ops.create.creation import asarray
+from hpctensor.ops.create.creation import asarray, empty, mesh_like
 from hpctensor.ops.elementwise.operators import isfinite
 from hpctensor_kernels import cuda
 
@@ -22,7 +22,9 @@ __all__ = [
     "ascontiguousarray",
     "asfortranarray",
     "from_dlpack",
+    "frombuffer",
     "fromiter",
+    "fromstring",
     "isfortran",
     "may_share_memory",
     "require",
@@ -86,15 +88,54 @@ def fromiter(iter: Any, dtype: Any, count: int = -1, **options: Any) -> DTensor:
     return asarray(np.fromiter(items, dtype) if plain else items, dtype, **options)
 
 
-def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+def frombuffer(
+    buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, like: Any = None
+) -> DTensor:
+    """View bytes that every rank has as a replicated vector. Nothing communicates."""
+    array = np.frombuffer(_host_memory(buffer), dtype, count, offset)
+    return replicated(array, mesh_like(like, None) or mesh_of())
+
+
+def _host_memory(buffer: Any) -> Any:
+    if isinstance(buffer, DTensor):
+        raise TypeError("a tensor is not one buffer of bytes: use its .view(dtype) and .reshape")
+    return buffer
+
+
+def _ndarray(
+    shape: Any,
+    dtype: Any = float,
+    buffer: Any = None,
+    offset: int = 0,
+    strides: Any = None,
+    order: Any = None,
+    **layout: Any,
+) -> DTensor:
+    """Do ``ndarray(...)``: ``empty``, or with a buffer a replicated view of that."""
+    if buffer is None:
+        if strides is not None:
+            raise ValueError("ndarray: strides need a buffer; for new memory, use order=")
+        return empty(shape, dtype, order or "C", **layout)
+    array = np.ndarray(shape, dtype, _host_memory(buffer), offset, strides, order)
+    return asarray(replicated(array, layout.get("mesh") or mesh_of()), **layout)
+
+
+def fromstring(
+    string: Any, dtype: Any = float, count: int = -1, *, sep: str, **options: Any
+) -> DTensor:
+    """Make a vector of the numbers in a text, which every rank reads whole. Nothing communicates."""
+    return asarray(np.fromstring(string, dtype, count, sep=sep), **options)
+
+
+def ascontiguousarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
     """Return a C-ordered tensor with at least one dim, copying if need be. Nothing communicates."""
-    x = asarray(a, dtype, "C")
+    x = asarray(a, dtype, "C", like=like)
     return x if x.ndim else x[None]
 
 
-def asfortranarray(a: Any, dtype: Any = None) -> Any:
+def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
     """Return an F-ordered tensor with at least one dim, copying if need be. Nothing communicates."""
-    x = asarray(a, dtype, "F")
+    x = asarray(a, dtype, "F", like=like)
     return x if x.ndim else x[None]
 
 
@@ -113,13 +154,13 @@ _REQUIRED = {
 }
 
 
-def require(a: Any, dtype: Any = None, requirements: Any = None) -> DTensor:
+def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = None) -> DTensor:
     """Return a tensor with some flags, copying if need be. Nothing communicates."""
     flags = {_REQUIRED[name.upper()] for name in requirements or ()} - {""}
     if flags >= {"C", "F"}:
         raise ValueError("require: a tensor can't be asked to have both C and F order")
     order = "F" if "F" in flags else "C" if "C" in flags else "A"
-    x = asarray(a, dtype, order if order in flags else None)
+    x = asarray(a, dtype, order if order in flags else None, like=like)
     return x if all(x.flags[flag] for flag in flags) else x.copy(order)
 
 
@@ -153,4 +194,4 @@ def _view(x: DTensor, asked: Any) -> Any:
     return alias(source, how)[()] if isinstance(x, Scalar) else alias(source, how)
 
 
-SPECIALS["view"] = _view
+SPECIALS.update(view=_view, ndarray=_ndarray)

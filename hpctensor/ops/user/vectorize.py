@@ -1,6 +1,7 @@
 """Applying the user's Python functions to pieces, elements or lines of a tensor."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_dtype
-from hpctensor.layout.split import Shape
+from hpctensor.layout.split import Shape, Split
 from hpctensor.ops.create.creation import zeros_like
 from hpctensor.ops.elementwise.operators import logical_or
 from hpctensor.ops.shape.axes import expand_dims
@@ -25,6 +26,9 @@ from hpctensor.sharding.rule import Rule, broadcast_rule
 from hpctensor_kernels import Array, cpu
 
 __all__ = ["apply_along_axis", "apply_over_axes", "piecewise", "vectorize"]
+
+#: The names of the core dims of each operand, or of each result.
+Cores = tuple[tuple[str, ...], ...]
 
 
 def apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> DTensor:
@@ -114,11 +118,108 @@ def EACH(function: type, *specs: DTensorSpec, dtypes: tuple["np.dtype[Any]", ...
     )
 
 
+def _first_results(
+    call: Callable[..., Any], tensors: Sequence[DTensor], loops: Sequence[int]
+) -> list[Any]:
+    """Call a function, on every rank, at index 0 of each tensor's first ``loops`` dims."""
+    if any(0 in x.shape[:n] for x, n in zip(tensors, loops, strict=True)):
+        raise ValueError(
+            "cannot call vectorize on size 0 inputs unless otypes is set, and the inputs give the "
+            "extents of all core dims"
+        )
+    firsts = [x[(0,) * n] for x, n in zip(tensors, loops, strict=True)]
+    made = call(*[protected(x.numpy()) for x in firsts])
+    return list(map(np.asarray, made if isinstance(made, tuple) else (made,)))
+
+
+def _parse(signature: str) -> tuple[Cores, Cores]:
+    """Return the names of the core dims of each input, and of each output."""
+    term = r"\((\w+(,\w+)*)?\)"
+    text, side = "".join(signature.split()), f"{term}(,{term})*"
+    if not re.fullmatch(f"{side}->{side}", text):
+        raise ValueError(f"not a valid gufunc signature, such as '(m,n),(n)->(m)': {signature!r}")
+    inputs, outputs = (
+        tuple(tuple(re.findall(r"\w+", core)) for core in part.split("),"))
+        for part in text.split("->")
+    )
+    return inputs, outputs
+
+
+def _core_rule(shapes: Sequence[Shape], inputs: Cores) -> tuple[Rule, dict[Any, int]]:
+    """Return the rule whose result has the loop dims, and the extents of those and the core dims."""
+    if any(len(shape) < len(core) for shape, core in zip(shapes, inputs, strict=True)):
+        raise ValueError(f"vectorize: shapes {shapes} have too few dims for the core dims {inputs}")
+    loops = broadcast_rule([s[: len(s) - len(c)] for s, c in zip(shapes, inputs, strict=True)])
+    labels = tuple((*loop, *core) for loop, core in zip(loops.operands, inputs, strict=True))
+    rule = Rule(labels, loops.result, frozenset(name for core in inputs for name in core))
+    return rule, dict.fromkeys(loops.result, 1) | rule.extents(shapes)
+
+
+@operator("vectorize")
+def CORES(
+    function: type,
+    *specs: DTensorSpec,
+    inputs: Cores,
+    shapes: tuple[Shape, ...],
+    dtypes: tuple["np.dtype[Any]", ...],
+) -> Plan:
+    """Call a function on the core dims at each position. Its results have these shapes."""
+    operands, loop = choose(_core_rule([spec.shape for spec in specs], inputs)[0], specs, dtypes[0])
+    backend = loop.mesh.backend
+    results = tuple(
+        loop.replace(splits=(*loop.splits, *map(Split.whole, shape)), dtype=dtype)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    )
+
+    def kernel(call: Callable[..., Any], *blocks: Array) -> list[Array]:
+        made = [cpu.empty(result.local_shape, result.dtype) for result in results]
+        stacks = [
+            np.broadcast_to(backend.to_host(x), loop.local_shape + x.shape[x.ndim - len(core) :])
+            for x, core in zip(blocks, inputs, strict=True)
+        ]
+        for at in np.ndindex(loop.local_shape):
+            values = call(*[stack[at] for stack in stacks])
+            values = values if isinstance(values, tuple) else (values,)
+            if (found := tuple(map(np.shape, values))) != shapes:
+                raise ValueError(f"vectorize: the results have shapes {found}, and not {shapes}")
+            for block, value in zip(made, values, strict=True):
+                block[at] = value
+        return list(map(backend.bring, made))
+
+    return Plan(
+        _agreed(kernel, loop.mesh, "vectorize"), results, operands, scalar=False, calls_user=True
+    )
+
+
+def _over_cores(
+    call: Callable[..., Any], tensors: Sequence[DTensor], inputs: Cores, outputs: Cores, dtypes: Any
+) -> Any:
+    if len(tensors) != len(inputs):
+        raise TypeError(f"vectorize: the signature has {len(inputs)} inputs, not {len(tensors)}")
+    extents = _core_rule([x.shape for x in tensors], inputs)[1]
+    if dtypes is None or any(name not in extents for core in outputs for name in core):
+        loops = [x.ndim - len(core) for x, core in zip(tensors, inputs, strict=True)]
+        firsts = _first_results(call, tensors, loops)
+        if [first.ndim for first in firsts] != list(map(len, outputs)):
+            shapes = [first.shape for first in firsts]
+            raise ValueError(f"vectorize: results of shapes {shapes} don't fit core dims {outputs}")
+        for first, core in zip(firsts, outputs, strict=True):
+            extents = dict(zip(core, first.shape, strict=True)) | extents
+        dtypes = dtypes or tuple(as_dtype(first.dtype) for first in firsts)
+    if len(dtypes) != len(outputs):
+        raise ValueError(f"vectorize: otypes has {len(dtypes)} entries for {len(outputs)} outputs")
+    known = tuple(tuple(extents[name] for name in core) for core in outputs)
+    return apply(CORES, call, *tensors, inputs=inputs, shapes=known, dtypes=dtypes)
+
+
 class vectorize:
     """Turn a function of scalars into one of tensors. It aligns them, and ranks agree on errors.
 
     Each rank calls the function on its own elements, so that must not use sharded tensors. Without
     ``otypes``, every rank first calls it on the first elements, to find the results' dtypes.
+
+    With a ``signature`` such as ``"(m,n),(n)->(m)"``, it gets read-only NumPy arrays of those last
+    dims. Mesh axes that split these move to other dims.
     """
 
     def __init__(
@@ -130,10 +231,7 @@ class vectorize:
         cache: bool = False,
         signature: str | None = None,
     ) -> None:
-        if signature is not None:
-            raise TypeError(
-                "vectorize: signature is not supported; use apply_along_axis or local_map"
-            )
+        self.signature, self._cores = signature, signature and _parse(signature)
         self.otypes = None if otypes is None else tuple(map(as_dtype, otypes))
         self.excluded, self.pyfunc, self._doc = set(excluded or ()), None, doc
         if pyfunc is not None:
@@ -160,13 +258,13 @@ class vectorize:
 
         tensors = as_tensors(*(given[key] for key in keys))
         call, dtypes = _confined(on_scalars, tensors[0].mesh), self.otypes
-        if dtypes is None:
-            if not all(x.size for x in tensors):
-                raise ValueError("cannot call vectorize on size 0 inputs unless otypes is set")
-            first = call(*[x[(0,) * x.ndim].numpy()[()] for x in tensors])
-            firsts = first if isinstance(first, tuple) else (first,)
-            dtypes = tuple(as_dtype(np.asarray(value).dtype) for value in firsts)
-        results = apply(EACH, call, *tensors, dtypes=dtypes)
+        if self._cores:
+            results = _over_cores(call, tensors, *self._cores, dtypes)
+        else:
+            if dtypes is None:
+                firsts = _first_results(call, tensors, [x.ndim for x in tensors])
+                dtypes = tuple(as_dtype(first.dtype) for first in firsts)
+            results = apply(EACH, call, *tensors, dtypes=dtypes)
         results = tuple(without_gradient("vectorize has no gradient", y, given) for y in results)
         return results if len(results) > 1 else results[0]
 
