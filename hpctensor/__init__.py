@@ -108,6 +108,7 @@ __all__ = [
 ]  # fmt: skip
 __all__ += sorted([*_table.FUNCTIONS, *_borrowed.__all__])
 globals().update(_table.FUNCTIONS)
+_borrowed.alias_modules("dtypes", "exceptions", "polynomial")
 
 
 #: Subpackages that load on first use.

@@ -47,11 +47,28 @@ def test_scipys_ufuncs_run_on_blocks(mesh):
         assert_matches(made, (special.erf(A), special.betainc(2, A, 0.5), special.gammaln(A)))
     with pytest.raises(TypeError, match="not supported"):
         special.sici(x)
+    with pytest.raises(TypeError, match="no method"):
+        special.agm.reduce(x)
     with pytest.raises(TypeError, match="no dtype"):
         special.erf(x, dtype="f4")
     with pytest.raises(NotImplementedError, match="j0 has no gradient"):
         special.j0(x.requires_grad_()).backward()
     assert not hasattr(ht.special, "softmax")
+
+
+@pytest.mark.mpi
+def test_a_numba_ufunc_that_raises_on_one_rank_raises_on_all(line):
+    import numba
+
+    @numba.vectorize(["f8(f8)"], forceobj=True)
+    def checked(x):
+        if x > 5:
+            raise ValueError("too large")
+        return 2 * x
+
+    assert_matches(checked(ht.asarray(A)), 2 * A)
+    with pytest.raises(ValueError, match="too large"):
+        checked(ht.arange(7.0))
 
 
 @pytest.mark.mpi

@@ -23,6 +23,7 @@ VALUES = np.linspace(-0.75, 1, 15).reshape(5, 3)
 def test_dtypes_and_constants_are_numpys_own():
     assert all(getattr(ht, name) is getattr(np, name) for name in numpy_names.__all__)
     assert not set(numpy_names.__all__) & set(FUNCTIONS)
+    assert isinstance(ht.add, ht.ufunc) and (ht.add.nargs, ht.add.types) == (3, np.add.types)
     assert ht.ndarray is ht.DTensor is ht.ndarray[tuple[int], ht.dtype[ht.float64]].__origin__
     assert all(hasattr(ht, name) for name in ht.__all__)
 
@@ -143,6 +144,9 @@ def test_submodules_load_on_first_use():
         assert not {"hpctensor.lib", "hpctensor.typing", "scipy"} & set(sys.modules)
         import hpctensor.lib.stride_tricks
         from hpctensor.emath import sqrt
+        from hpctensor.lib.array_utils import normalize_axis_index
+        from hpctensor.polynomial.legendre import leggauss
+        assert leggauss is sys.modules["numpy"].polynomial.legendre.leggauss
         from hpctensor.typing import ArrayLike, DTypeLike, NDArray
         assert (NDArray[ht.float64] | None).__args__[0].__origin__ is ht.ndarray
         assert ht.ndarray in ArrayLike.__args__ and sqrt(-1) == 1j

@@ -3,7 +3,9 @@
 They stay out of the table of functions: NumPy's dispatch must not lead back to NumPy.
 """
 
-import numpy as _numpy  # noqa: I001
+import sys as _sys  # noqa: I001
+
+import numpy as _numpy
 from numpy import (
     False_, ScalarType, True_, base_repr, binary_repr, bool, bool_, broadcast_shapes, byte, bytes_,
     cdouble, character, clongdouble, complex64, complex128, complexfloating, csingle, datetime64,
@@ -37,3 +39,11 @@ __all__ = [
 if hasattr(_numpy, "float128"):  # Only some platforms have these names for long doubles.
     float128, complex256 = longdouble, clongdouble
     __all__ += ["complex256", "float128"]
+
+
+def alias_modules(*names: str) -> None:
+    """Let ``import hpctensor.NAME`` give NumPy's loaded module of that name, and its submodules."""
+    prefixes = tuple(f"numpy.{name}." for name in names)
+    for name, module in list(_sys.modules.items()):
+        if f"{name}.".startswith(prefixes):
+            _sys.modules[name.replace("numpy", "hpctensor", 1)] = module

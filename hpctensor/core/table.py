@@ -43,7 +43,9 @@ def counterpart(function: Any) -> Any:
             found = getattr(importlib.import_module("hpctensor"), function.__name__, None)
         if found is not None:
             return found
-    elif isinstance(function, np.ufunc) and function.signature is None and function.nout == 1:
+    elif (
+        getattr(function, "nout", 0) == 1 and function.signature is None
+    ):  # Numba's are no np.ufunc.
         return SPECIALS["foreign ufunc"](function)
     raise TypeError(
         f"{module}{'.' * (not module.endswith(' '))}{function.__name__} is not supported on distributed "

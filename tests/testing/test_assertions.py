@@ -65,3 +65,15 @@ def test_a_failure_is_described_without_a_gather(mesh):
         "Max absolute difference among violations: 3.0",
         "Max relative difference among violations: 1.5",
     ]
+
+
+@pytest.mark.mpi
+def test_units_in_the_last_place_are_counted_as_numpy_does(line):
+    a = np.array([-1.5, 0, 5e-324, 1, 3e300])
+    b = np.nextafter(np.nextafter(a, -np.inf), -np.inf)
+    assert ht.testing.assert_array_max_ulp(ht.asarray(a), b, 2).tolist() == [2] * 5
+    ht.testing.assert_array_almost_equal_nulp(ht.asarray(a), b, 2)
+    for name in "assert_array_max_ulp", "assert_array_almost_equal_nulp":
+        for xp in np, ht:
+            with pytest.raises(AssertionError, match="1 ULP"):
+                getattr(xp.testing, name)(xp.asarray(a), b)

@@ -144,7 +144,7 @@ class Ufunc:
             self._entry = binary_entry(self.op, self._call)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        """Apply the operator. It takes NumPy's ``out``, ``where``, ``dtype`` and ``casting``."""
+        """Apply the operator. It takes NumPy's keywords, except ``signature``."""
         if not options and len(args) == self.nin:
             return self._entry(*args)
         if len(args) == self.nin + 1 and "out" not in options:
@@ -153,6 +153,10 @@ class Ufunc:
             raise TypeError(
                 f"{self.__name__} takes {self.nin} operands and out, not {len(args)} arguments"
             )
+        options.pop("subok", None)  # Tensors have no subclasses to keep.
+        if (order := options.pop("order", "K")) not in ("K", None) and options.get("out") is None:
+            made = self._call(*args, **options)
+            return made.astype(made.dtype, order, copy=False)
         return self._call(*args, **options)
 
     def at(self, a: Any, indices: Any, b: Any = None, /) -> None:

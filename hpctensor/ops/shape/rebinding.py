@@ -5,11 +5,13 @@ Each of these first finishes the recorded work on the tensor, since a log knows 
 
 import gc
 import math
+import sys
 import weakref
 from dataclasses import replace
 from typing import Any
 
-from hpctensor.core.buffer import UNSHARED
+from hpctensor.core.buffer import UNSHARED, Buffer
+from hpctensor.core.dispatch import refresh
 from hpctensor.core.state import STATE
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Former, Scalar, View, wrap
@@ -26,6 +28,17 @@ def _take_over(x: DTensor, other: DTensor) -> None:
     x._view, x._track = other._view, other._track
 
 
+def _may_have_views(x: DTensor) -> bool:
+    """Tell whether anything but a tensor and its bases refers to its buffer, as each view does."""
+    if x._buffer is UNSHARED:
+        return False
+    sole, known, base = wrap(None, x._spec, DTensor, Buffer()), 0, x
+    while base._view is not None and base._view.base is not None:
+        base = base._view.base
+        known += base._buffer is x._buffer
+    return sys.getrefcount(x._buffer) > sys.getrefcount(sole._buffer) + known
+
+
 def _retired(x: DTensor) -> Former:
     """Return a new object for a tensor as it is now, and make that the base of its views.
 
@@ -33,9 +46,10 @@ def _retired(x: DTensor) -> Former:
     found through the garbage collector. Ranks may find different ones, since nothing else follows.
     """
     viewable(x)._require_values("setting a tensor's shape", write=True)
+    viewed = _may_have_views(x)
     former: Any = wrap(x._local, x._spec, Former, x._buffer, x._view)
     former._track = x._track
-    if x._buffer is not UNSHARED:  # Or else it has never had a view.
+    if viewed:
         gc.unfreeze()  # The search would skip frozen objects.
         for view in gc.get_referrers(x):
             if type(view) is View and view.base is x:
@@ -67,6 +81,7 @@ def _set_shape(x: DTensor, shape: Any) -> None:
     _take_over(x, source.reshape(shape, copy=False))
     assert x._view is not None
     x._view = replace(x._view, writeable=former._writeable)
+    refresh(x)
 
 
 def _resize(x: DTensor, shape: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -58,13 +58,18 @@ _GRADIENTS: dict[str, tuple[Callable[..., Any], ...]] = {
 class _Foreign(Ufunc):
     """A ufunc that has only a loop for host memory."""
 
+    def _unsupported(self, *args: Any, **options: Any) -> Any:
+        raise TypeError(f"{self.__name__} can be called on tensors, but has no method except outer")
+
+    at = accumulate = reduce = reduceat = _unsupported
+
     def _options(self, dtype: Any, casting: str) -> dict[str, Any]:
         if dtype is not None:
             raise TypeError(f"{self.__name__} takes no dtype on tensors: cast the operands")
         return super()._options(dtype, casting)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _foreign(ufunc: np.ufunc) -> Ufunc:
     def on_host(*blocks: Any) -> Any:
         if not any(map(on_gpu, blocks)):

@@ -50,4 +50,5 @@ CASES += [
     case("a ** b", ints(4), [1, 2, 3, -1], raises=ValueError),
     case("a ** -2", ints(1), raises=ValueError),
     case("a + 'text'", A, raises=TypeError),
+    case("xp.add(a, 1, order='F', subok=True).strides, np.exp(a.T, order='C').strides, xp.add(a.T, 1, order='A').strides", floats(4, 3)),
 ]  # fmt: skip

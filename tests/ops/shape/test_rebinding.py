@@ -45,6 +45,23 @@ def test_an_owner_stays_one_and_a_loop_builds_no_chain(line):
     assert_matches((x, row[1:]), (A.reshape(6, 2), A[1, 1:]))
 
 
+def test_only_a_tensor_with_live_views_costs_a_search(line, monkeypatch):
+    searches, search = [], gc.get_referrers
+    monkeypatch.setattr(gc, "get_referrers", lambda x: searches.append(1) or search(x))
+    x = ht.zeros((3, 4))
+    for shape in (12,), (2, 6), (4, 3), (3, 4):
+        x[1:] += 1
+        x.shape = shape
+        assert x.local.shape == x.spec.local_shape
+    assert not searches
+    for take in lambda: x[1:], lambda: x.reshape(2, 6)[1:]:
+        view = take()
+        expected = view.numpy()
+        x.shape = x.shape[::-1]
+        assert_matches(view[:, 1:] + 0, expected[:, 1:])
+    assert len(searches) == 2
+
+
 def test_gradients_pass_through_a_new_shape(mesh):
     x = ht.asarray(A).requires_grad_()
     y = x * x
