@@ -39,10 +39,11 @@ def require_grad(tensor: DTensor, wanted: bool) -> None:
     """See :meth:`DTensor.requires_grad_`."""
     if tensor._local is not None:
         need_values("setting requires_grad")
+    tensor = _holder(tensor)
     if not wanted:
         if not tensor.is_leaf:
             raise RuntimeError("only a leaf can stop requiring a gradient: use .detach()")
-        _holder(tensor)._track = None
+        tensor._track = None
     elif edge_of(tensor) is None:
         if tensor.dtype.kind not in "fc":
             raise TypeError(

@@ -74,9 +74,8 @@ def _plan(
     def block(whole: Array) -> Array:
         if 0 in spec.local_shape:
             return backend.empty(spec.local_shape, spec.dtype)
-        if whole.shape != (shape := spec.local_shape):
-            return backend.xp.lib.stride_tricks.as_strided(whole, shape, repeated(whole.strides))
-        return whole
+        strides = repeated(whole.strides)
+        return backend.xp.lib.stride_tricks.as_strided(whole, spec.local_shape, strides)
 
     again = Overlapping(partial(_windows, widths=widths, dims=dims), partial(_overlap_add, dims))
     geometry = geometry._replace(shape=spec.shape, strides=repeated(geometry.strides))

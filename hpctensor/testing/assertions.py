@@ -154,6 +154,7 @@ def assert_array_almost_equal_nulp(x: Any, y: Any, nulp: int = 1) -> None:
     def test(x: DTensor, y: DTensor) -> Any:
         return absolute(x - y) <= nulp * spacing(maximum(absolute(x), absolute(y)))
 
+    x, y = broadcast_arrays(x, y)
     _compare(test, f"Arrays are not equal to {nulp} ULP", x, y, "", True, equal_nan=False)
 
 

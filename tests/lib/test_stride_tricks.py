@@ -77,6 +77,8 @@ def test_ranks_outside_the_mesh_and_what_is_refused(line):
     assert totals.tolist() == [3, 6, 5, 8, 11, 18, 21]
     with pytest.raises(ValueError, match="can't be writeable"):
         sliding_window_view(x, 2, writeable=True)
+    with pytest.raises(ValueError, match="read-only view"):
+        windows.detach().setflags(write=True)
     for shape, strides in ((10,), (8,)), ((2,), (4,)), ((2,), (-8,)):
         with pytest.raises(ValueError, match="don't walk forwards"):
             as_strided(x, shape, strides)

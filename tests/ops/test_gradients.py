@@ -11,6 +11,7 @@ import pytest
 
 import hpctensor as ht
 from hpctensor.core.trees import leaves
+from hpctensor.ops.contract import polynomials
 from tests.ops.gradient_cases import ROWS
 from tests.ops.test_table import TABLE, layouts
 from tests.support.layouts import place
@@ -27,6 +28,7 @@ NO_GRADIENT = (
     "a histogram's edges",
     "apply_along_axis",
     "vectorize",
+    *(f"{name} has no gradient" for name in polynomials.__all__),
     "qr has no gradient with respect to operand 0",  # The mode "raw".
     "qr has no gradient for the vectors that only complete a basis",
     "svd has no gradient for the vectors that only complete a basis",

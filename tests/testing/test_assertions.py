@@ -32,7 +32,11 @@ def outcome(check, *args, **options):
         return str(error)
 
 
-@pytest.mark.parametrize("name", [name for name in ht.testing.__all__ if name.startswith("assert")])
+#: Our own assertions, except those in units of the last place, which take only floats.
+OURS = [name for name in vars(ht.testing.assertions) if name[:6] == "assert" and "ulp" not in name]
+
+
+@pytest.mark.parametrize("name", OURS)
 def test_verdicts_are_numpys(mesh, name):
     for pair in PAIRS:
         a, b = map(np.asarray, pair)
@@ -67,12 +71,11 @@ def test_a_failure_is_described_without_a_gather(mesh):
     ]
 
 
-@pytest.mark.mpi
 def test_units_in_the_last_place_are_counted_as_numpy_does(line):
     a = np.array([-1.5, 0, 5e-324, 1, 3e300])
     b = np.nextafter(np.nextafter(a, -np.inf), -np.inf)
     assert ht.testing.assert_array_max_ulp(ht.asarray(a), b, 2).tolist() == [2] * 5
-    ht.testing.assert_array_almost_equal_nulp(ht.asarray(a), b, 2)
+    ht.testing.assert_array_almost_equal_nulp(ht.asarray(a), b[None], 2)
     for name in "assert_array_max_ulp", "assert_array_almost_equal_nulp":
         for xp in np, ht:
             with pytest.raises(AssertionError, match="1 ULP"):

@@ -91,6 +91,11 @@ def _turn(g: Any, a: Any) -> Any:
     )
 
 
+def _cosine(a: Any) -> Any:
+    """Return ``sqrt(1 - a * a)``. On a branch cut, the sign of a zero imaginary part picks the side."""
+    return sqrt(-((a - 1) * (a - -1)) if a.dtype.kind == "c" else 1 - a * a)
+
+
 def _share(g: Any, mine: Any, other: Any, out: Any) -> Any:
     """Give the gradient to the operand that was chosen, and half to each in a tie."""
     return where(mine == out, where(other == out, g / 2, g), 0)
@@ -195,8 +200,8 @@ cos: Ufunc = _math(np.cos, "fc", grad=[lambda g, a: -g * sin(a)])
 tan = _math(np.tan, grad=[lambda g, out: g * (1 + out * out)])
 sinh = _math(np.sinh, "fc", grad=[lambda g, a: g * cosh(a)])
 cosh: Ufunc = _math(np.cosh, "fc", grad=[lambda g, a: g * sinh(a)])
-arcsin = asin = _math(np.arcsin, grad=[lambda g, a: g / sqrt(1 - a * a)])
-arccos = acos = _math(np.arccos, grad=[lambda g, a: -g / sqrt(1 - a * a)])
+arcsin = asin = _math(np.arcsin, grad=[lambda g, a: g / _cosine(a)])
+arccos = acos = _math(np.arccos, grad=[lambda g, a: -g / _cosine(a)])
 arctan = atan = _math(np.arctan, grad=[lambda g, a: g / (1 + a * a)])
 arctan2 = atan2 = _math(
     np.arctan2,

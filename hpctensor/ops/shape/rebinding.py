@@ -113,7 +113,12 @@ def _set_writeable(x: DTensor, writeable: bool) -> None:
     if writeable == x._writeable:
         return
     x._require_values("setting a tensor's flags", write=True)
-    if writeable and (x.base is not None or type(x) is Scalar or x._buffer.family.foreign):
+    # A detached view has no base, but its elements may still overlap, or be copies.
+    layout, buffer = x._owner._geometry, x._owner._buffer
+    own = layout.phantom().transpose(layout.order).flags.c_contiguous and not (
+        buffer.parent or buffer.foreign
+    )
+    if writeable and (x.base is not None or type(x) is Scalar or not own):
         raise ValueError(
             "cannot make a read-only view, a scalar or the host code's array writeable: use .copy()"
         )

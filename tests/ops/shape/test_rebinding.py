@@ -76,7 +76,12 @@ def test_gradients_pass_through_a_new_shape(mesh):
     assert_matches(x.detach() + 0, A.reshape(2, 6) - expected)
     x.grad = np.ones((2, 6))
     assert_matches(x.grad, np.ones((2, 6)))
-    assert not x.requires_grad_(False).requires_grad
+    earlier = x.requires_grad_(False)[0]
+    assert not x.requires_grad
+    x.shape = 12
+    x.requires_grad_()
+    earlier.sum().backward()
+    assert_matches(x.grad, 1.0 * (np.arange(12) < 6))
 
     out = ht.recompute(ht.sin, y := ht.asarray(A).requires_grad_())
     y.shape = (4, 3)
