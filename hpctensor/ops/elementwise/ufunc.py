@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -143,7 +144,7 @@ class Ufunc:
             self._entry = binary_entry(self.op, self._call)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        """Apply the operator. It takes NumPy's ``out``, ``where``, ``dtype`` and ``casting``."""
+        """Apply the operator. It takes NumPy's keywords, except ``signature``."""
         if not options and len(args) == self.nin:
             return self._entry(*args)
         if len(args) == self.nin + 1 and "out" not in options:
@@ -152,6 +153,10 @@ class Ufunc:
             raise TypeError(
                 f"{self.__name__} takes {self.nin} operands and out, not {len(args)} arguments"
             )
+        options.pop("subok", None)  # Tensors have no subclasses to keep.
+        if (order := options.pop("order", "K")) not in ("K", None) and options.get("out") is None:
+            made = self._call(*args, **options)
+            return made.astype(made.dtype, order, copy=False)
         return self._call(*args, **options)
 
     def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
@@ -173,6 +178,11 @@ class Ufunc:
     def outer(self, a: Any, b: Any, /, **options: Any) -> Any:
         """Apply the operator to every pair of an element of ``a`` and one of ``b``."""
         return SPECIALS["ufunc.outer"](self, a, b, **options)
+
+    # The loops are those of NumPy's ufunc, which runs on the blocks.
+    nargs, signature = property(attrgetter("function.nargs")), None
+    types, ntypes = property(attrgetter("function.types")), property(attrgetter("function.ntypes"))
+    resolve_dtypes = property(attrgetter("function.resolve_dtypes"))
 
     def __repr__(self) -> str:
         return f"<hpctensor ufunc {self.__name__!r}>"
