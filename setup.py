@@ -31,7 +31,8 @@ setup(
         "cuda12": ["cupy-cuda12x>=14"],
         "cuda13": ["cupy-cuda13x>=14"],
         "plot": ["matplotlib>=3.8"],
-        "hdf5": ["h5py>=3.10"],
+        "hdf5": ["h5py>=3.10", "hdf5plugin>=5"],
+        "netcdf": ["netCDF4>=1.7.2"],
         "zarr": ["zarr>=3"],
         "safetensors": ["safetensors>=0.4"],
         "gpt2": ["safetensors>=0.4", "huggingface-hub>=0.25", "tokenizers>=0.20,<1"],
@@ -39,8 +40,9 @@ setup(
             "pytest>=8",
             "pytest-mpi>=0.6",
             "array-api-strict>=2.4",
+            "xarray>=2025.1",
             "torch==2.13.0",  # An oracle and a peer. The library never imports it.
-            "hpctensor[plot,hdf5,zarr,safetensors,gpt2]",
+            "hpctensor[plot,hdf5,netcdf,zarr,safetensors,gpt2]",
         ],
         # Enough to compile kernels and read CuPy's signatures. None of it needs a GPU.
         "test-cuda": [

@@ -50,8 +50,13 @@ if _typing.TYPE_CHECKING:
     from hpctensor import testing as testing
     from hpctensor.inspection import explain as explain
     from hpctensor.inspection import visualize as visualize
+    from hpctensor.io import fromfile as fromfile
     from hpctensor.io import load as load
+    from hpctensor.io import loadtxt as loadtxt
     from hpctensor.io import save as save
+    from hpctensor.io import savetxt as savetxt
+    from hpctensor.io import savez as savez
+    from hpctensor.io import savez_compressed as savez_compressed
     from hpctensor.ops.contract.einsum import *
     from hpctensor.ops.contract.outer import *
     from hpctensor.ops.contract.products import *
@@ -121,8 +126,13 @@ _LAZY = (
 _LAZY_FUNCTIONS: dict[str, str] = {
     "explain": "inspection",
     "visualize": "inspection",
+    "fromfile": "io",
     "load": "io",
+    "loadtxt": "io",
     "save": "io",
+    "savetxt": "io",
+    "savez": "io",
+    "savez_compressed": "io",
     "shard_layer": "parallel",
     "shard_optimizer": "parallel",
 }

@@ -26,8 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     look = commands.add_parser(
         "inspect",
         help="describe a checkpoint or an array file",
-        description="Describe a checkpoint, a folder of checkpoints, or a .npy, HDF5, Zarr or "
-        "safetensors file, from its metadata. This needs no MPI.",
+        description="Describe a checkpoint, a folder of checkpoints, or a .npy, .npz, HDF5, NetCDF, "
+        "Zarr or safetensors file, from its metadata. This needs no MPI.",
     )
     look.add_argument("path", type=Path, metavar="PATH")
     args = parser.parse_args(argv)

@@ -14,9 +14,11 @@ from hpctensor import checkpoint, io
 from hpctensor.checkpoint.manifest import MANIFEST, CheckpointError
 from hpctensor.checkpoint.tree import Place, spell
 from hpctensor.cli.diagnosis import counted
+from hpctensor.io.cf import ENCODING
 
 #: A longer list of plain values is abbreviated on one line.
 _LISTED = 8
+_DETAILS = ("dims", "order", "chunks", "compression", "error")
 
 
 def run(path: Path) -> int:
@@ -26,7 +28,7 @@ def run(path: Path) -> int:
     except (OSError, ValueError, ImportError) as error:
         reason = str(error)
         if isinstance(error, IsADirectoryError) and error.filename == str(path):
-            reason = f"{path} is a folder, but no checkpoint, folder of checkpoints or Zarr store"
+            reason = f"{path} is a folder, but no checkpoint, folder of them, Zarr store or model"
         elif isinstance(error, OSError) and error.filename:
             reason = f"{error.filename}: {error.strerror}"
         print(f"hpctensor inspect: {reason}", file=sys.stderr)
@@ -67,8 +69,9 @@ def _row(name: str, array: dict[str, Any]) -> list[str]:
     size = ""
     with contextlib.suppress(TypeError, ValueError):  # NumPy lacks some stored dtypes.
         size = _size(math.prod(array["shape"]) * np.dtype(array["dtype"]).itemsize)
-    details = [
-        f"{key} {array[key]}" for key in ("order", "chunks", "compression") if array.get(key)
+    details = [f"{key} {array[key]}" for key in _DETAILS if array.get(key)]
+    details += [
+        f"{k}={v!r}" for k, v in array.get("attrs", {}).items() if k in ("units", *ENCODING)
     ]
     if array.get("mesh"):
         mesh = ", ".join(f"{axis}={extent}" for axis, extent in array["mesh"])

@@ -1,5 +1,15 @@
-"""Array files, read and written in parallel: .npy, HDF5, Zarr and safetensors."""
+"""Array files, read and written in parallel: .npy, .npz, HDF5, NetCDF, Zarr, safetensors and text."""
 
 from hpctensor.io.files import describe, load, save
+from hpctensor.io.numpy_files import fromfile, loadtxt, savetxt, savez, savez_compressed
 
-__all__ = ["describe", "load", "save"]
+__all__ = [
+    "describe",
+    "fromfile",
+    "load",
+    "loadtxt",
+    "save",
+    "savetxt",
+    "savez",
+    "savez_compressed",
+]

@@ -1,11 +1,12 @@
 """NumPy's .npy format: a header, then the array's bytes. Nothing is ever unpickled."""
 
 import io
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as numpy_format
@@ -29,10 +30,13 @@ def header(shape: Shape, dtype: "np.dtype[Any]") -> bytes:
 
 
 def _parse(path: Path) -> tuple[Raw, bool, tuple[int, int]]:
-    """Return where the bytes are, whether they are in Fortran order, and the header's version."""
     with open(path, "rb") as file:
-        start = io.BytesIO(file.read(_LONGEST_HEADER))
-        size = file.seek(0, io.SEEK_END)
+        return parse(path, file, os.fstat(file.fileno()).st_size)
+
+
+def parse(path: Path, file: IO[bytes], size: int) -> tuple[Raw, bool, tuple[int, int]]:
+    """Return where the bytes are, whether they are in Fortran order, and the header's version."""
+    start = io.BytesIO(file.read(_LONGEST_HEADER))
     with blaming(path, ".npy"), warnings.catch_warnings(action="ignore"):
         version = numpy_format.read_magic(start)
         if version not in ((1, 0), (2, 0), (3, 0)):
@@ -59,9 +63,20 @@ def _parse(path: Path) -> tuple[Raw, bool, tuple[int, int]]:
 def describe(path: Path) -> dict[str, Any]:
     """See :func:`hpctensor.io.describe`."""
     raw, fortran, version = _parse(path)
+    return {"version": "{}.{}".format(*version), "arrays": {"": facts(raw, fortran)}}
+
+
+def facts(raw: Raw, fortran: bool) -> dict[str, Any]:
+    """Describe an array whose header has been parsed."""
     shape, order = (raw.shape[::-1], "F") if fortran else (raw.shape, "C")
-    array = {"shape": shape, "dtype": str(raw.dtype), "order": order}
-    return {"version": "{}.{}".format(*version), "arrays": {"": array}}
+    return {"shape": shape, "dtype": str(raw.dtype), "order": order}
+
+
+def stored(raw: Raw, fortran: bool) -> Stored:
+    """Return an array whose header has been parsed."""
+    if fortran:
+        return Stored(raw.shape[::-1], raw.dtype, lambda box, out: raw.read(box[::-1], out.T))
+    return Stored(raw.shape, raw.dtype, raw.read)
 
 
 @contextmanager
@@ -69,11 +84,7 @@ def opened(path: Path, name: str | None) -> Iterator[Stored]:
     """Open the file's array."""
     if name:
         raise ValueError(f"{path} is a .npy file, whose one array has no name: leave out name=")
-    raw, fortran, _ = _parse(path)
-    if fortran:
-        yield Stored(raw.shape[::-1], raw.dtype, lambda box, out: raw.read(box[::-1], out.T))
-    else:
-        yield Stored(raw.shape, raw.dtype, raw.read)
+    yield stored(*_parse(path)[:2])
 
 
 def save(group: AxisGroup, path: Path, tensors: Mapping[str, DTensor]) -> None:
@@ -81,7 +92,7 @@ def save(group: AxisGroup, path: Path, tensors: Mapping[str, DTensor]) -> None:
     if list(tensors) != [""]:
         raise ValueError(
             f"{path} is a .npy file, which holds one array with no name: save named arrays as "
-            ".h5, .zarr or .safetensors"
+            ".npz, .h5, .nc, .zarr or .safetensors"
         )
     tensor = tensors[""]
     text = header(tensor.shape, tensor.dtype)

@@ -3,7 +3,8 @@
 import ctypes
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.core.tensor import DTensor
+from hpctensor.io.locks import locked_pages
 from hpctensor.io.tiles import tiles, within, write_tiles
 from hpctensor.layout.split import Box, Shape, box_shape
 from hpctensor_kernels import Array
@@ -39,16 +41,16 @@ class Raw:
             (0, self.shape[dim]) if dim and self._stride(dim - 1) <= SIEVE_BYTES else bounds
             for dim, bounds in enumerate(box)
         )
-        with open(self.path, "rb", buffering=0) as file:
+        with self._reader() as read_at:
             if wide == box and out.dtype == self.dtype and out.flags.c_contiguous:
-                return self._read_runs(file.fileno(), box, out)
+                return self._read_runs(read_at, box, out)
             for tile in tiles(wide, self.dtype.itemsize):
                 part = tuple(
                     (max(a, c), min(b, d)) for (a, b), (c, d) in zip(tile, box, strict=True)
                 )
                 if all(a < b for a, b in part):
                     staged: Array = np.empty(box_shape(tile), self.dtype)
-                    self._read_runs(file.fileno(), tile, staged)
+                    self._read_runs(read_at, tile, staged)
                     picked = staged[(*within(part, tile), ...)]
                     out[within(part, box)] = convert(picked) if convert else picked
 
@@ -83,7 +85,8 @@ class Raw:
             data, at = as_bytes(np.asarray(values, self.dtype, order="C")), self.position(box)
             if watch:
                 watch(at, data)
-            write_at(file.fileno(), data, at)
+            with locked_pages(file.fileno(), at, at + data.size):
+                write_at(file.fileno(), data, at)
 
         failure = write_tiles(tensor, write_run)
         try:
@@ -107,14 +110,20 @@ class Raw:
     def _stride(self, dim: int) -> int:
         return math.prod(self.shape[dim + 1 :]) * self.dtype.itemsize
 
-    def _read_runs(self, descriptor: int, box: Box, out: Array) -> None:
+    @contextmanager
+    def _reader(self) -> Iterator[Callable[[Array, int], int]]:
+        """Give a function that reads into some bytes from a position, and returns how many."""
+        with open(self.path, "rb", buffering=0) as file:
+            yield lambda run, at: os.preadv(file.fileno(), [run], at)
+
+    def _read_runs(self, read_at: Callable[[Array, int], int], box: Box, out: Array) -> None:
         last = max((dim for dim, n in enumerate(out.shape) if n != self.shape[dim]), default=0)
         starts = np.array([self.position(box)])
         for dim in range(last):
             starts = np.add.outer(starts, np.arange(out.shape[dim]) * self._stride(dim)).ravel()
         for run, at in zip(as_bytes(out).reshape(len(starts), -1), starts.tolist(), strict=True):
             while run.size:
-                if not (count := os.preadv(descriptor, [run], at)):
+                if not (count := read_at(run, at)):
                     raise ValueError(f"{self.path} is truncated: it ends before byte {at}")
                 run, at = run[count:], at + count
 

@@ -1,9 +1,11 @@
 """The safetensors format: a JSON header, then each tensor's bytes.
 
 Its library checks every file that is read or written. The bytes are moved here, because the library
-can't write from several ranks, and can't give NumPy a bfloat16.
+can't write from several ranks, and can't give NumPy a bfloat16. A large model comes as several
+files, with an index in JSON that says which of them holds each tensor.
 """
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,9 +18,10 @@ import numpy as np
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.tensor import DTensor
 from hpctensor.io.raw import Raw, write_at
-from hpctensor.io.staging import agree, led, replacing
-from hpctensor.io.stored import Stored, blaming, choose, library
+from hpctensor.io.staging import agree, led, updating
+from hpctensor.io.stored import Stored, blaming, choose, library, name_parts
 from hpctensor.io.tiles import TILE_BYTES
+from hpctensor.io.versions import Pin, cached_by_version
 from hpctensor_kernels import Array
 
 _DTYPES = {
@@ -29,8 +32,10 @@ _DTYPES = {
 }
 _CODES = {dtype.name: code for code, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
+INDEX_NAMES = "*.safetensors.index*.json"
 
 
+@cached_by_version
 def _parse(path: Path) -> tuple[dict[str, Any], Any, int]:
     """Return the header's entries, its metadata, and the position that offsets count from."""
     safe_open = library("safetensors", "safetensors").safe_open
@@ -41,31 +46,72 @@ def _parse(path: Path) -> tuple[dict[str, Any], Any, int]:
     return entries, entries.pop(_METADATA, None), 8 + length
 
 
+def _index(path: Path) -> tuple[dict[str, Path], Any] | None:
+    """Return each tensor's file and the metadata, if a path is an index or the folder of one."""
+    if path.is_dir():
+        found = sorted(file.name for file in path.glob(INDEX_NAMES))
+        if len(found) != 1:
+            raise ValueError(f"{path} has {len(found)} indexes, so name the file to load: {found}")
+        path /= found[0]
+    return _parse_index(path) if path.suffix.lower() == ".json" else None
+
+
+@cached_by_version
+def _parse_index(path: Path) -> tuple[dict[str, Path], Any]:
+    with blaming(path, "an index of safetensors files"):
+        index = json.loads(path.read_bytes())
+        if "weight_map" not in index:
+            raise ValueError("it has no weight_map")
+        files = {
+            file: path.parent.joinpath(*name_parts(file)) for file in index["weight_map"].values()
+        }
+        return {name: files[file] for name, file in index["weight_map"].items()}, index.get(
+            "metadata"
+        )
+
+
+def _entry(file: Path, name: str) -> tuple[dict[str, Any], int]:
+    entries, _, start = _parse(file)
+    if name not in entries:
+        raise ValueError(f"{file} lacks {name!r}, which its index puts there")
+    return entries[name], start
+
+
 def describe(path: Path) -> dict[str, Any]:
     """See :func:`hpctensor.io.describe`."""
-    entries, metadata, _ = _parse(path)
+    if index := _index(path):
+        entries, metadata = {n: _entry(file, n)[0] for n, file in index[0].items()}, index[1]
+    else:
+        entries, metadata, _ = _parse(path)
     names = {"BF16": "bfloat16", **{code: name for name, code in _CODES.items()}}
     arrays = {
         name: {"shape": tuple(entry["shape"]), "dtype": names.get(entry["dtype"], entry["dtype"])}
         for name, entry in entries.items()
     }
-    return {"metadata": metadata or {}, "arrays": arrays}
+    return {"metadata": copy.deepcopy(metadata or {}), "arrays": arrays}
 
 
 @contextmanager
 def opened(path: Path, name: str | None) -> Iterator[Stored]:
     """Open a tensor. One of bfloat16 is widened to float32, which is exact."""
-    entries, _, start = _parse(path)
-    name = choose(path, name, entries)
-    code, shape = entries[name]["dtype"], tuple(entries[name]["shape"])
-    offset = start + entries[name]["data_offsets"][0]
+    if index := _index(path):
+        name = choose(path, name, index[0])
+        with Pin(index[0][name]) as pin:
+            yield _stored(index[0][name], name)
+            pin.check()
+    else:
+        yield _stored(path, choose(path, name, _parse(path)[0]))
+
+
+def _stored(path: Path, name: str) -> Stored:
+    entry, start = _entry(path, name)
+    code, shape, offset = entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
     if code == "BF16":
         read = partial(Raw(path, offset, shape, np.dtype("<u2")).read, convert=_widen)
-        yield Stored(shape, np.dtype(np.float32), read)
-    elif code in _DTYPES:
-        yield Stored(shape, _DTYPES[code], Raw(path, offset, shape, _DTYPES[code]).read)
-    else:
+        return Stored(shape, np.dtype(np.float32), read)
+    if code not in _DTYPES:
         raise ValueError(f"{name!r} in {path} has dtype {code}, which NumPy lacks")
+    return Stored(shape, _DTYPES[code], Raw(path, offset, shape, _DTYPES[code]).read)
 
 
 def _widen(bits: Array) -> Array:
@@ -79,7 +125,7 @@ def save(group: AxisGroup, path: Path, tensors: Mapping[str, DTensor]) -> None:
             raise ValueError(f"a tensor in {path} needs a name other than {name!r}: pass name=")
         if tensor.dtype.name not in _CODES:
             raise TypeError(f"safetensors can't hold {name!r}, of dtype {tensor.dtype}")
-    with replacing(group, path) as draft:
+    with updating(group, path) as draft:
         offsets = led(group, _lay_out, path, draft, tensors)
         for name, tensor in tensors.items():
             dtype = tensor.dtype.newbyteorder("<")

@@ -5,11 +5,13 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.io.locks import exclusive, require_closed, without_writers
+from hpctensor.io.versions import version
 
 T = TypeVar("T")
 
@@ -21,6 +23,25 @@ def led(group: AxisGroup, step: Callable[..., T], *args: Any) -> T:
         if group.rank == 0:
             result = step(*args)
     return cast(T, group.share(result)[0])
+
+
+@contextmanager
+def held(
+    group: AxisGroup, make: Callable[..., AbstractContextManager[T]], *args: Any
+) -> Iterator[T]:
+    """Be in a context on the first rank, with its errors on all. The others get None."""
+    value, stack = None, ExitStack()
+    try:
+        with group.agreement():
+            if group.rank == 0:
+                value = stack.enter_context(make(*args))
+        yield cast(T, value)
+    except BaseException:
+        with suppress(Exception):  # It would hide the error that all ranks have.
+            stack.close()
+        raise
+    with group.agreement():
+        stack.close()
 
 
 def agree(group: AxisGroup, failure: Exception | None) -> None:
@@ -42,9 +63,9 @@ def require_same(group: AxisGroup, what: str, value: object) -> None:
 
 
 @contextmanager
-def draft_beside(group: AxisGroup, path: Path) -> Iterator[Path]:
+def draft_beside(group: AxisGroup, path: Path, suffix: str = "") -> Iterator[Path]:
     """Give all ranks one unused path beside another, and remove what is there if the body fails."""
-    draft = led(group, _unused, path)
+    draft = led(group, _unused, path, suffix)
     try:
         yield draft
     except BaseException:
@@ -55,25 +76,58 @@ def draft_beside(group: AxisGroup, path: Path) -> Iterator[Path]:
         raise
 
 
-def _unused(path: Path) -> Path:
+def require_folder(path: Path) -> None:
+    """Raise unless the folder that is to hold a path exists."""
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder to save in", str(path.parent))
-    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(8)}.partial")
+
+
+def _unused(path: Path, suffix: str) -> Path:
+    require_folder(path)
+    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(8)}.partial{suffix}")
 
 
 @contextmanager
-def replacing(group: AxisGroup, path: Path) -> Iterator[Path]:
+def replacing(group: AxisGroup, path: Path, suffix: str = "") -> Iterator[Path]:
     """Give the path of a draft, which replaces a file in one rename if the body succeeds.
 
     The body must fail on all ranks or on none.
     """
     led(group, _check_replaceable, path)
-    with draft_beside(group, path) as draft:
+    with draft_beside(group, path, suffix) as draft:
         yield draft
         led(group, _replace, draft, path)
 
 
+@contextmanager
+def updating(group: AxisGroup, path: Path) -> Iterator[Path]:
+    """Like ``replacing``, for a draft that carries over what the file holds.
+
+    Other saves wait their turn. Any other writer's changes would be lost, so it causes a refusal.
+    """
+    with group.agreement():
+        require_closed(path)
+    with held(group, _guarded, path) as before, draft_beside(group, path) as draft:
+        yield draft
+        led(group, _replace_version, draft, path, before)
+
+
+@contextmanager
+def _guarded(path: Path) -> Iterator[Any]:
+    _check_replaceable(path)
+    with exclusive(path), without_writers(path):
+        yield version(path)
+
+
+def _replace_version(draft: Path, path: Path, before: Any) -> None:
+    if version(path) != before:
+        reason = "Another program changed this file during the save, so it is not replaced"
+        raise OSError(errno.EBUSY, reason, str(path))
+    _replace(draft, path)
+
+
 def _check_replaceable(path: Path) -> None:
+    require_folder(path)
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     if path.exists() and not path.is_file():

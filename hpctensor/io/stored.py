@@ -1,47 +1,64 @@
 """What the formats have in common: an array that is open for reading, names, and their libraries.
 
 A format is a module with ``describe(path)``, a context manager ``opened(path, name)`` that gives a
-``Stored``, and a collective ``save(peers, path, tensors)``. The one array of a file is named "".
+``Stored``, and a collective ``save(group, path, tensors, ...)``. A file's only array is named "".
 """
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctensor.io.tiles import tiles, whole, within
 from hpctensor.layout.split import Box, Shape
 from hpctensor_kernels import Array
 
 
 class Stored(NamedTuple):
-    """An array in a file. ``read(box, out)`` fills a block with a box of it that is not empty."""
+    """An array in a file. ``read(box, out)`` fills a block with a box of it that is not empty.
+
+    ``chunks`` are the pieces that the file is read in, and ``attrs`` has its CF encoding.
+    """
 
     shape: Shape
     dtype: "np.dtype[Any]"
     read: Callable[[Box, Array], None]
+    chunks: Shape | None = None
+    attrs: Mapping[str, Any] = MappingProxyType({})
 
 
-def library(module: str, extra: str) -> Any:
+def read_slices(array: Any, chunks: Shape | None, box: Box, out: Array) -> None:
+    """Read a box of a library's array in tiles, since a library needs memory for all that it reads."""
+    for tile in tiles(box, out.itemsize, chunks):
+        out[(*within(tile, box), ...)] = array[within(tile, whole(array.shape))]
+
+
+def write_slices(array: Any, box: Box, values: Array) -> None:
+    """Write a box of a library's array."""
+    array[tuple(slice(*bounds) for bounds in box)] = values
+
+
+def library(module: str, extra: str, user: str = "this format") -> Any:
     """Import a format's library, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"this format needs {module}: pip install 'hpctensor[{extra}]' ({error})"
+            f"{user} needs {module}: pip install 'hpctensor[{extra}]' ({error})"
         ) from None
 
 
-def choose(path: Path, name: str | None, names: Iterable[str]) -> str:
+def choose(path: Path, name: str | None, names: Collection[str]) -> str:
     """Return the name of the array to read. It may be left out if there is only one."""
-    names = list(names)
     if name is None and len(names) == 1:
-        return names[0]
+        return next(iter(names))
     if name is not None and name in names:
         return name
-    listed = ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20) or "none"
+    listed = ", ".join(map(repr, list(names)[:20])) + ", ..." * (len(names) > 20) or "none"
     if name is None:
         raise ValueError(f"{path} holds {len(names)} arrays, so choose one with name=: {listed}")
     raise KeyError(f"{path} has no array named {name!r}: it has {listed}")
@@ -55,12 +72,29 @@ def name_parts(name: str) -> list[str]:
     return parts
 
 
+def by_group(path: Path, names: Collection[str]) -> dict[str, dict[str, str]]:
+    """Sort names by the path of their group, and within it by their last part."""
+    groups: dict[str, dict[str, str]] = {}
+    for name in names:
+        if not name:
+            raise ValueError(f"an array in {path} needs a name: pass name=")
+        *above, last = name_parts(name)
+        if groups.setdefault("/".join(above), {}).setdefault(last, name) != name:
+            raise ValueError(f"two of the names {list(names)} mean the same dataset")
+    for members in groups.values():
+        for name in members.values():
+            if any(f"{group}/".startswith(f"{name.removeprefix('/')}/") for group in groups):
+                raise ValueError(f"{name!r} can't be both an array and a group in {path}")
+    return groups
+
+
 @contextmanager
-def blaming(path: Path, kind: str) -> Iterator[None]:
+def blaming(path: Path, kind: str, verb: str = "read") -> Iterator[None]:
     """Turn whatever a library raises about a file's contents into a ValueError that names it."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None):
+        # The system's error numbers are positive, and NetCDF's own are negative.
+        if isinstance(error, MemoryError | ImportError) or (getattr(error, "errno", 0) or 0) > 0:
             raise
-        raise ValueError(f"{path} can't be read as {kind}: {error}") from None
+        raise ValueError(f"{path} can't be {verb} as {kind}: {error}") from None

@@ -1,7 +1,7 @@
 """Cutting a tensor into tiles of bounded size, and bringing each to the one rank that writes it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
 import numpy as np
@@ -10,6 +10,7 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.transfer import Transfer
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.routes import Piece, Route
+from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Box, Range, Shape, box_shape
 from hpctensor_kernels import Array, backend_of, cpu
 
@@ -75,16 +76,50 @@ def write_tiles(
     Without ``chunks``, a tile is one run of the C-ordered array. It is in host memory. A rank
     whose ``write`` fails goes on serving the others, and returns the error for an agreement.
     """
+    if tensor.mesh.rank is None:
+        return None
+    rows = chunks is None and all(s.longest == s.extent for s in tensor.spec.splits[1:])
+    return _write_each(_own_tiles(tensor) if rows else _moved_tiles(tensor, chunks), write)
+
+
+def funnel_tiles(
+    group: AxisGroup,
+    tensor: DTensor,
+    write: Callable[[Box, Array], None],
+    chunks: Shape | None = None,
+) -> Exception | None:
+    """Like ``write_tiles`` for a library that allows one writer: a group's first rank gets all, in order.
+
+    Collective over the group, which has all ranks of the tensor's mesh.
+    """
+    spec, mesh, first = tensor.spec, tensor.mesh, group.ids[0]
+    boxes = _blocks(spec, [mesh.ids[at] for at in mesh.offsets(sorted(spec.tiling.axes))])
+
+    def gathered() -> Iterator[tuple[Box, Array]]:
+        for tile in tiles(whole(spec.shape), spec.dtype.itemsize, chunks):
+            mine = tile if group.rank == 0 else None
+            route = Route(
+                _overlap(first, boxes.get(mesh.me), tile),
+                [p for rank, box in boxes.items() for p in _overlap(rank, mine, box)],
+            )
+            values = cpu.empty((0,) if mine is None else box_shape(mine), spec.dtype)
+            Transfer(group.mesh, route, "gather" if group.size > 1 else None)(tensor._local, values)
+            if mine is not None:
+                yield mine, values
+
+    return _write_each(gathered(), write)
+
+
+def _write_each(
+    pieces: Iterator[tuple[Box, Array]], write: Callable[[Box, Array], None]
+) -> Exception | None:
     failure = None
-    if tensor.mesh.rank is not None:
-        splits = tensor.spec.splits
-        rows = chunks is None and all(split.longest == split.extent for split in splits[1:])
-        for box, values in _own_tiles(tensor) if rows else _moved_tiles(tensor, chunks):
-            try:
-                if failure is None:
-                    write(box, cpu.bring(values))
-            except Exception as error:
-                failure = error
+    for box, values in pieces:
+        try:
+            if failure is None:
+                write(box, cpu.bring(values))
+        except Exception as error:
+            failure = error
     return failure
 
 
@@ -116,10 +151,7 @@ def _moved_tiles(tensor: DTensor, chunks: Shape | None) -> Iterator[tuple[Box, A
         )
 
     # These ranks hold one copy of the tensor between them.
-    boxes = {}
-    for rank in AxisGroup(mesh, sorted(spec.tiling.axes)).ids:
-        coordinate = mesh.coordinate_of(mesh.positions[rank])
-        boxes[rank] = tuple(s.ranges[mesh.part(s.axes, coordinate)] for s in spec.splits)
+    boxes = _blocks(spec, AxisGroup(mesh, sorted(spec.tiling.axes)).ids)
     for turn in range(-(-total // mesh.size)):
         mine = tile(mesh.me, turn)
         route = Route(
@@ -130,6 +162,29 @@ def _moved_tiles(tensor: DTensor, chunks: Shape | None) -> Iterator[tuple[Box, A
         Transfer(mesh, route, "all_to_all" if len(boxes) > 1 else None)(tensor._local, values)
         if mine is not None:
             yield mine, values
+
+
+def scattered(group: AxisGroup, values: Array | None, spec: DTensorSpec) -> Array:
+    """Return this rank's block of an array that the group's first rank has. Collective."""
+    block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+    if spec.mesh.rank is None:
+        return block
+    boxes = {} if values is None else _blocks(spec, group.ids)
+    route = Route(
+        [p for rank, box in boxes.items() for p in _overlap(rank, whole(spec.shape), box)],
+        _overlap(group.ids[0], spec.box, spec.box),
+    )
+    source = cpu.empty((0,), spec.dtype) if values is None else values
+    return Transfer(spec.mesh, route, "scatter" if group.size > 1 else None)(source, block)
+
+
+def _blocks(spec: DTensorSpec, ranks: Iterable[int]) -> dict[int, Box]:
+    """Return the box that each of some ranks holds."""
+    mesh, boxes = spec.mesh, {}
+    for rank in ranks:
+        coordinate = mesh.coordinate_of(mesh.positions[rank])
+        boxes[rank] = tuple(s.ranges[mesh.part(s.axes, coordinate)] for s in spec.splits)
+    return boxes
 
 
 def _overlap(peer: int, ours: Box | None, theirs: Box | None) -> list[Piece]:

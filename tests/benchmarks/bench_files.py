@@ -1,4 +1,4 @@
-"""Saving and loading 1 GiB as .npy, against NumPy on one core. Neither side calls fsync.
+"""Files: 1 GiB as .npy against NumPy on one core, and many small tensors. No side calls fsync.
 
 Preparing a row also checks the peak of resident memory, and notes it under the table.
 """
@@ -8,10 +8,12 @@ import gc
 import re
 import shutil
 import tempfile
+import time
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 import hpctensor as ht
 from hpctensor_kernels.cpu.pool import POOL
@@ -20,6 +22,7 @@ from tests.benchmarks.harness import COMM, note, ours, peer, row
 SHAPE = (16384, 8192)
 SHARE = 8 * SHAPE[0] * SHAPE[1] // 2
 MEMORY_TARGET = 1.3
+SMALL, SMALL_SECONDS = 1000, 0.3
 
 
 @cache
@@ -102,3 +105,36 @@ for dim, split in enumerate(["rows", "columns"]):
             ours(prepare, dim),
             peer(f"serial np.{verb}", with_numpy, verb, ranks=1, target=1.5),
         )
+
+
+def small_tensors(mine):
+    """Load each of many tensors by its name, as a model's weights are loaded."""
+    path, values = folder() / "small.safetensors", np.arange(16 * SMALL, dtype="f4").reshape(-1, 16)
+    named = {f"layers.{i}.bias": row for i, row in enumerate(values)}
+    if COMM.rank == 0:
+        safetensors.numpy.save_file(named, path)
+
+    def load():
+        if mine:
+            return [ht.load(path, name=name) for name in named]
+        with safetensors.safe_open(path, "numpy") as file:
+            return [file.get_tensor(name) for name in named]
+
+    COMM.Barrier()
+    start, loaded = time.perf_counter(), load()
+    if mine:
+        seconds = COMM.allreduce(time.perf_counter() - start, max)
+        verdict = " (**missed**)" * (seconds > SMALL_SECONDS)
+        note(
+            f"The first load of {SMALL:,} small tensors takes {seconds:.2f} s; "
+            f"the target is {SMALL_SECONDS} s{verdict}."
+        )
+        loaded = [t.numpy() for t in loaded]
+    return load, np.array(loaded) if COMM.rank == 0 else np.empty(0)
+
+
+row(
+    f"load each of {SMALL:,} small tensors from safetensors",
+    ours(small_tensors, True),
+    peer("serial safe_open", small_tensors, False, ranks=1),
+)

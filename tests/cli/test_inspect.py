@@ -1,6 +1,9 @@
 """``hpctensor inspect`` on good and bad files."""
 
+import json
+
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -33,7 +36,23 @@ def write_safetensors(path):
     safetensors.numpy.save_file({"w": VALUES}, path, {"by": "me"})
 
 
+def write_netcdf(path):
+    with netCDF4.Dataset(path, "w", format="NETCDF3_CLASSIC") as file:
+        dims = [file.createDimension(*pair) for pair in zip("yx", VALUES.shape, strict=True)]
+        file.createVariable("u", "f4", dims).scale_factor = 0.5
+
+
+def write_index(path):
+    write_safetensors(path.with_name("1.safetensors"))
+    path.write_text(
+        json.dumps({"metadata": {"by": "me" * 99}, "weight_map": {"w": "1.safetensors"}})
+    )
+
+
 WRITERS = {
+    "u.nc": (write_netcdf, "dims ('y', 'x'), scale_factor=0.5"),
+    "u.npz": (lambda path: np.savez_compressed(path, VALUES), "compression deflate"),
+    "u.safetensors.index.json": (write_index, "safetensors, 1 array"),
     "u.npy": (lambda path: np.save(path, np.asfortranarray(VALUES)), "order F"),
     "u.h5": (write_hdf5, "chunks (10, 30), compression gzip"),
     "u.safetensors": (write_safetensors, "'by': 'me'"),
@@ -49,7 +68,7 @@ def test_an_array_file(inspect, tmp_path, name):
     assert status == 0 and "(40, 30) float32 4.7 KiB" in text and detail in text
 
     damaged = path / "zarr.json" if path.is_dir() else path
-    damaged.write_bytes(damaged.read_bytes()[:200])
+    damaged.write_bytes(damaged.read_bytes()[:150])
     status, text = inspect(path)
     assert status == 1 and name in text
 

@@ -8,32 +8,20 @@ import sys
 import tracemalloc
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import safetensors.numpy
 import zarr
 
 import hpctensor as ht
-from hpctensor.io import raw, tiles
-from tests.support.device import on_host
-from tests.support.files import contents, no_room_past, once, raises_everywhere, shared_folder
+from hpctensor.io import tiles
+from tests.io.checks import VALUES, assert_loads, assert_same, mpi, one_rank
+from tests.support.files import contents, no_room_past, once, raises_everywhere
 from tests.support.jobs import run_script, succeeds
 from tests.support.layouts import place, random_spec, specs_for
 
-VALUES = np.arange(105.0).reshape(5, 7, 3)
-NAMES = {"npy": None, "h5": "g/u", "zarr": "g/u", "safetensors": "g/u"}
-mpi, one_rank = pytest.mark.mpi, pytest.mark.one_rank
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return shared_folder(tmp_path)
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_BYTES", 130)
-    monkeypatch.setattr(raw, "SIEVE_BYTES", 24)
+NAMES = {"npy": None, "h5": "g/u", "zarr": "g/u", "safetensors": "g/u", "npz": "g/u", "nc": "g/u"}
 
 
 def read_serially(path, name):
@@ -42,20 +30,14 @@ def read_serially(path, name):
             return file[name][...]
     if path.suffix == ".zarr":
         return np.asarray(zarr.open_array(path / (name or ""), mode="r")[...])
+    if path.suffix == ".nc":
+        with netCDF4.Dataset(path) as file:
+            file.set_auto_maskandscale(False)
+            return np.asarray(file[name][...])
+    if path.suffix == ".npz":
+        with np.load(path) as archive:
+            return archive[name]
     return np.load(path) if path.suffix == ".npy" else safetensors.numpy.load_file(path)[name]
-
-
-def assert_same(found, expected):
-    expected = np.asarray(expected, expected.dtype.newbyteorder("="))
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    assert found.tobytes() == expected.tobytes()
-
-
-def assert_loads(path, expected, spec=None, **options):
-    t = ht.load(path, placements=spec, **options)
-    assert t.shape == expected.shape and t.local.flags.c_contiguous
-    assert spec is None or t.spec is spec
-    assert_same(on_host(t.local), expected[(*t.local_slices, ...)])
 
 
 def npy_bytes(array, version=None):
@@ -152,6 +134,7 @@ def test_ranks_that_mean_different_arrays_are_refused(line, folder):
 def test_dtypes_and_odd_shapes(line, folder, kind):
     path, name = folder / f"u.{kind}", NAMES[kind]
     arrays = [VALUES[0].astype(dtype) for dtype in ("?", "i1", "u8", "f2", "c8")]
+    arrays = arrays[1:3] if kind == "nc" else arrays
     for array in [*arrays, np.array(2.5), np.zeros((3, 0), "i4"), np.full(3, -0.0)]:
         ht.save(path, ht.asarray(array), name=name)
         assert_same(read_serially(path, name), array)
@@ -252,7 +235,7 @@ def test_bad_files_give_one_error_that_names_the_cause(line, folder):
         "text.npy": (b"1, 2, 3, 4, 5", "magic"),
         "text.csv": (b"1, 2, 3", "none of the formats"),
         "a.npz": (b"PK\3\4", "zip archive"),
-        "classic.nc": (b"CDF\1", "nccopy"),
+        "classic.nc": (b"CDF\1", "NetCDF"),
         "wrong.h5": (good, "holds npy"),
         "text.h5": (b"1, 2, 3", "HDF5"),
         "short.safetensors": (tensors[:-1], "truncated"),
@@ -291,8 +274,11 @@ def test_a_full_disk_on_one_rank_leaves_the_old_file(line, folder, kind):
     options = {"chunks": (1, 8000)} if kind == "zarr" else {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "TILE_BYTES", 64000)
-        full = no_room_past(30000, line.rank == line.size - 1)
-        with raises_everywhere((OSError, RuntimeError), "File too large"), full:
+        full = no_room_past(30000, line.rank == (0 if kind in ("npz", "nc") else line.size - 1))
+        with (
+            raises_everywhere((OSError, RuntimeError, ValueError), "File too large|be written"),
+            full,
+        ):
             ht.save(path, big, name=name, **options)
     assert contents(folder) == before
 
@@ -369,21 +355,11 @@ def test_what_a_save_refuses_and_keeps(line, folder, monkeypatch):
     assert_loads(path, VALUES)
 
 
-@mpi
-@one_rank
-def test_packed_netcdf_values_are_not_taken_for_real_ones_in_silence(line, folder):
-    with h5py.File(folder / "a.nc", "w") as file:
-        file["t"] = np.arange(3, dtype="i2")
-        file["t"].attrs["scale_factor"] = 0.1
-    with pytest.warns(UserWarning, match="scale_factor"):
-        assert ht.load(folder / "a.nc").tolist() == [0, 1, 2]
-
-
 def test_describing_needs_no_mpi(tmp_path):
     np.save(tmp_path / "u.npy", VALUES)
     source = f"""
         print(ht.io.describe({str(tmp_path / "u.npy")!r})["arrays"][""]["shape"])
         print(ht.checkpoint.describe("tests/checkpoint/version1")["version"])
-        assert not {{"mpi4py.MPI", "h5py", "zarr"}} & set(sys.modules)
+        assert not {{"mpi4py.MPI", "h5py", "zarr", "netCDF4"}} & set(sys.modules)
     """
     assert succeeds(run_script(None, source)) == "(5, 7, 3)\n1\n"
