@@ -6,14 +6,14 @@ import stat
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.comm.sections import enclosing
 from hpctensor.core.dispatch import readable
 from hpctensor.core.distribute import layout_for
@@ -24,7 +24,7 @@ from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.io import cf, hdf5, netcdf, npy, npz, regions, safetensors, zarr
 from hpctensor.io.labels import labels_for, plain
 from hpctensor.io.locks import exclusive
-from hpctensor.io.staging import held, require_same
+from hpctensor.io.staging import agree, held, require_same
 from hpctensor.io.stored import Stored, blaming
 from hpctensor.io.tiles import read_block
 from hpctensor.io.versions import ChangedError, Pin
@@ -202,7 +202,7 @@ def load(
 
     def attempt() -> DTensor:
         # Each rank pins the array before they meet and checks it afterwards, so all read one version.
-        with Pin(file / name.removeprefix("/") if name and file.is_dir() else file) as pin:
+        with Pin(file / name.removeprefix("/") if name and os.path.isdir(file) else file) as pin:
             # This is a barrier too, and one of the ranks may just have written the file.
             require_same(group, "what is loaded", (str(file), name, index, decode))
             return read_tensor(group, file, partial(opened, pin), mesh, placements)
@@ -251,7 +251,10 @@ def describe(path: PathLike, *, format: str | None = None) -> dict[str, Any]:
     """
     file = as_path(path)
     format = _format_of(file, format)
-    return {"format": format, **_FORMATS[format].describe(file)}
+    with suppress(ChangedError):
+        return {"format": format, **_FORMATS[format].describe(file)}
+    with _settled_if_permitted(Path(os.path.realpath(file))):
+        return {"format": format, **_FORMATS[format].describe(file)}
 
 
 def read_tensor(
@@ -262,15 +265,24 @@ def read_tensor(
     placements: Any,
 ) -> DTensor:
     """Read each rank's block of a stored array. The group agrees on errors."""
-    with group.agreement(), ExitStack() as stack:
-        stored = stack.enter_context(opened())
-        if stored.dtype.kind not in "biufc":
-            raise ValueError(f"{path} holds dtype {stored.dtype}, but tensors hold only numbers")
-        spec = layout_for(mesh, placements, stored.shape, stored.dtype.str)
-        block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
-        if block.size:
-            read_block(stored.read, spec.box, block)
-    require_same(group, f"the array in {path}", (spec.shape, spec.dtype.name))
+    failure, found = None, None
+    try:
+        with opened() as stored:
+            if stored.dtype.kind not in "biufc":
+                raise ValueError(
+                    f"{path} holds dtype {stored.dtype}, but tensors hold only numbers"
+                )
+            spec = layout_for(mesh, placements, stored.shape, stored.dtype.str)
+            block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+            if block.size:
+                read_block(stored.read, spec.box, block)
+        found = spec.shape, spec.dtype.str
+    except Exception as error:
+        failure = error
+    # One message says that all is well, which counts when a file has thousands of small arrays.
+    if set(group.share(found)) != {found} or failure:
+        agree(group, failure)
+        require_same(group, f"the array in {path}", (spec.shape, spec.dtype.name))
     return tensor_of(block, spec)
 
 
@@ -284,14 +296,19 @@ def mesh_for(mesh: Any, placements: Any) -> ProcessMesh:
     """Return the mesh that ``mesh=`` and ``placements=`` ask for, before any shape is known."""
     if isinstance(layout := placements if mesh is None else mesh, DistAttr | DTensorSpec):
         mesh = layout.mesh
-    found: ProcessMesh = layout_for(mesh, None, (), bool).mesh
+    found = default_mesh() if mesh is None else mesh
+    if not isinstance(found, ProcessMesh):
+        raise TypeError(f"mesh must be a ProcessMesh, not {mesh!r}")
     need_values("a file", found)
     return found
 
 
 def as_path(path: PathLike) -> Path:
     """Read a path that is given as text, as bytes or as an object."""
-    return Path(os.fsdecode(path))
+    return _parsed_path(os.fsdecode(path))
+
+
+_parsed_path = lru_cache(maxsize=64)(Path)  # Parsing one takes as long as reading a small array.
 
 
 def _known(format: str | None) -> str | None:
@@ -320,7 +337,7 @@ def _format_of(path: Path, format: str | None) -> str:
         raise IsADirectoryError(errno.EISDIR, reason, str(path))
     if not stat.S_ISREG(mode):  # Opening a pipe would wait for ever.
         raise ValueError(f"{path} is not a regular file")
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=0) as file:
         start = file.read(32)
     if not start:
         raise ValueError(f"{path} is empty")

@@ -92,6 +92,10 @@ def _attrs(dataset: Any, keys: Iterable[str]) -> dict[str, Any]:
         if key in dataset.attrs:
             with suppress(OSError, TypeError, ValueError):  # A type that h5py lacks.
                 value = dataset.attrs[key]
+                if isinstance(value, np.ndarray) and all(
+                    isinstance(v, str) for v in value.flat[:1]
+                ):
+                    value = np.array(value.tolist())
                 if (kind := np.asarray(value).dtype.kind) in "biufcSU":
                     value = np.ravel(value)[0] if np.size(value) == 1 else value
                     attrs[key] = (

@@ -75,7 +75,8 @@ def replace(
                         dim.label = label
             for key, value in labels[name].attrs.items():
                 try:
-                    new.attrs[key] = value
+                    text = isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "U"
+                    new.attrs[key] = value.tolist() if text else value
                 except (TypeError, ValueError) as error:
                     raise ValueError(
                         f"the attribute {key!r} can't be {value!r} ({error})"

@@ -32,13 +32,11 @@ class Labels(NamedTuple):
 
 def labels_for(tensors: Mapping[str, DTensor], dims: Any, attrs: Any) -> dict[str, Labels]:
     """Read ``dims=`` and ``attrs=``, each of which is one for all tensors, or a dict by name."""
-    if not isinstance(attrs, Mapping | None):
-        raise TypeError(f"attrs must be a dict, not {attrs!r}")
     if not isinstance(dims, Mapping):
         dims = dict.fromkeys(tensors, dims)
-    attrs = attrs or {}
-    nested = all(isinstance(value, Mapping) for value in attrs.values())
-    if not (nested and (len(tensors) > 1 or attrs.keys() & tensors.keys())):
+    attrs = _mapping({} if attrs is None else attrs)
+    nested = {key for key, value in attrs.items() if isinstance(value, Mapping)}
+    if not (nested & tensors.keys() or (len(tensors) > 1 and nested == attrs.keys())):
         attrs = dict.fromkeys(tensors, attrs)
     if unknown := [name for name in (*dims, *attrs) if name not in tensors]:
         raise ValueError(f"dims= or attrs= names {unknown[0]!r}, but {list(tensors)} are saved")
@@ -46,6 +44,12 @@ def labels_for(tensors: Mapping[str, DTensor], dims: Any, attrs: Any) -> dict[st
         name: Labels(_dims(name, t.shape, dims.get(name)), _attrs(attrs.get(name, {}), t.dtype))
         for name, t in tensors.items()
     }
+
+
+def _mapping(attrs: Any) -> Mapping[Any, Any]:
+    if not isinstance(attrs, Mapping):
+        raise TypeError(f"attrs must be a dict, not {attrs!r}")
+    return attrs
 
 
 def _dims(name: str, shape: Shape, given: Any) -> Dims | None:
@@ -61,7 +65,7 @@ def _dims(name: str, shape: Shape, given: Any) -> Dims | None:
 
 
 def _attrs(given: Mapping[Any, Any], dtype: "np.dtype[Any]") -> dict[str, Any]:
-    for key in given:
+    for key in _mapping(given):
         if not isinstance(key, str) or not key or key in STRUCTURAL:
             raise ValueError(f"{key!r} can't be the name of an attribute")
     return cf.checked(given, dtype)

@@ -30,6 +30,8 @@ def exclusive(path: Path) -> Iterator[None]:
         for _ in _polling(path):
             descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             stack.callback(os.close, descriptor)
+            with suppress(OSError):  # Other users who may save here need it too.
+                os.fchmod(descriptor, 0o666)
             with suppress(BlockingIOError, FileNotFoundError):
                 if not _flock(descriptor, fcntl.LOCK_EX):
                     stack.close()
@@ -138,10 +140,14 @@ def locked_pages(descriptor: int, start: int, stop: int) -> Iterator[None]:
     start -= start % mmap.PAGESIZE
     length = stop + -stop % mmap.PAGESIZE - start
     with ExitStack() as stack:
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX, length, start)
-            stack.callback(fcntl.lockf, descriptor, fcntl.LOCK_UN, length, start)
-        except OSError as error:
-            if error.errno not in NO_LOCKS:
-                raise
+        while True:
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX, length, start)
+                stack.callback(fcntl.lockf, descriptor, fcntl.LOCK_UN, length, start)
+            except OSError as error:
+                if error.errno == errno.EDEADLK:  # The kernel mistakes two threads for one owner.
+                    continue
+                if error.errno not in NO_LOCKS:
+                    raise
+            break
         yield

@@ -1,16 +1,21 @@
 """NetCDF variables, classic or 4, through the netCDF4 library.
 
 Ranks read on their own. The library has no parallel writer without a special build, so one rank
-writes all tiles. What it can't read of a NetCDF-4 file, which is HDF5, is left to h5py.
+writes all tiles.
+
+The library takes a time to open a file that grows with its variables. So what it says of them is
+kept, and in NetCDF-4, which is HDF5, h5py reads the values where it would find the same ones. It
+also reads what the library can't.
 """
 
+import copy
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +35,7 @@ from hpctensor.io.stored import (
     write_slices,
 )
 from hpctensor.io.tiles import funnel_tiles
+from hpctensor.io.versions import cached_by_version
 from hpctensor.layout.split import Box
 from hpctensor_kernels import Array
 
@@ -45,14 +51,14 @@ def _open(path: Path) -> Iterator[tuple[Any, list[Any]]]:
     with ExitStack() as stack:
         with blaming(path, "NetCDF"):
             make = library("netCDF4", "netcdf").Dataset
-            with warnings.catch_warnings(record=True, action="always") as skipped, _explaining():
+            with warnings.catch_warnings(record=True, action="always") as caught, _explaining():
                 # A relative name might be taken for a URL.
                 file = stack.enter_context(make(os.path.abspath(path)))
             if file.data_model.startswith("NETCDF3"):
                 require_whole(path)
         file.set_auto_maskandscale(False)
         file.set_auto_chartostring(False)
-        yield file, [w.message for w in skipped or () if "skipping" in str(w.message)]
+        yield file, [w.message for w in caught or () if "skipping" in str(w.message)]
 
 
 @contextmanager
@@ -69,37 +75,48 @@ def _explaining() -> Iterator[None]:
         ) from None
 
 
-def _variables(file: Any) -> dict[str, Any]:
-    return {
-        f"{group.path}/{name}".lstrip("/"): variable
-        for group in netcdf_draft.groups(file)
-        for name, variable in group.variables.items()
-    }
+class _Entry(NamedTuple):
+    """What is known of a variable. ``dataset`` is its name in HDF5."""
+
+    facts: dict[str, Any]
+    encoding: dict[str, Any]
+    dataset: str
 
 
-def _dtype(variable: Any) -> "np.dtype[Any]":
-    ragged = isinstance(variable.datatype, library("netCDF4", "netcdf").VLType)
-    return np.dtype(object if ragged else variable.dtype)
+@cached_by_version
+def _catalogue(path: Path) -> tuple[str, dict[str, _Entry]]:
+    """Return the kind of file, and its variables by name."""
+    entries = {}
+    with _open(path) as (file, _):
+        for group in netcdf_draft.groups(file):
+            for name, variable in group.variables.items():
+                ragged = isinstance(variable.datatype, library("netCDF4", "netcdf").VLType)
+                attrs = netcdf_draft.readable_attrs(variable)
+                facts = {
+                    "shape": variable.shape,
+                    "dtype": "object" if ragged else str(variable.dtype),
+                    "chunks": netcdf_draft.chunks(variable),
+                    "compression": netcdf_draft.compression(variable),
+                    **described(variable.dimensions, attrs),
+                }
+                clash = name in group.dimensions and variable.dimensions[:1] != (name,)
+                entries[f"{group.path}/{name}".lstrip("/")] = _Entry(
+                    facts,
+                    {key: attrs[key] for key in cf.ENCODING if key in attrs},
+                    f"{group.path.rstrip('/')}/{'_nc4_non_coord_' * clash}{name}",
+                )
+        return file.data_model, entries
 
 
 def describe(path: Path) -> dict[str, Any]:
     """See :func:`hpctensor.io.describe`."""
     try:
-        with _open(path) as (file, _):
-            arrays = {
-                name: {
-                    "shape": variable.shape,
-                    "dtype": str(_dtype(variable)),
-                    "chunks": netcdf_draft.chunks(variable),
-                    "compression": netcdf_draft.compression(variable),
-                    **described(variable.dimensions, netcdf_draft.readable_attrs(variable)),
-                }
-                for name, variable in _variables(file).items()
-            }
-            return {"version": file.data_model, "arrays": arrays}
+        library("netCDF4", "netcdf")
+        model, entries = _catalogue(path)
     except (ValueError, ImportError) as error:
         with _through_h5py(path, error):
             return hdf5.describe(path)
+    return {"version": model, "arrays": {n: copy.deepcopy(e.facts) for n, e in entries.items()}}
 
 
 @contextmanager
@@ -107,7 +124,7 @@ def opened(path: Path, name: str | None) -> Iterator[Stored]:
     """Open a variable."""
     with ExitStack() as stack:
         try:
-            stored = _stored(path, stack.enter_context(_open(path))[0], name)
+            stored = _stored(stack, path, name)
         except (KeyError, ValueError, ImportError) as error:
             with _through_h5py(path, error):
                 stored = stack.enter_context(hdf5.opened(path, name))
@@ -127,27 +144,44 @@ def _through_h5py(path: Path, error: Exception) -> Iterator[None]:
         raise second if missing else error from None
 
 
-def _stored(path: Path, file: Any, name: str | None) -> Stored:
-    variables = _variables(file)
-    name = choose(path, name and name.removeprefix("/"), variables)
-    variable = variables[name]
-    if (dtype := _dtype(variable)).kind not in "biufc":
+def _stored(stack: ExitStack, path: Path, name: str | None) -> Stored:
+    library("netCDF4", "netcdf")
+    model, entries = _catalogue(path)
+    name = choose(path, name and name.removeprefix("/"), entries)
+    facts, encoding, dataset = entries[name]
+    shape, dtype, chunks = facts["shape"], facts["dtype"], facts["chunks"]
+    if dtype.startswith(("{", "[")) or np.dtype(dtype).kind not in "biufc":
         raise ValueError(f"{path} holds dtype {dtype}, but tensors hold only numbers")
-    chunks = netcdf_draft.chunks(variable)
+    twin = None
+    if model.startswith("NETCDF4"):
+        with suppress(ImportError, KeyError, ValueError):
+            twin = stack.enter_context(hdf5.opened(path, dataset))
+
+    @cache
+    def variable() -> Any:
+        return stack.enter_context(_open(path))[0][name]
 
     def read(box: Box, out: Array) -> None:
+        lacking = None
+        # A dataset is shorter than its variable if it was not written to the end of an unlimited dim.
+        if twin and (twin.shape, twin.dtype) == (shape, dtype):
+            try:
+                return twin.read(box, out)
+            except ImportError as error:  # A filter, which NetCDF may have.
+                lacking = error
+        source = variable()
         try:
             with blaming(path, "NetCDF"):
-                read_slices(variable, chunks, box, out)
+                read_slices(source, chunks, box, out)
         except ValueError as error:
             if "undefined filter" not in str(error):
                 raise
-            library("h5py", "hdf5", f"{name!r} in {path} has a filter that netCDF4 lacks, and")
-            with hdf5.opened(path, name) as other:
-                other.read(box, out)
+            advice = (
+                f"{name!r} in {path} has a filter that netCDF4 lacks: pip install 'hpctensor[hdf5]'"
+            )
+            raise lacking or ImportError(advice) from None
 
-    attrs = {key: variable.getncattr(key) for key in variable.ncattrs() if key in cf.ENCODING}
-    return Stored(variable.shape, dtype, read, chunks, attrs)
+    return Stored(shape, np.dtype(dtype), read, chunks, encoding)
 
 
 def save(
@@ -192,9 +226,24 @@ def _defined(
                 raise ValueError(f"{path} is {old.data_model}, so it is not made {model}")
         model = old.data_model if old else model or MODELS[0]
         plan = netcdf_draft.plan(path, old, model, tensors, labels)
+        if not all(variable.fits for variable in plan.values()):
+            _require_all_visible(path, model, skipped)
         with (
             blaming(path, "NetCDF", "written"),
             _explaining(),
-            netcdf_draft.drafted(path, draft, old, skipped, model, plan) as variables,
+            netcdf_draft.drafted(path, draft, old, model, plan) as variables,
         ):
             yield variables
+
+
+def _require_all_visible(path: Path, model: str, skipped: list[Any]) -> None:
+    """A file is rebuilt from what the library sees, and it passes over some of HDF5's types."""
+    if model.startswith("NETCDF4"):
+        with suppress(ImportError):
+            seen = {entry.dataset[1:] for entry in _catalogue(path)[1].values()}
+            skipped = skipped + sorted(hdf5.describe(path)["arrays"].keys() - seen)
+    if skipped:
+        raise ValueError(
+            f"this save has to rebuild {path}, and netCDF4 can't copy all of it ({skipped[0]}): "
+            "save under a new name, or with format='hdf5'"
+        )

@@ -8,6 +8,7 @@ import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,7 +78,9 @@ def _exact_attrs(node: Any) -> dict[str, Any]:
     """Return attributes to copy. Text is left as bytes, since old files are not in UTF-8."""
     attrs = {key: node.getncattr(key) for key in node.ncattrs()}
     for key, value in attrs.items():
-        if isinstance(value, str):
+        if isinstance(value, str) and not (
+            key == "_FillValue" and getattr(node, "dtype", None) is str
+        ):
             attrs[key] = node.getncattr(key, "latin-1").encode("latin-1")
     return attrs
 
@@ -144,26 +147,53 @@ def _stored_dtype(name: str, dtype: "np.dtype[Any]", model: str) -> "np.dtype[An
 
 @contextmanager
 def drafted(
-    path: Path, draft: Path, old: Any, skipped: list[Any], model: str, new: dict[str, Variable]
+    path: Path, draft: Path, old: Any, model: str, new: dict[str, Variable]
 ) -> Iterator[dict[str, Any]]:
     """Make the draft, and give its open variables by the names of the plan."""
-    copied = old is not None and all(variable.fits for variable in new.values())
-    if copied:
+    if copied := old is not None and all(variable.fits for variable in new.values()):
         shutil.copyfile(path, draft)
-    elif skipped:
-        raise ValueError(f"it has to be rebuilt, and netCDF4 can't copy all of it ({skipped[0]})")
-    with library("netCDF4", "netcdf").Dataset(draft, "a" if copied else "x", format=model) as file:
+    with _writing(draft, "a" if copied else "x", model) as file:
         copies = [] if copied or old is None else _rebuild(old, file, new)
         variables = {name: _define(file, variable) for name, variable in new.items()}
+        file.sync()
         file.set_auto_maskandscale(False)
         file.set_auto_chartostring(False)
-        # Values go in last, because a classic file moves them all whenever its header grows.
         for source, target in copies:
             itemsize = np.dtype(source.dtype).itemsize or 64  # Strings have no fixed size.
             for tile in tiles(whole(source.shape), itemsize, chunks(source)):
                 index = within(tile, whole(source.shape)) or ...
                 target[index] = source[index]
         yield variables
+
+
+@cache
+def _deferring(base: Any) -> Any:
+    """Return a kind of Dataset that stays in define mode until it is synced.
+
+    The library leaves it after each definition, and a classic file then moves all its values.
+    """
+
+    def sync(self: Any) -> None:
+        base._enddef(self)  # It ignores errors, which the sync then reports.
+        base.sync(self)
+
+    return type("Dataset", (base,), {"_enddef": lambda self: None, "sync": sync})
+
+
+@contextmanager
+def _writing(draft: Path, mode: str, model: str) -> Iterator[Any]:
+    base, classic = library("netCDF4", "netcdf").Dataset, model.startswith("NETCDF3")
+    # In a reference cycle it might outlive its class, which its finalizer needs.
+    file = (_deferring(base) if classic else base)(draft, mode, format=model, keepweakref=classic)
+    try:
+        yield file
+    finally:
+        try:
+            file.close()
+        except Exception:
+            # A close that fails still frees the file, and a second, by the finalizer, would crash.
+            base._isopen.__set__(file, 0)
+            raise
 
 
 def _rebuild(old: Any, file: Any, new: dict[str, Variable]) -> list[tuple[Any, Any]]:
@@ -173,13 +203,13 @@ def _rebuild(old: Any, file: Any, new: dict[str, Variable]) -> list[tuple[Any, A
     for node in groups(old):
         place = node.path[1:]
         group = file.createGroup(place) if place else file
-        group.setncatts(_exact_attrs(node))
         for name, kind in node.enumtypes.items():
             types[name] = group.createEnumType(kind.dtype, name, kind.enum_dict)
         for name, kind in node.vltypes.items():
             types[name] = group.createVLType(kind.dtype, name)
         for name, kind in node.cmptypes.items():
             types[name] = group.createCompoundType(kind.dtype, name)
+        group.setncatts(_exact_attrs(node))
         below = [(g.path[1:], v) for g in groups(node) for v in g.variables.values()]
         extents = {
             dim: extent
@@ -234,15 +264,17 @@ def _define(file: Any, new: Variable) -> Any:
     attrs, variable = dict(new.attrs), group.variables.get(new.name)
     fill = attrs.pop("_FillValue", None)
     if variable is None:
+        fixed = file.data_model.startswith("NETCDF4")
         for dim, extent in zip(new.dims, new.shape, strict=True):
             owner = group
             while owner is not None and dim not in owner.dimensions:
                 owner = owner.parent
             found = owner and owner.dimensions[dim]
             if found is None or not (len(found) == extent or found.isunlimited()):
-                group.createDimension(dim, extent)
-        # Filling in advance would write every value twice.
-        fill = False if fill is None and file.data_model.startswith("NETCDF4") else fill
+                found = group.createDimension(dim, extent)
+            fixed &= not found.isunlimited()
+        # Filling in advance would write every value twice, but a variable that can grow needs it.
+        fill = False if fill is None and fixed else fill
         options = {"fill_value": fill, **_storage(new.old, new.shape)}
         variable = group.createVariable(new.name, new.dtype, new.dims, **options)
         variable.setncatts({key: attrs[key] for key in attrs if key not in new.given})

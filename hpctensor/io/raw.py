@@ -118,10 +118,11 @@ class Raw:
 
     def _read_runs(self, read_at: Callable[[Array, int], int], box: Box, out: Array) -> None:
         last = max((dim for dim, n in enumerate(out.shape) if n != self.shape[dim]), default=0)
-        starts = np.array([self.position(box)])
+        starts = [self.position(box)]
         for dim in range(last):
-            starts = np.add.outer(starts, np.arange(out.shape[dim]) * self._stride(dim)).ravel()
-        for run, at in zip(as_bytes(out).reshape(len(starts), -1), starts.tolist(), strict=True):
+            steps = np.arange(out.shape[dim]) * self._stride(dim)
+            starts = np.add.outer(starts, steps).ravel().tolist()
+        for run, at in zip(as_bytes(out).reshape(len(starts), -1), starts, strict=True):
             while run.size:
                 if not (count := read_at(run, at)):
                     raise ValueError(f"{self.path} is truncated: it ends before byte {at}")

@@ -7,6 +7,7 @@ files, with an index in JSON that says which of them holds each tensor.
 
 import copy
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -48,7 +49,7 @@ def _parse(path: Path) -> tuple[dict[str, Any], Any, int]:
 
 def _index(path: Path) -> tuple[dict[str, Path], Any] | None:
     """Return each tensor's file and the metadata, if a path is an index or the folder of one."""
-    if path.is_dir():
+    if os.path.isdir(path):
         found = sorted(file.name for file in path.glob(INDEX_NAMES))
         if len(found) != 1:
             raise ValueError(f"{path} has {len(found)} indexes, so name the file to load: {found}")
@@ -70,11 +71,11 @@ def _parse_index(path: Path) -> tuple[dict[str, Path], Any]:
         )
 
 
-def _entry(file: Path, name: str) -> tuple[dict[str, Any], int]:
+def _entry(file: Path, name: str | None, indexed: bool = True) -> tuple[dict[str, Any], int]:
     entries, _, start = _parse(file)
-    if name not in entries:
+    if indexed and name not in entries:
         raise ValueError(f"{file} lacks {name!r}, which its index puts there")
-    return entries[name], start
+    return entries[choose(file, name, entries)], start
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -97,20 +98,22 @@ def opened(path: Path, name: str | None) -> Iterator[Stored]:
     if index := _index(path):
         name = choose(path, name, index[0])
         with Pin(index[0][name]) as pin:
-            yield _stored(index[0][name], name)
+            yield _stored(index[0][name], name, indexed=True)
             pin.check()
     else:
-        yield _stored(path, choose(path, name, _parse(path)[0]))
+        yield _stored(path, name, indexed=False)
 
 
-def _stored(path: Path, name: str) -> Stored:
-    entry, start = _entry(path, name)
+def _stored(path: Path, name: str | None, indexed: bool) -> Stored:
+    entry, start = _entry(path, name, indexed)
     code, shape, offset = entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
     if code == "BF16":
         read = partial(Raw(path, offset, shape, np.dtype("<u2")).read, convert=_widen)
         return Stored(shape, np.dtype(np.float32), read)
     if code not in _DTYPES:
-        raise ValueError(f"{name!r} in {path} has dtype {code}, which NumPy lacks")
+        raise ValueError(
+            f"{repr(name) if name else 'the tensor'} in {path} has dtype {code}, which NumPy lacks"
+        )
     return Stored(shape, _DTYPES[code], Raw(path, offset, shape, _DTYPES[code]).read)
 
 

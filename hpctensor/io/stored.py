@@ -42,13 +42,13 @@ def write_slices(array: Any, box: Box, values: Array) -> None:
     array[tuple(slice(*bounds) for bounds in box)] = values
 
 
-def library(module: str, extra: str, user: str = "this format") -> Any:
+def library(module: str, extra: str) -> Any:
     """Import a format's library, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{user} needs {module}: pip install 'hpctensor[{extra}]' ({error})"
+            f"this format needs {module}: pip install 'hpctensor[{extra}]' ({error})"
         ) from None
 
 

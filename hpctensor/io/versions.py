@@ -18,10 +18,13 @@ class ChangedError(ValueError):
 def version(path: Path) -> tuple[int, ...] | None:
     """Return what changes when a file is written or replaced, or None if there is no file."""
     try:
-        with open(path, "rb", buffering=0) as file:  # Opening makes an NFS client ask its server.
-            status = os.fstat(file.fileno())
+        descriptor = os.open(path, os.O_RDONLY)  # Opening makes an NFS client ask its server.
     except FileNotFoundError:
         return None
+    try:
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
     return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino, status.st_dev
 
 
@@ -57,7 +60,7 @@ def cached_by_version(parse: Callable[[Path], T]) -> Callable[[Path], T]:
     """Keep what is parsed from a file until the file changes. Callers must not change the result.
 
     Two writes within one tick of the file system's clock look alike, so a result is kept only
-    if it was parsed a tick after its version was first seen.
+    if it was parsed a tick after its version was first seen, or long after it was written.
     """
 
     @functools.lru_cache(maxsize=256)
@@ -68,9 +71,10 @@ def cached_by_version(parse: Callable[[Path], T]) -> Callable[[Path], T]:
     def cached(path: Path) -> T:
         if (seen := version(path)) is None:
             return parse(path)
-        known, tick = entry(path, seen), 0.02 if seen[1] % 10**9 else 2.0
+        known, tick = entry(path, seen), 0.011 if seen[1] % 10**9 else 2.0
         if "result" not in known:
-            settled, result = time.monotonic() - known["since"] > tick, parse(path)
+            settled = time.time() - seen[1] / 1e9 > 600 or time.monotonic() - known["since"] > tick
+            result = parse(path)
             if not settled or version(path) != seen:
                 return result
             known["result"] = result

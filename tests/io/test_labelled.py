@@ -1,5 +1,6 @@
 """Dims, attributes and CF encodings: xarray and netCDF4 read what we write, and we read theirs."""
 
+import gc
 import sys
 import warnings
 
@@ -11,9 +12,10 @@ import xarray as xr
 import zarr
 
 import hpctensor as ht
+from hpctensor.io import versions
 from hpctensor.io.netcdf import MODELS
 from tests.io.checks import VALUES, assert_loads, assert_same, mpi, one_rank
-from tests.support.files import contents, once, raises_everywhere
+from tests.support.files import contents, no_room_past, once, raises_everywhere
 from tests.support.layouts import place, specs_for
 
 pytestmark = [mpi, pytest.mark.filterwarnings("ignore::UserWarning:zarr")]
@@ -250,7 +252,7 @@ def test_rebuilding_netcdf_loses_nothing(line, folder):
             ("letters", "S1", np.array([b"a", b"b"])),
         ]:
             group.createVariable(name, kind, ("t",))[:] = values
-        group.createVariable("word", str)[...] = np.array("one", object)
+        group.createVariable("word", str, fill_value="nöne")[...] = np.array("one", object)
         for name in "uv":
             options = {"compression": "zlib", "chunksizes": (7,), "fill_value": -1}
             file.createVariable(name, ">i2", ("t",), endian="big", **options)[:] = [3, -1]
@@ -271,6 +273,10 @@ def test_rebuilding_netcdf_loses_nothing(line, folder):
     assert ht.io.describe(path)["arrays"]["g/ragged"]["dtype"] == "object"
     with pytest.raises(ValueError, match="only numbers"):
         ht.load(path, name="g/ragged")
+    with h5py.File(path, "a") as file:
+        file["links"] = np.array([file["v"].ref], h5py.ref_dtype)
+    with pytest.raises(ValueError, match=r"can't copy all of it \(links\)"):
+        ht.save(path, np.array([1, 2]), name="u")
 
 
 @one_rank
@@ -304,6 +310,13 @@ def test_either_library_alone_reads_netcdf4(line, folder, monkeypatch):
         file.createVariable("x", "f8", ("y", "x"))[:] = VALUES[0]
         file.createVariable("z", "c16", ("x",))[:] = np.arange(3) * 1j
     assert_loads(path, np.arange(3) * 1j, name="z")
+    with monkeypatch.context() as patch:  # Its time to open a file grows with the variables.
+        patch.setattr(
+            versions, "time", type("Later", (), {"monotonic": float, "time": lambda: 1e12})
+        )
+        ht.io.describe(path)
+        patch.setattr(netCDF4, "Dataset", None)
+        assert_loads(path, VALUES[0], name="x")
     for missing, name in [("h5py", "x"), ("netCDF4", "_nc4_non_coord_x")]:
         assert_loads(path, VALUES[0], name=name)
         with monkeypatch.context() as patch:
@@ -335,4 +348,7 @@ def test_what_classic_netcdf_refuses(line, folder, model):
         ht.save(path, VALUES, name="g/v")
     with raises_everywhere(ValueError, f"is {model}, so"):
         ht.save(path, VALUES, name="v", format="NETCDF4")
+    with raises_everywhere(ValueError, "File too large"), no_room_past(9000):
+        ht.save(path, np.ones(9999), name="u")
+    gc.collect()
     assert_loads(path, VALUES, name="u")

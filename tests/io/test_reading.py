@@ -170,7 +170,9 @@ def test_sharded_safetensors(line, folder):
 def test_a_header_is_parsed_once_for_many_tensors(line, folder, monkeypatch):
     path, calls, parse, clock = folder / "many.safetensors", [], json.loads, iter(range(0, 9999, 3))
     monkeypatch.setattr(json, "loads", lambda text: calls.append(1) or parse(text))
-    monkeypatch.setattr(versions, "time", type("Clock", (), {"monotonic": clock.__next__}))
+    monkeypatch.setattr(
+        versions, "time", type("Clock", (), {"monotonic": clock.__next__, "time": float})
+    )
     for first in (0, 1):
         safetensors.numpy.save_file({f"t{first + i}": np.full(2, i) for i in range(50)}, path)
         assert [ht.load(path, name=f"t{first + i}").tolist()[0] for i in range(50)] == [*range(50)]
@@ -179,7 +181,7 @@ def test_a_header_is_parsed_once_for_many_tensors(line, folder, monkeypatch):
 
 def test_writes_within_one_tick_of_the_clock_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(versions, "version", lambda path: (1, 1))
-    monkeypatch.setattr(versions, "time", type("Clock", (), {"monotonic": float}))
+    monkeypatch.setattr(versions, "time", type("Clock", (), {"monotonic": float, "time": float}))
     read = versions.cached_by_version(lambda path: path.read_text())
     for text in "ab":
         (tmp_path / "file").write_text(text)
