@@ -6,7 +6,19 @@ decide that, and they are equal on all ranks; whether the other is still alive i
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Tie(NamedTuple):
+    """How a tied copy follows its source. All three functions are collective."""
+
+    #: Copy the source's values to the copy, and the copy's to the source.
+    pull: Callable[[], None] = lambda: None
+    push: Callable[[], None] = lambda: None
+    #: Tell whether raw memory of the source was written, on any rank, since either last ran.
+    touched: Callable[[], bool] = lambda: False
+    #: The tensor that it was copied from, without base or history.
+    source: Any = None
 
 
 class Contents:
@@ -41,7 +53,11 @@ class Buffer:
     #: Every block is laid out as the global array would be, so it reshapes as that does.
     dense = True
     parent: "Buffer | None" = None
+    #: How it follows that parent.
+    link = Tie()
     tied = False
+    #: Whether this rank has handed out a block, through ``.local``.
+    exposed = False
     #: Whether any operator has written to it.
     changed = False
     #: The values that autograd has saved from this family of buffers, as a mapping's keys.
@@ -69,13 +85,13 @@ class Buffer:
         """The buffer that this one is a tied copy of, directly or not, or else itself."""
         return self if self.parent is None else self.parent.family
 
-    def tie(self, parent: "Buffer", pull: Callable[[], None], push: Callable[[], None]) -> None:
+    def tie(self, parent: "Buffer", link: Tie) -> None:
         """Make this buffer a copy, now up to date, of part of another."""
         if not parent.tied:
             parent.contents = Contents()
-        self.parent, self.contents = parent, Contents()
+        self.parent, self.link, self.contents = parent, link, Contents()
         self.contents.seen = parent.contents.version
-        self.contents.pull, self.contents.push = pull, push
+        self.contents.pull, self.contents.push = link.pull, link.push
         self.tied = parent.tied = True
         self.plain = parent.plain = False
 
@@ -90,6 +106,14 @@ class Buffer:
         if parent is None or parent.contents.ahead is self.contents:
             return False
         return parent.stale or self.contents.seen != parent.contents.version
+
+    def notice_raw_writes(self) -> None:
+        """Count as writes those to the raw memory that this is a copy of. Collective."""
+        parent = self.parent
+        if parent is not None and parent.contents.ahead is not self.contents:
+            parent.notice_raw_writes()
+            if not self._behind and self.link.touched():
+                parent.contents.version += 1
 
     def refresh(self) -> None:
         """Bring the values up to date. Collective, if they are stale."""

@@ -61,6 +61,8 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
         target = operands[0]
     commit = None
     if (plan := _known_plan(op, operands, static)) is None:
+        if target._buffer.parent is not None and not target._buffer.family.foreign:
+            refresh(target, write=True)
         plan = prepare(op, operands, static)
         commit = SPECIALS["tape write"](op, operands, static) if STATE.recording else None
         _protect(target, STATE.recording)
@@ -139,7 +141,7 @@ def writable(tensor: DTensor, action: str, *, recorded: bool = False) -> Array:
     if WATCHERS:
         tensor._require_values(action, write=True)
     if not tensor._shared().plain:
-        refresh(tensor)
+        refresh(tensor, write=True)
         _protect(tensor, recorded)
     if tensor._spec.partial:
         settle(tensor)
@@ -230,9 +232,15 @@ def in_order(block: Array, spec: DTensorSpec, order: Sequence[int]) -> Array:
     return dense.transpose(np.argsort(order).tolist())
 
 
-def refresh(tensor: DTensor) -> None:
-    """Bring a tensor up to date with the copies that it is tied to."""
+def refresh(tensor: DTensor, write: bool = False) -> None:
+    """Bring a tensor up to date with the copies that it is tied to.
+
+    A copy looks for writes to its source's raw memory before a ``write``, which would undo them,
+    and if that memory is the host code's, before every use.
+    """
     buffer = tensor._buffer
+    if buffer.parent is not None and (write or buffer.family.foreign) and not explaining():
+        attributed("reshape", buffer.notice_raw_writes)
     if tensor._local is None:
         if buffer.log is None and not explaining():
             tensor._require_values("using a tensor")

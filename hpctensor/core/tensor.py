@@ -197,6 +197,7 @@ class DTensor(ArrayMethods, GradientMethods):
                 "other, which takes communication: use .copy() on every rank first"
             )
         self._spec.mesh.backend.activate()
+        self._shared().exposed = True
         return self._local
 
     def reshard(

@@ -1,15 +1,19 @@
 """Views: tensors that share a buffer. Making one never moves an element, but for a tied copy."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.halo import Halo
-from hpctensor.core.buffer import UNSHARED, Buffer
+from hpctensor.core.buffer import UNSHARED, Buffer, Tie
 from hpctensor.core.dispatch import readable, settle
+from hpctensor.core.snapshot import Snapshot
 from hpctensor.core.state import STATE, WATCHERS, recorder
 from hpctensor.core.tensor import DTensor, Scalar, View, wrap
 from hpctensor.layout.geometry import Geometry
@@ -161,25 +165,24 @@ class Alias(NamedTuple):
     restore: Callable[[Array], Array] | None = None
 
 
-def alias(source: DTensor, how: Alias) -> DTensor:
-    """Return a view of a tensor that ``viewable`` gave."""
-    origin = source._shared()
-    # A tied copy keeps the geometry of NumPy's view, which its own blocks need not follow.
-    contiguous = how.restore is None or how.geometry.phantom().flags.c_contiguous
-    buffer = origin if how.restore is None else Buffer(dense=contiguous)
-    view = View(how.geometry, source, None, source._writeable, how.again)
-    make, restore = how.block, how.restore
-    source.mesh.backend.activate()
+def alias(source: DTensor, how: Alias, viewed: DTensor | None = None) -> DTensor:
+    """Return a view of a tensor that ``viewable`` gave.
+
+    If it is a view of ``viewed``, the source is one with the same elements, from which it takes blocks.
+    """
+    viewed = source if viewed is None else viewed
+    view = View(how.geometry, _base_for(viewed, how), None, viewed._writeable, how.again)
+    make, restore, backend = how.block, how.restore, source.mesh.backend
+    backend.activate()
     if restore is None:
         return derived(source, make, how.spec, view)
-    if (active := recorder()) is not None and active.dry:
-        active.pretend("reshape", source, how.spec, make)
-        buffer.tie(origin, lambda: None, lambda: None)
+    # A tied copy keeps the geometry of NumPy's view, which its own blocks need not follow.
+    buffer = Buffer(dense=how.geometry.phantom().flags.c_contiguous)
+    if _pretended("reshape", source, how, make, buffer):
         return wrap(None, how.spec, DTensor, buffer, view)
     whole = readable(source, "reshape")
-    block: Any = make(whole)
-    copyto = source.mesh.backend.on_device(source.mesh.backend.xp.copyto)
-    buffer.tie(origin, lambda: copyto(block, make(whole)), lambda: copyto(whole, restore(block)))
+    block, copyto = make(whole), backend.on_device(backend.xp.copyto)
+    _tie(buffer, source, lambda: copyto(block, make(whole)), lambda: copyto(whole, restore(block)))
     return wrap(block, how.spec, DTensor, buffer, view)
 
 
@@ -188,14 +191,66 @@ def alias_with_halo(source: DTensor, how: Alias, halo: Halo) -> DTensor:
 
     That is a tied copy which only ever follows its base. The source is one that ``viewable`` gave.
     """
-    origin, buffer = source._shared(), Buffer(dense=False)
-    view = View(how.geometry, source, None, False, how.again)
-    if (active := recorder()) is not None and active.dry:
-        active.pretend("halo", source, how.spec, halo)
-        buffer.tie(origin, lambda: None, lambda: None)
+    buffer, view = Buffer(dense=False), View(how.geometry, source, None, False, how.again)
+    if _pretended("halo", source, how, halo, buffer):
         return wrap(None, how.spec, DTensor, buffer, view)
     whole = readable(source, "a halo exchange")
     on_device = source.mesh.backend.on_device
     padded = on_device(halo)(whole)
-    buffer.tie(origin, on_device(lambda: halo.carry(whole, padded)), lambda: None)
+    _tie(buffer, source, on_device(lambda: halo.carry(whole, padded)), lambda: None)
     return read_only(wrap(how.block(padded), how.spec, DTensor, buffer, view))
+
+
+def _base_for(viewed: DTensor, how: Alias) -> DTensor:
+    """Return the oldest tensor that an alias may as well be a view of, so that loops build no chains."""
+    if how.again is None:
+        return viewed._owner
+    base = older = viewed
+    while how.again == "reshape" and (view := older._view) and view.base is not None:
+        if view.selection is None and view.again != "reshape":
+            break
+        older = view.base
+        base = older if older._geometry.reshapes_to(how.geometry) else base
+    return base
+
+
+def oldest_source(tensor: DTensor, geometry: Geometry) -> DTensor:
+    """Return the first in a chain of tied copies that has a geometry's elements, in their order."""
+    found, buffer = tensor, tensor._buffer
+    while (source := buffer.link.source) is not None:
+        if source.dtype == tensor.dtype and source._geometry.reshapes_to(geometry):
+            found = source
+        buffer = source._buffer
+    return found
+
+
+def _pretended(name: str, source: DTensor, how: Alias, make: Any, buffer: Buffer) -> bool:
+    """Under ``ht.explain``, note the making of a tied copy, and return True."""
+    if (active := recorder()) is None or not active.dry:
+        return False
+    active.pretend(name, source, how.spec, make)
+    buffer.tie(source._shared(), Tie())
+    return True
+
+
+def _tie(buffer: Buffer, source: DTensor, pull: Callable[[], Any], push: Callable[[], Any]) -> None:
+    """Tie a new buffer to the tensor that it was just copied from."""
+    origin, whole, spec = source._shared(), source._local, source._spec
+    # The parent keeps the functions that copy, so they must not keep the parent.
+    parent, snapshots = weakref.ref(origin), list[Snapshot]()
+    group = AxisGroup(spec.mesh, () if spec.is_replicated else None)
+
+    def is_raw() -> bool:
+        return (found := parent()) is not None and (found.foreign or found.exposed)
+
+    def noting(copy: Callable[[], Any]) -> None:
+        copy()
+        snapshots[:] = [Snapshot(whole)] if is_raw() else []
+
+    def touched() -> bool:
+        here = is_raw() and not (snapshots and snapshots[0].matches(whole))
+        return bool(group.union(here, 1))
+
+    noting(lambda: None)
+    bare = wrap(whole, spec, DTensor, origin, View(source._geometry))
+    buffer.tie(origin, Tie(partial(noting, pull), partial(noting, push), touched, bare))

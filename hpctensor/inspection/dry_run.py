@@ -10,7 +10,7 @@ from hpctensor.autograd.tape import Leaf, Track, set_track
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.mesh import ProcessMesh
-from hpctensor.core.buffer import Buffer
+from hpctensor.core.buffer import Buffer, Tie
 from hpctensor.core.dispatch import results
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.tensor import DTensor, wrap
@@ -71,7 +71,9 @@ class DryRun(Recorder):
 
     def _stand_in(self, real: DTensor) -> DTensor:
         view, spec = real._view, real._spec
-        self._stale |= real._buffer.stale
+        self._stale |= real._buffer.stale or bool(
+            real._buffer.parent and real._buffer.family.foreign
+        )
         if view is not None and view.selection is not None:
             made = select(self.adopt(view.base), view.selection)
             made._view = made._view and replace(made._view, writeable=view.writeable)
@@ -90,7 +92,7 @@ class DryRun(Recorder):
             made = self._buffers[real] = Buffer(foreign=real.foreign, dense=real.dense)
             made.reader, made.plain = real.reader, False
             if real.tied:  # Any write then makes the explanation inexact.
-                made.tie(self._buffer(real.parent) if real.parent else Buffer(), _skip, _skip)
+                made.tie(self._buffer(real.parent) if real.parent else Buffer(), Tie())
                 made.parent = real.parent and made.parent
         return self._buffers[real]
 
@@ -146,10 +148,6 @@ class DryRun(Recorder):
         if self._stale and self.stages:
             self.stages[0].exact = False
         return self.stages
-
-
-def _skip() -> None:
-    """Stands for the copying between tied buffers."""
 
 
 def _valueless(tensor: DTensor) -> DTensor:

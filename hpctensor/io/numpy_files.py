@@ -21,18 +21,25 @@ from hpctensor.io.staging import led, replacing, require_same
 from hpctensor.io.stored import Stored
 from hpctensor.io.tiles import scattered, tiles, within
 from hpctensor.layout.split import Box
+from hpctensor.ops.create.creation import mesh_like
 from hpctensor_kernels import Array
 
 
 @unrecorded("loadtxt")
 def loadtxt(
-    fname: Any, *args: Any, mesh: Any = None, placements: Any = None, **options: Any
+    fname: Any,
+    *args: Any,
+    like: Any = None,
+    mesh: Any = None,
+    placements: Any = None,
+    **options: Any,
 ) -> Any:
     """Read a text file with ``numpy.loadtxt``, whose arguments it takes. Collective.
 
     The first rank parses a path, and sends the others their blocks. An open file or a list of
     lines is read by every rank. The default encoding is UTF-8, with or without a byte order mark.
     """
+    mesh = mesh_like(like, mesh)
     if len(args) < 9 and options.get("encoding") is None:
         options["encoding"] = "utf-8-sig"
     return _parsed(lambda source: np.loadtxt(source, *args, **options), fname, mesh, placements)
@@ -46,6 +53,7 @@ def fromfile(
     sep: str = "",
     offset: int = 0,
     *,
+    like: Any = None,
     mesh: Any = None,
     placements: Any = None,
 ) -> Any:
@@ -53,7 +61,7 @@ def fromfile(
 
     Each rank reads its own part of a binary file. Text and open files are read as by ``loadtxt``.
     """
-    kind = np.dtype(dtype)
+    kind, mesh = np.dtype(dtype), mesh_like(like, mesh)
     path, group = as_path(file if _is_path(file) else ""), AxisGroup(mesh_for(mesh, placements))
     require_same(group, "what is read", (str(path), kind.str, count, sep, offset))
     if sep or kind.kind not in "biufc" or not led(group, path.is_file):

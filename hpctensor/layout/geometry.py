@@ -49,6 +49,10 @@ class Geometry(NamedTuple):
         except ValueError:
             return None
 
+    def reshapes_to(self, other: "Geometry") -> bool:
+        """Tell whether another view of the buffer has the same elements, in the same order."""
+        return _runs(self) == _runs(other)
+
     def overlaps(self, other: "Geometry") -> bool:
         """Tell whether two views of one buffer may share an element."""
         (low, high), (first, stop) = _bounds(self), _bounds(other)
@@ -88,6 +92,17 @@ def _dense(shape: Shape, itemsize: int, order: tuple[int, ...] | None) -> Geomet
         strides[dim] = stride
         stride *= max(shape[dim], 1)
     return Geometry(shape, tuple(strides), itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _runs(geometry: Geometry) -> tuple[Any, ...]:
+    """Describe the elements without regard to the shape, by joining the dims that can be joined."""
+    runs: list[tuple[int, int]] = []
+    for extent, stride in zip(geometry.shape, geometry.strides, strict=True):
+        if runs and extent != 1 and runs[-1][1] == extent * stride:
+            extent *= runs.pop()[0]
+        runs += [(extent, stride)] * (extent != 1)
+    return geometry.offset, geometry.itemsize, *runs
 
 
 @lru_cache(maxsize=1024)

@@ -124,7 +124,8 @@ def test_a_tied_copy_is_never_read_stale(line):
     with ht.profile() as p:
         for _ in range(3):
             flat += 1
-    assert not p.messages
+    # The first write asks whether any rank has written to `x.local`.
+    assert p.collectives == {"status": 1} and p.bytes_sent == 1
 
 
 @pytest.mark.mpi(min_size=4)

@@ -73,14 +73,9 @@ def _set_shape(x: DTensor, shape: Any) -> None:
             f"incompatible shape {shape} for in-place modification of a tensor with shape {x.shape} "
             f"and strides {x.strides}: use .reshape to make a copy"
         )
-    source: DTensor = (former := _retired(x))
+    former = _retired(x)
     former._successor = weakref.ref(x)
-    # A loop that sets the shape back and forth must not build a chain of copies.
-    if (view := x._view) is not None and view.base is not None and view.again == "reshape":
-        source = view.base
-    _take_over(x, source.reshape(shape, copy=False))
-    assert x._view is not None
-    x._view = replace(x._view, writeable=former._writeable)
+    _take_over(x, former.reshape(shape, copy=False))
     refresh(x)
 
 

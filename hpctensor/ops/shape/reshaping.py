@@ -11,14 +11,14 @@ from typing import Any
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import kind_of, mover
 from hpctensor.comm.transfer import Transfer
-from hpctensor.core.dispatch import apply, plan_for
+from hpctensor.core.dispatch import apply, plan_for, readable
 from hpctensor.core.observe.divergence import verify
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
-from hpctensor.core.views import Alias, alias, as_array, viewable
+from hpctensor.core.views import Alias, alias, as_array, oldest_source, viewable
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.reshape import GroupRows, detour, reshaped_in_place, resolve_shape
 from hpctensor.layout.routes import route
@@ -95,22 +95,24 @@ RESHAPE.differentiate(x=lambda g, x_spec: g.reshape(x_spec.shape))
 
 
 @lru_cache(maxsize=1024)
-def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -> Alias | None:
-    """Plan the reshape for which NumPy gives a view, if it does."""
+def _as_view(
+    spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape, wanted: Any = None
+) -> Alias | None:
+    """Plan the reshape for which NumPy gives a view, if it does, perhaps into a ``wanted`` spec."""
     viewed = geometry.reshape(shape)
     if viewed is None:
         return None
     kept = reshaped_in_place(spec, shape)
     # Only adding and dropping dims of extent 1 is sure to work on any block.
-    if kept is not None and (
-        dense or [n for n in shape if n != 1] == [n for n in spec.shape if n != 1]
-    ):
+    simple = dense or [n for n in shape if n != 1] == [n for n in spec.shape if n != 1]
+    if kept is not None and simple and wanted in (None, kept):
         return Alias(
             kept, viewed, lambda block: block.reshape(kept.local_shape, copy=False), "reshape"
         )
     there = plan_for(RESHAPE, [spec], {"shape": shape})
-    copied = there.result
-    assert isinstance(copied, DTensorSpec)
+    assert isinstance(there.result, DTensorSpec)
+    copied: DTensorSpec = wanted or there.result
+    onward = [] if copied is there.result else [mover(there.result, copied, copy=True)]
 
     def restore(block: Array) -> Array:
         back = plan_for(RESHAPE, [copied], {"shape": spec.shape})
@@ -120,9 +122,24 @@ def _as_view(spec: DTensorSpec, geometry: Geometry, dense: bool, shape: Shape) -
     def copy(block: Array) -> Array:
         if DEBUG and kept is None:
             verify("reshape", [spec], {"shape": shape})
-        return attributed("reshape", there.run, block)
+        for step in (there.run, *onward):
+            block = attributed("reshape", step, block)
+        return block
 
-    return Alias(copied, viewed, with_steps(copy, there), "reshape", restore)
+    return Alias(copied, viewed, with_steps(copy, there, *onward), "reshape", restore)
+
+
+def _reshaped_view(x: DTensor, how: Alias) -> DTensor:
+    """Take a view. A copy of a tied copy is tied to the first, so that a loop builds no chain."""
+    source = x if how.restore is None else oldest_source(x, how.geometry)
+    if source is not x:
+        readable(source, "reshape")
+        again = _as_view(
+            source.spec, source._geometry, source._buffer.dense, how.spec.shape, how.spec
+        )
+        assert again is not None
+        how = again._replace(geometry=how.geometry)
+    return alias(source, how, x)
 
 
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> DTensor:
@@ -142,7 +159,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
     if not copy:
         x = viewable(as_array(x) if isinstance(x, Scalar) else x)
         if (how := _as_view(x.spec, x._geometry, x._buffer.dense, shape)) is not None:
-            return alias(x, how)
+            return _reshaped_view(x, how)
         if copy is not None:
             raise ValueError(f"reshape: unable to avoid a copy from shape {x.shape} to {shape}")
     result: DTensor = apply(RESHAPE, x, shape=shape)
