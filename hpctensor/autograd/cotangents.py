@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hpctensor.autograd.tape import Hop
 from hpctensor.core.assign import assign
-from hpctensor.core.dispatch import apply
+from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
@@ -55,9 +55,7 @@ def _REARRANGE(x: DTensorSpec, *, selection: Selection) -> Plan:
     def kernel(block: Any) -> Any:
         return block[index].transpose(order) if block.size else block.reshape(spec.local_shape)
 
-    return Plan(
-        kernel, spec, scalar=False, trusted=True, order=lambda g: g[0].select(selection).order
-    )
+    return Plan(kernel, spec, scalar=False, trusted=True)
 
 
 def rearranged(tensor: DTensor, selection: Selection) -> DTensor:
@@ -65,12 +63,12 @@ def rearranged(tensor: DTensor, selection: Selection) -> DTensor:
     if not selection.shape and tensor.ndim:
         return tensor.sum()  # type: ignore[no-any-return]
     if tensor._spec.partial:
-        tensor._shared().plain = False  # So that dispatch works out the result's order.
-        return apply(_REARRANGE, tensor, selection=selection)  # type: ignore[no-any-return]
+        order = tensor._geometry.select(selection).order
+        return lay_out(apply(_REARRANGE, tensor, selection=selection), order)
     view = select(tensor, selection)
-    assert view._view is not None and view._view.base is not None
-    undone = view._view.selection == Selection.everything(view._view.base.shape)
-    return view._view.base if undone else view
+    assert view._view is not None and view._base is not None
+    undone = view._view.selection == Selection.everything(view._base.shape)
+    return view._base if undone else view
 
 
 @operator("slice of Partial", takes_partial=True)

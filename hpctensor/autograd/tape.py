@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hpctensor.core.buffer import Buffer
@@ -23,6 +24,8 @@ from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec
 
 _serials = itertools.count()
+#: Makes a named tuple without the Python call that its constructor is.
+_new_tuple, _spec = tuple.__new__, attrgetter("_spec")
 
 
 class Hop(NamedTuple):
@@ -153,7 +156,8 @@ def save(tensor: DTensor) -> Saved:
 
 def twin(tensor: DTensor) -> DTensor:
     """Return a tensor with the same memory, and neither a history nor a base."""
-    view = tensor._view and View(tensor._view.geometry, writeable=tensor._view.writeable)
+    if (view := tensor._view) is not None and tensor._base is not None:
+        view = View(view.geometry, writeable=view.writeable)
     kind = Scalar if isinstance(tensor, Scalar) else DTensor
     return derived(tensor, _same, tensor._spec, view, kind)
 
@@ -208,7 +212,7 @@ def _snapshot(tensor: DTensor) -> DTensor:
 def owner_of(tensor: DTensor) -> tuple[DTensor, tuple[Hop, ...]]:
     """Return the tensor that holds a view's history, and the path from it to the view."""
     path: tuple[Hop, ...] = ()
-    while (view := tensor._view) is not None and (base := view.base) is not None:
+    while (view := tensor._view) is not None and (base := tensor._base) is not None:
         tensor, path = base, (Hop(view.selection or view.again, base._spec, tensor._spec), *path)
     return tensor, path
 
@@ -221,7 +225,7 @@ def edge_of(tensor: Any) -> Edge | None:
     track = owner._track
     if track is None or (path and any(hop.how is None for hop in path)):
         return None
-    return Edge(track.node, track.index, path, tensor._spec)
+    return _new_tuple(Edge, (track.node, track.index, path, tensor._spec))
 
 
 def wanted(*operands: Any) -> bool:
@@ -243,18 +247,20 @@ def attach(
     saved: Sequence[Saved] = (),
 ) -> None:
     """Record that new tensors were computed from the operands behind ``edges``."""
-    node = Node(name, edges, [result._spec for result in results], backward, saved)
+    node = Node(name, edges, list(map(_spec, results)), backward, saved)
     for index, result in enumerate(results):
         if result._spec.dtype.kind in "fc":
-            set_track(result, Track(node, index))
+            set_track(result, _new_tuple(Track, (node, index, None)))
 
 
 def record(op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any) -> None:
     """Record an operator that ran, if any operand has a history."""
-    edges = [edge_of(x) for x in operands]
+    edges = list(map(edge_of, operands))
     results = made if type(made) is tuple else (made,)
-    if any(edges) and any(result._spec.dtype.kind in "fc" for result in results):
-        attach(op.name, results, edges, *_prepared(op, operands, edges, static, made))
+    for result in results if any(edges) else ():
+        if result._spec.dtype.kind in "fc":
+            attach(op.name, results, edges, *_prepared(op, operands, edges, static, made))
+            return
 
 
 def record_mutation(
@@ -297,8 +303,8 @@ def _prepared(
     made: Any,
 ) -> tuple[Callable[..., list[Any]], list[Saved]]:
     """Save what an operator's derivatives need, and return the function that runs them."""
-    key = (op, tuple([edge is not None for edge in edges]), tuple(static))
-    missing, recipe = _recipe(*key, tuple([static.get(name) for name in op.cases]))
+    cases = tuple(map(static.get, op.cases))
+    missing, recipe = _recipe(op, tuple(map(bool, edges)), tuple(static), cases)
     saved: dict[int, Saved] = {}
     calls: list[tuple[Derivative, Sequence[int], dict[str, Any]]] = []
     for derivative, places, wants in recipe:

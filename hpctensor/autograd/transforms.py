@@ -53,6 +53,7 @@ def require_grad(tensor: DTensor, wanted: bool) -> None:
             tensor._view is not None
         ):  # A view becomes an owner, of memory that its base still shares.
             tensor._view = View(tensor._view.geometry, writeable=tensor._view.writeable)
+            tensor._base = None
         leaf = Leaf(tensor.spec, tensor)
         set_track(tensor, Track(leaf, 0, leaf))
 

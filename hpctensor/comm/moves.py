@@ -1,5 +1,6 @@
 """Moving a tensor's blocks from one spec to another, as transfers and reductions."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -14,7 +15,8 @@ from hpctensor.layout.routes import route
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.sharding.cost import traffic
-from hpctensor_kernels import Array, Backend
+from hpctensor_kernels import Array, Backend, cpu
+from hpctensor_kernels.cpu.pool import POOLED_BYTES
 
 
 def kind_of(have: Tiling, want: Tiling) -> str | None:
@@ -87,6 +89,8 @@ def _relocation(
     if not copy and not summed and kind is None and carry.kept:
         index = carry.kept[0][0]
         return with_steps(lambda block: block[index])
+    if backend is cpu and math.prod(shape) * dtype.itemsize < POOLED_BYTES:
+        empty = np.empty  # What the pool would call.
     return with_steps(lambda block: carry(block, empty(shape, dtype)), carry.step(dtype))
 
 

@@ -24,6 +24,9 @@ from hpctensor_kernels import Array
 #: Longer pieces are cut up, because Open MPI's counts are 32-bit.
 MESSAGE_BYTES = max(1, int(os.environ.get("HPCTENSOR_MESSAGE_BYTES", 1 << 30)))
 
+#: Up to this size, a message is not worth overlapping with work. No element has more bytes than that.
+_SMALL_BYTES, _WIDEST = 1 << 16, 32
+
 _ndarray = np.ndarray
 
 Index = tuple[Any, ...]
@@ -62,10 +65,37 @@ class Transfer:
             (peer, index, not combine or number in firsts)
             for number, (peer, index) in enumerate(arriving)
         ]
+        #: The one piece that leaves and the one that arrives, with their peers, if both are small.
+        self._pair, self._exchange = None, comm.Sendrecv
+        if not combine and self._peers and len(self._sends) <= 1 >= len(arriving):
+            _, _, sent, received = self.event(_WIDEST)
+            if max(sent, received) <= min(_SMALL_BYTES, MESSAGE_BYTES):
+                nothing = [(module.PROC_NULL, None)]
+                self._pair = (self._sends or nothing)[0], (arriving or nothing)[0]
 
     def __call__(self, source: Array, target: Array) -> Array:
         """Fill the wanted parts of ``target``, which must not overlap what is sent, and return it."""
-        self.wait(self.start(source, target))
+        if (
+            self._pair is None
+            or LISTENERS
+            or FENCES
+            or not type(source) is type(target) is _ndarray
+        ):
+            self.wait(self.start(source, target))
+            return target
+        # At most one small message each way: one blocking call takes half the time of three others.
+        (receiver, given), (sender, taken) = self._pair
+        sent = None if given is None else (np.ascontiguousarray(source[given]), self._byte)
+        if taken is None:
+            self._exchange(sent, receiver, 0, None, sender, 0)
+        elif (piece := target[taken]).flags.c_contiguous:
+            self._exchange(sent, receiver, 0, (piece, self._byte), sender, 0)
+        else:
+            landed = np.empty(piece.shape, piece.dtype)
+            self._exchange(sent, receiver, 0, (landed, self._byte), sender, 0)
+            piece[...] = landed
+        for given, taken in self.kept:
+            target[taken] = source[given]
         return target
 
     def start(self, source: Array, target: Array, tag: int = 0) -> Pending:

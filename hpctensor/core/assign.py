@@ -30,7 +30,7 @@ def assign(target: DTensor, value: Any) -> None:
     if isinstance(value, DTensor):
         ours, theirs = target._view, value._view
         # `x[i] += y` ends by assigning the view that it changed to itself.
-        if ours and theirs and ours.base is theirs.base and ours.writeable:  # noqa: SIM102
+        if ours and theirs and target._base is value._base and ours.writeable:  # noqa: SIM102
             if ours.selection and ours.selection == theirs.selection:
                 return
     elif isinstance(value, SCALARS):
@@ -52,7 +52,7 @@ def assign_known(x: DTensor, key: Hashable, value: Any) -> bool:
         return False
     kind: Any = type(value)
     if kind is DTensor or kind is Scalar:
-        if (theirs := value._view) and theirs.selection is view.selection and theirs.base is x:
+        if value._view is view.view and value._base is x:
             return True
         if not value._buffer.plain:
             return False
@@ -93,13 +93,14 @@ def ASSIGN(target: DTensorSpec, value: Any) -> Plan:
     """Copy into a tensor a scalar of its dtype, or a tensor that broadcasts."""
     pointwise = Pointwise((target.dtype,), lambda x: x)
     if not isinstance(value, DTensorSpec):
-        return Plan(lambda block, x: block.fill(x), None, pointwise=pointwise)
+        return Plan(target.mesh.backend.xp.ndarray.fill, None, pointwise=pointwise)
     overlap = target.mesh.backend.xp.may_share_memory
-    few = target.mesh.device == "cpu" and value.size <= _FEW
+    on_host = target.mesh.device == "cpu"
+    lined, few = target.ndim == 1 or not on_host, on_host and value.size <= _FEW
 
     def copy(block: Array, given: Array) -> None:
         # NumPy's own overlap check for assignment misses 1-D views with unequal strides.
-        block[...] = given.copy() if few or overlap(block, given) else given
+        block[...] = given.copy() if lined and (few or overlap(block, given)) else given
 
     extra = max(value.ndim - target.ndim, 0)
     shape = value.shape if any(n != 1 for n in value.shape[:extra]) else value.shape[extra:]

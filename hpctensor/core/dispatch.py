@@ -1,6 +1,7 @@
 """Dispatch: from an operator and its operands, through the cache, to a plan and its results."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Shape
 from hpctensor.sharding.cache import CACHE
 from hpctensor.sharding.schema import OpSchema, named_keys
 from hpctensor_kernels import Array
@@ -37,7 +39,8 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
             plain = False
             if x._buffer.deferrer is not None:
                 return x._buffer.deferrer(op, operands, static)
-            if (reader := x._buffer.family.reader) is not None:
+            family = x._buffer if x._buffer.parent is None else x._buffer.family
+            if (reader := family.reader) is not None:
                 read = reader(op, operands, static)
                 break
     plan = prepare(op, read, static)
@@ -178,10 +181,11 @@ def kind_of(operand: Any) -> Any:
 
 def plan_for(op: Op, kinds: Sequence[Any], static: dict[str, Any]) -> Plan:
     """Look up, or make, the plan for operands with these specs and types. Nothing communicates."""
-    plan: Plan | None = CACHE.find((op, *kinds, *(named_keys(static) if static else ())))
+    plan: Plan | None = _PLANS.get((op, *kinds, *(named_keys(static) if static else ())))
     if plan is None:
         schema = OpSchema(op, kinds, static, op.info)
-        plan = CACHE.make(schema, lambda: op.plan(schema))
+        return CACHE.make(schema, partial(op.plan, schema))  # type: ignore[no-any-return]
+    CACHE.hits += 1
     return plan
 
 
@@ -202,7 +206,7 @@ def ordered(result: DTensor, plan: Plan, operands: Sequence[Any]) -> DTensor:
     """Give a plan's result the memory order that follows from its operands'."""
     if plan.order is not None and result._spec.ndim > 1:
         for x in operands:
-            if isinstance(x, DTensor) and (not x._buffer.plain or (x._view and x._view.permuted)):
+            if isinstance(x, DTensor) and (not x._buffer.dense or (x._view and x._view.permuted)):
                 geometries = tuple([x._geometry for x in operands if isinstance(x, DTensor)])
                 return lay_out(result, plan.order(geometries))
     return result
@@ -210,16 +214,22 @@ def ordered(result: DTensor, plan: Plan, operands: Sequence[Any]) -> DTensor:
 
 def lay_out(tensor: DTensor, order: Sequence[int]) -> DTensor:
     """Give a new tensor the memory order that NumPy's would have, globally and in its block."""
-    geometry = Geometry.dense(tensor.shape, tensor.itemsize, order)
-    if geometry.permuted:
-        tensor._view = View(geometry)
+    spec = tensor._spec
+    view, order = _laid_out(spec.shape, spec.dtype.itemsize, tuple(order))
+    if view is not None:
+        tensor._view = view
         if tensor._buffer.log is not None:
-            tensor._buffer.log.reorder(tensor._buffer.slot, geometry)
+            tensor._buffer.log.reorder(tensor._buffer.slot, view.geometry)
     if tensor._local is not None:
-        tensor._local = in_order(
-            tensor._local, tensor.spec, order if geometry.permuted else range(tensor.ndim)
-        )
+        tensor._local = in_order(tensor._local, spec, order)
     return tensor
+
+
+@lru_cache(maxsize=1024)
+def _laid_out(shape: Shape, itemsize: int, order: Shape) -> tuple[View | None, Shape]:
+    """Return the view of a new tensor with its dims in an order, unless that is as good as C's."""
+    view = View(Geometry.dense(shape, itemsize, order))
+    return (view, order) if view.permuted else (None, tuple(range(len(shape))))
 
 
 def in_order(block: Array, spec: DTensorSpec, order: Sequence[int]) -> Array:

@@ -17,7 +17,8 @@ from hpctensor.core.dispatch import results, run_plan
 from hpctensor.core.op import Op
 from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.tensor import DTensor, Scalar
-from hpctensor.sharding.cache import CACHE
+from hpctensor.core.views import KNOWN_VIEWS
+from hpctensor.sharding.cache import CACHE, VIEWS
 
 Binary = Callable[[Any, Any], Any]
 
@@ -42,7 +43,7 @@ def unary_entry(op: Op, general: Callable[..., Any], *, records: bool = True) ->
                         block = plan.result.mesh.backend.xp.asarray(block)
                     result = _new(plan.kind)
                     result._local, result._spec, result._buffer = block, plan.result, UNSHARED
-                    result._view = result._track = None
+                    result._view = result._base = result._track = None
                     return result
                 if records and (active := STATE.recorder) and not (active.dry or DEBUG):
                     CACHE.hits += 1
@@ -86,7 +87,7 @@ def binary_entry(op: Op, general: Binary, *, reflected: bool = False) -> Binary:
             block = plan.result.mesh.backend.xp.asarray(block)
         result = _new(plan.kind)
         result._local, result._spec, result._buffer = block, plan.result, UNSHARED
-        result._view = result._track = None
+        result._view = result._base = result._track = None
         return result
 
     return entry
@@ -117,5 +118,45 @@ def in_place_entry(into: Op, binary: Binary | None, general: Binary) -> Binary:
         plan.run(a._local, None, a._local, y)
         (a._shared() if buffer is UNSHARED else buffer).changed = True
         return a
+
+    return entry
+
+
+def view_entry(general: Binary, fixed: Any = None) -> Callable[..., Any]:
+    """Speed up ``a[index]`` for ints and slices, or else the view with the key ``fixed``.
+
+    The keys are those that ``select_by`` has been given, with a triple for each slice.
+    """
+
+    def entry(self: Any, other: Any = None) -> Any:
+        key = fixed
+        if key is None:
+            key = ()
+            for item in other if type(other) is tuple else (other,):
+                if type(item) is slice:
+                    item = start, stop, step = item.start, item.stop, item.step
+                    # A float would equal an int in the cache, where it has to raise.
+                    if not (
+                        (start is None or type(start) is int)
+                        and (stop is None or type(stop) is int)
+                        and (step is None or type(step) is int)
+                    ):
+                        return general(self, other)
+                elif type(item) is not int and item is not None and item is not ...:
+                    return general(self, other)
+                key += (item,)
+        plan, whole, buffer = KNOWN_VIEWS.get((self._spec, key)), self._local, self._buffer
+        if plan is None or self._view is not None or type(self) is Scalar:
+            return general(self, other)
+        if WATCHERS and (active := STATE.recorder) is not None and active.dry:
+            return general(self, other)
+        VIEWS.hits += 1
+        made = _new(DTensor)
+        made._spec, made._view, made._base, made._track = plan.spec, plan.view, self, None
+        made._buffer = self._shared() if buffer is UNSHARED else buffer
+        made._local = None if whole is None else plan.block(whole)
+        if whole is None and buffer.result is not None:
+            buffer.log.derive(made, self, plan.block)
+        return made
 
     return entry

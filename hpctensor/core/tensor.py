@@ -33,8 +33,7 @@ class View:
     """How a tensor lies in its buffer, unless it is a whole C-ordered array of its own. It never changes."""
 
     geometry: Geometry
-    #: The tensor that this one is a view of. With a ``selection``, that is no selection itself.
-    base: "DTensor | None" = None
+    #: Which elements of its base it has. That base is then no selection itself.
     selection: Selection | None = None
     writeable: bool = True
     #: For a view of a base that is no selection, how gradients take it again: see Alias.
@@ -54,12 +53,13 @@ class DTensor(ArrayMethods, GradientMethods):
     reading attributes, ``repr`` and ``str`` never communicate.
     """
 
-    __slots__ = ("__weakref__", "_buffer", "_local", "_spec", "_track", "_view")
+    __slots__ = ("__weakref__", "_base", "_buffer", "_local", "_spec", "_track", "_view")
 
     _local: Array  # None in a result that is pending, and in a stand-in of ht.explain.
     _spec: DTensorSpec
     _buffer: Buffer
     _view: View | None
+    _base: "DTensor | None"  # The tensor that this one is a view of.
     _track: Any  # The history, if this tensor owns its buffer and requires a gradient.
     #: Whether recorded writes are refused, as they are for parameters.
     _guarded = False
@@ -145,8 +145,7 @@ class DTensor(ArrayMethods, GradientMethods):
     @property
     def _owner(self) -> "DTensor":
         """The end of the chain of bases, which holds the history."""
-        base = self._view and self._view.base
-        return self if base is None else base._owner
+        return self if self._base is None else self._base._owner
 
     @property
     def _former(self) -> "DTensor | None":
@@ -477,6 +476,7 @@ def wrap(
     kind: type[DTensor] = DTensor,
     buffer: Buffer = UNSHARED,
     view: View | None = None,
+    base: DTensor | None = None,
 ) -> DTensor:
     """Make a tensor of a block. By default that must be new and C-ordered."""
     tensor = _new(kind)
@@ -484,5 +484,6 @@ def wrap(
     tensor._spec = spec
     tensor._buffer = buffer
     tensor._view = view
+    tensor._base = base
     tensor._track = None
     return tensor

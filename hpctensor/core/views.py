@@ -4,14 +4,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.halo import Halo
-from hpctensor.core.buffer import UNSHARED, Buffer, Tie
+from hpctensor.core.buffer import Buffer, Tie
 from hpctensor.core.dispatch import readable, settle
 from hpctensor.core.snapshot import Snapshot
 from hpctensor.core.state import STATE, WATCHERS, recorder
@@ -24,7 +24,6 @@ from hpctensor.sharding.cache import VIEWS
 from hpctensor_kernels import Array
 
 Key = TypeVar("Key", bound=Hashable)
-_new = object.__new__
 
 
 @dataclass(slots=True)
@@ -32,9 +31,7 @@ class ViewPlan:
     """All that the views by one key, of tensors that are laid out alike, have in common."""
 
     spec: DTensorSpec
-    geometry: Geometry
-    selection: Selection
-    permuted: bool
+    view: View
     #: The view's block, given its base's.
     block: Callable[[Array], Array]
 
@@ -70,7 +67,7 @@ def select_by(tensor: DTensor, key: Key, make: Callable[[Shape, Key], Selection]
     elif outer.selection is None:
         full = tensor._spec, key, outer.geometry
     else:
-        base = outer.base
+        base = tensor._base
         full = base._spec, key, base._view and base._view.geometry, outer.selection
     if (plan := KNOWN_VIEWS.get(full)) is not None:
         VIEWS.hits += 1
@@ -80,19 +77,8 @@ def select_by(tensor: DTensor, key: Key, make: Callable[[Shape, Key], Selection]
     else:
         plan = _plan(full, base, outer and outer.selection, make(tensor.shape, key))
 
-    # This is `derived` and `View`, spelled out: on small blocks each call would add a tenth.
-    view, made, buffer = _new(View), _new(DTensor), base._buffer
-    view.geometry, view.selection, view.permuted = plan.geometry, plan.selection, plan.permuted
-    view.base, view.again, view.writeable = base, None, outer is None or outer.writeable
-    if buffer is UNSHARED:
-        buffer = base._shared()
-    made._spec, made._buffer, made._view = plan.spec, buffer, view
-    made._local = made._track = None
-    if base._local is not None:
-        made._local = plan.block(base._local)
-    elif buffer.result is not None:
-        buffer.log.derive(made, base, plan.block)
-    return made
+    view = plan.view if outer is None or outer.writeable else replace(plan.view, writeable=False)
+    return derived(base, plan.block, plan.spec, view, DTensor, base)
 
 
 def derived(
@@ -101,10 +87,11 @@ def derived(
     spec: DTensorSpec,
     view: View | None,
     kind: type[DTensor] = DTensor,
+    base: DTensor | None = None,
 ) -> DTensor:
     """Return a tensor in another's buffer, whose block is ``block`` of that one's, once it has one."""
     whole, buffer = source._local, source._shared()
-    made = wrap(None if whole is None else block(whole), spec, kind, buffer, view)
+    made = wrap(None if whole is None else block(whole), spec, kind, buffer, view, base)
     if whole is None and buffer.result is not None:
         buffer.log.derive(made, source, block)
     return made
@@ -129,7 +116,7 @@ def read_only(view: DTensor) -> DTensor:
 def _plan(key: Hashable, base: DTensor, outer: Selection | None, inner: Selection) -> ViewPlan:
     selection = outer.then(inner) if outer else inner
     spec, geometry = selection.spec(base._spec), base._geometry.select(selection)
-    plan = ViewPlan(spec, geometry, selection, geometry.permuted, selector(base._spec, selection))
+    plan = ViewPlan(spec, View(geometry, selection), selector(base._spec, selection))
     VIEWS.make(key, lambda: plan)
     return plan
 
@@ -144,10 +131,16 @@ def selector(base: DTensorSpec, selection: Selection) -> Callable[[Array], Array
         turned = whole[index].transpose(order)
         return turned if turned.shape == shape else spec.mesh.backend.xp.broadcast_to(turned, shape)
 
-    simple = order == sorted(order) and all(shape[dim] == 1 for dim in selection.repeated)
-    return (
-        (lambda _: empty(shape, dtype)) if 0 in shape else itemgetter(index) if simple else arranged
+    if 0 in shape:
+        return lambda _: empty(shape, dtype)
+    if any(shape[dim] != 1 for dim in selection.repeated):
+        return arranged
+    if order == sorted(order):
+        return itemgetter(index)
+    whole = (
+        selection == Selection.transposed(base.shape, order) if len(order) == base.ndim else False
     )
+    return methodcaller("transpose", order) if whole else arranged
 
 
 class Alias(NamedTuple):
@@ -171,19 +164,19 @@ def alias(source: DTensor, how: Alias, viewed: DTensor | None = None) -> DTensor
     If it is a view of ``viewed``, the source is one with the same elements, from which it takes blocks.
     """
     viewed = source if viewed is None else viewed
-    view = View(how.geometry, _base_for(viewed, how), None, viewed._writeable, how.again)
+    view, base = View(how.geometry, None, viewed._writeable, how.again), _base_for(viewed, how)
     make, restore, backend = how.block, how.restore, source.mesh.backend
     backend.activate()
     if restore is None:
-        return derived(source, make, how.spec, view)
+        return derived(source, make, how.spec, view, DTensor, base)
     # A tied copy keeps the geometry of NumPy's view, which its own blocks need not follow.
     buffer = Buffer(dense=how.geometry.phantom().flags.c_contiguous)
     if _pretended("reshape", source, how, make, buffer):
-        return wrap(None, how.spec, DTensor, buffer, view)
+        return wrap(None, how.spec, DTensor, buffer, view, base)
     whole = readable(source, "reshape")
     block, copyto = make(whole), backend.on_device(backend.xp.copyto)
     _tie(buffer, source, lambda: copyto(block, make(whole)), lambda: copyto(whole, restore(block)))
-    return wrap(block, how.spec, DTensor, buffer, view)
+    return wrap(block, how.spec, DTensor, buffer, view, base)
 
 
 def alias_with_halo(source: DTensor, how: Alias, halo: Halo) -> DTensor:
@@ -191,14 +184,14 @@ def alias_with_halo(source: DTensor, how: Alias, halo: Halo) -> DTensor:
 
     That is a tied copy which only ever follows its base. The source is one that ``viewable`` gave.
     """
-    buffer, view = Buffer(dense=False), View(how.geometry, source, None, False, how.again)
+    buffer, view = Buffer(dense=False), View(how.geometry, None, False, how.again)
     if _pretended("halo", source, how, halo, buffer):
-        return wrap(None, how.spec, DTensor, buffer, view)
+        return wrap(None, how.spec, DTensor, buffer, view, source)
     whole = readable(source, "a halo exchange")
     on_device = source.mesh.backend.on_device
     padded = on_device(halo)(whole)
     _tie(buffer, source, on_device(lambda: halo.carry(whole, padded)), lambda: None)
-    return read_only(wrap(how.block(padded), how.spec, DTensor, buffer, view))
+    return read_only(wrap(how.block(padded), how.spec, DTensor, buffer, view, source))
 
 
 def _base_for(viewed: DTensor, how: Alias) -> DTensor:
@@ -206,10 +199,10 @@ def _base_for(viewed: DTensor, how: Alias) -> DTensor:
     if how.again is None:
         return viewed._owner
     base = older = viewed
-    while how.again == "reshape" and (view := older._view) and view.base is not None:
+    while how.again == "reshape" and (view := older._view) and older._base is not None:
         if view.selection is None and view.again != "reshape":
             break
-        older = view.base
+        older = older._base
         base = older if older._geometry.reshapes_to(how.geometry) else base
     return base
 

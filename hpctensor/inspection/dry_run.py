@@ -75,14 +75,14 @@ class DryRun(Recorder):
             real._buffer.parent and real._buffer.family.foreign
         )
         if view is not None and view.selection is not None:
-            made = select(self.adopt(view.base), view.selection)
+            made = select(self.adopt(real._base), view.selection)
             made._view = made._view and replace(made._view, writeable=view.writeable)
             return made
         if self._target is not None and not isinstance(spec.mesh, SimulatedMesh):
             made = _valueless(wrap(None, carried_over(spec, self._target), type(real)))
         else:
-            view = view and replace(view, base=self.adopt(view.base))
-            made = wrap(None, spec, type(real), self._buffer(real._shared()), view)
+            base = self.adopt(real._base)
+            made = wrap(None, spec, type(real), self._buffer(real._shared()), view, base)
         if made.base is None and real.requires_grad:
             set_track(made, Track(Leaf(made._spec)))
         return made

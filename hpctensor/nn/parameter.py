@@ -88,7 +88,7 @@ class Parameter(DTensor):
         tensor._require_values("making a Parameter")
         twin = tensor.detach()
         self._local, self._spec = twin._local, twin._spec
-        self._buffer, self._view = twin._buffer, twin._view
+        self._buffer, self._view, self._base = twin._buffer, twin._view, None
 
     def __deepcopy__(self, memo: object) -> "Parameter":
         return Parameter(self.data.copy(), self.requires_grad)

@@ -102,7 +102,8 @@ def named_keys(static: Mapping[str, Any]) -> list[Hashable]:
     """Return the end of the key of a schema whose keyword arguments are all static."""
     keys: list[Hashable] = []
     for name in sorted(static) if len(static) > 1 else static:
-        keys.append((name, static_key(static[name])))
+        value = static[name]
+        keys.append((name, (int, value) if type(value) is int else static_key(value)))
     return keys
 
 

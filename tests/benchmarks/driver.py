@@ -163,4 +163,7 @@ def measure(module, row):
         best = min((side.name for side in baseline.sides), key=lambda name: median(samples[name]))
         name = baseline.name if len(baseline.sides) == 1 else f"{baseline.name}: {best}"
         ratio = median(a / b for a, b in zip(ours, samples[best], strict=True))
-        yield Line(row.work, name, median(ours), median(samples[best]), ratio, baseline.target)
+        theirs, target = median(samples[best]), baseline.target
+        if allowance := baseline.sides[0].allowance:
+            target = round(1 + allowance / theirs, 2)
+        yield Line(row.work, name, median(ours), theirs, ratio, target)

@@ -36,6 +36,8 @@ class Side(NamedTuple):
     check: Callable | None = None
     spins: bool = False
     extra: bool = False
+    #: In place of a target: the seconds that ours may take longer.
+    allowance: float | None = None
 
 
 class Baseline(NamedTuple):

@@ -8,9 +8,13 @@ from tests.benchmarks import driver
 from tests.benchmarks.timed_program import Times, checked_run, run
 from tests.programs import PROGRAMS, Program, Size
 
-#: Under jit, the most that our time may be of NumPy's: in the geometric mean, and for any program.
-TARGETS = {"small": (0.5, 1.5), "large": (1 / 8, 0.67)}
-FORMS = ("eager", "jit")
+#: The most that our time may be of NumPy's: in the geometric mean, and for any program.
+TARGETS = {
+    ("jit", "small"): (0.5, 1.5),
+    ("jit", "large"): (1 / 8, 0.67),
+    ("eager", "large"): (0.55, 1.5),
+}
+FORMS, SCALES = ("eager", "jit"), ("small", "large")
 
 
 class Case(NamedTuple):
@@ -42,7 +46,7 @@ def title(program, scale, form):
 def selected(words):
     """Yield the programs and sizes, with the forms whose title has all the words."""
     for program in PROGRAMS:
-        for scale in TARGETS:
+        for scale in SCALES:
             if forms := [f for f in FORMS if all(w in title(program, scale, f) for w in words)]:
                 yield Case(program, scale, forms)
 
@@ -58,15 +62,16 @@ def measure(program, scale, forms):
 
 def summary(lines):
     """Yield the geometric mean and the worst ratio of each size at which every program has times."""
-    for scale, (mean_target, worst_target) in TARGETS.items():
-        timed = [line for line in lines if line.scale == scale and isinstance(line.jit, Times)]
+    for (form, scale), (mean_target, worst_target) in TARGETS.items():
+        timed = [x for x in lines if x.scale == scale and isinstance(getattr(x, form), Times)]
         if len(timed) < len(PROGRAMS):
             continue
-        steps = {line.program: (line.jit.step, line.numpy.step) for line in timed}
+        steps = {line.program: (getattr(line, form).step, line.numpy.step) for line in timed}
         worst = max(steps, key=lambda name: steps[name][0] / steps[name][1])
         for what, (ours, theirs), target in [
             ("geometric mean", map(geometric_mean, zip(*steps.values(), strict=True)), mean_target),
             (f"maximum ({worst})", steps[worst], worst_target),
         ]:
-            work = f"{len(timed)} programs under jit, {scale}: {what}"
+            how = "under jit" if form == "jit" else "without jit"
+            work = f"{len(timed)} programs {how}, {scale}: {what}"
             yield driver.Line(work, "serial NumPy", ours, theirs, ours / theirs, target)

@@ -11,37 +11,44 @@ pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("line")]
 
 #: A statement, and the most calls that it may take on one rank, eagerly and in a jitted function.
 STATEMENTS = [
-    ("r = x[1:-1, 1:-1]", 3, 3),
-    ("r = x[1:][:, 2]", 6, 6),
-    ("r = x.T", 3, 3),
+    ("r = x[1:-1, 1:-1]", 1, 1),
+    ("r = x[1:][:, 2]", 9, 9),
+    ("r = x.T", 1, 1),
     ("r = x + y", 1, 3),
     ("r = 2.0 * x", 1, 3),
-    ("r = x * s", 1, 7),
-    ("r = s * s", 1, 10),
+    ("r = x * s", 1, 5),
+    ("r = s * s", 1, 6),
     ("r = x**2", 4, 6),
     ("r = np.sqrt(x)", 2, 4),
-    ("r = (x + y)[1:]", 6, 8),
-    ("r = x[3, 4]", 11, 16),
-    ("r = np.zeros_like(x)", 26, 34),
-    ("x += y", 2, 14),
-    ("x[1:-1] += 1.0", 8, 24),
-    ("x[:, 0] = 0.0", 4, 16),
+    ("r = (x + y)[1:]", 4, 5),
+    ("r = x[3, 4]", 14, 17),
+    ("r = x.sum(axis=1)", 12, 11),
+    ("r = x.max(1)", 12, 11),
+    ("r = t * t", 20, 21),
+    ("r = g + y", 25, 24),
+    ("r = g * g", 41, 40),
+    ("r = g[1:]", 1, 1),
+    ("r = np.zeros_like(x)", 25, 25),
+    ("x += y", 2, 13),
+    ("x[1:-1] += 1.0", 6, 21),
+    ("x[:, 0] = 0.0", 3, 16),
     ("x[:, 0] = v", 4, 15),
-    ("x[1:] = x[:-1]", 9, 18),
-    ("v[::-1] = v", 6, 15),
-    ("x[3, 4] = s", 6, 21),
+    ("x[1:] = x[:-1]", 5, 16),
+    ("v[::-1] = v", 7, 18),
+    ("x[3, 4] = s", 6, 20),
 ]
 
 
-def compiled(statement, module, times=1):
+def compiled(statement, module):
     scope = {"np": module}
-    exec(f"def f(x, y, v, s):\n r = None\n" + f" {statement}\n" * times + " return r", scope)  # noqa: F541
+    exec(f"def f(x, y, v, s, t, g):\n r = None\n {statement}\n return r", scope)
     return scope["f"]
 
 
 def operands(module):
     x = module.asarray(np.arange(35.0).reshape(5, 7))
-    return x, x * x, module.arange(5.0), x.max()
+    tracked = (x + 1).requires_grad_() if module is ht else x + 1
+    return x, x * x, module.arange(5.0), x.max(), (x + 2).T, tracked
 
 
 @pytest.mark.one_rank

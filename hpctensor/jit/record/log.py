@@ -76,7 +76,7 @@ class Log:
                 continue
             selection = view and view.selection
             if selection:
-                x = view.base  # type: ignore[union-attr]
+                x = x._base
             if buffer.result is not None:
                 if buffer.result() is not x:  # A reshape, say, whose block takes the result's.
                     return None
@@ -106,7 +106,7 @@ class Log:
             len(values) - 1,
         )
         result._spec, result._buffer = plan.result, buffer  # type: ignore[assignment]
-        result._local = result._view = result._track = None
+        result._local = result._view = result._base = result._track = None
         self.made.append(buffer)
         return result
 

@@ -177,7 +177,7 @@ class Proof:
             if kind is DTensor or kind is Scalar:
                 if (view := value._view) is not None and view.selection:
                     key += (view.selection, view.writeable, self._is_new(value))
-                    kind, value = type(view.base), view.base
+                    kind, value = type(value._base), value._base
                     self.repeatable &= kind is DTensor
                 twin = 0
                 for other in tensors:
@@ -187,7 +187,7 @@ class Proof:
                 tensors.append(value)
                 if kind is Scalar or value._view is not None or not value._buffer.plain:
                     view, buffer = value._view, value._buffer
-                    self.repeatable &= buffer.plain and (view is None or view.base is None)
+                    self.repeatable &= buffer.plain and value._base is None
                     key += (kind, view and (view.geometry, view.writeable), buffer.foreign)
                 key.append(value._spec)
                 key.append(twin)

@@ -144,7 +144,7 @@ class Recorder:
             return True
         # An entry in a table of results has nothing to fuse with, and would make each log a new one.
         # Unlike a boundary's, its value has been read from the mesh earlier in this call.
-        thin = view and view.selection and target._spec.size * THINNESS <= view.base._spec.size
+        thin = view and view.selection and target._spec.size * THINNESS <= target._base._spec.size
         if not thin or self.call is None or target.mesh not in self.call.interrupted:
             return False
         if log is None:

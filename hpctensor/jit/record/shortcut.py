@@ -115,7 +115,7 @@ class Script:
             return lambda registers: x
         if not isinstance(x, DTensor):  # Such as a generator's state.
             raise UnrepeatableError
-        if x._view is None or x._view.selection is None or (base := x._view.base) is None:
+        if x._view is None or x._view.selection is None or (base := x._base) is None:
             at = self._read(x._local, write)
             return lambda registers: registers[at]
         at, view = self._read(base._local, write), selector(base._spec, x._view.selection)

@@ -205,8 +205,8 @@ def _gather(x: DTensor, index: Any) -> DTensor:
 
 
 def _getitem(x: DTensor, index: Any) -> DTensor:
-    # The frame in between is that of `getitem`.
-    if (active := recorder()) is not None and active.defers(sys._getframe(2), covers(index, x)):
+    # The frames in between are those of `getitem` and `__getitem__`.
+    if (active := recorder()) is not None and active.defers(sys._getframe(3), covers(index, x)):
         return Masked.of(active.adopt(x), index, _gather)
     return _gather(x, index)
 

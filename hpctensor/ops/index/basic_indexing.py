@@ -8,6 +8,7 @@ import numpy as np
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.assign import assign, assign_known
 from hpctensor.core.dispatch import apply
+from hpctensor.core.entries import view_entry
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import WATCHERS
 from hpctensor.core.table import SPECIALS
@@ -48,12 +49,10 @@ def basic_key(index: Any) -> tuple[Any, ...] | None:
     key: list[Any] = []
     for item in index if type(index) is tuple else (index,):
         if type(item) is slice:
-            start, stop, step = item.start, item.stop, item.step
-            plain = type(start) in _PLAIN and type(stop) in _PLAIN and type(step) in _PLAIN
-            key.append(
-                (start, stop, step) if plain else (_bound(start), _bound(stop), _bound(step))
-            )
-        elif type(item) in _PLAIN or item is Ellipsis:
+            bounds = start, stop, step = item.start, item.stop, item.step
+            plain = start is stop is None or (type(start) in _PLAIN and type(stop) in _PLAIN)
+            key.append(bounds if plain and step is None else tuple(map(_bound, bounds)))
+        elif type(item) is int or item is None or item is Ellipsis:
             key.append(item)
         elif isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray | DTensor):
             if getattr(item, "ndim", 1) or item.dtype.kind not in "iu":  # type: ignore[union-attr]
@@ -84,13 +83,12 @@ def _is_point(x: DTensor, key: tuple[Any, ...]) -> bool:
     return ints == x._spec.ndim
 
 
-def getitem(self: DTensor, other: Any) -> Any:
-    """Index a tensor. One element is a scalar, which its owner sends to all."""
-    x, index = self, other
+def getitem(x: DTensor, index: Any) -> Any:
+    """Do ``x[index]``. One element is a scalar, which its owner sends to all."""
     key = basic_key(index)
     if key is None:
         return SPECIALS["advanced getitem"](x, index)
-    if (key and type(key[0]) is tuple) or not _is_point(x, key):
+    if not _is_point(x, key):
         return select_by(x, key, _selection)
     cell = select_by(x, (*key, None), _selection)
     return cell.reshape(()) if Ellipsis in key else apply(ELEMENT, cell)
@@ -112,5 +110,5 @@ def setitem(self: DTensor, index: Any, value: Any) -> None:
         assign(select_by(x, key, _selection), value)
 
 
-install("getitem", getitem)
+install("getitem", view_entry(getitem))
 install("setitem", setitem)

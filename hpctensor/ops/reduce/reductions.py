@@ -148,6 +148,13 @@ class Reducer:
         where: Any = True,
     ) -> DTensor:
         """Reduce, with the arguments of NumPy's ``ufunc.reduce``."""
+        if (
+            type(a) is DTensor
+            and dtype is out is initial is None
+            and where is True
+            and not keepdims
+        ):
+            return apply(self.op, a) if axis is None else apply(self.op, a, axis=axis)  # type: ignore[no-any-return]
         x = as_tensor(a)
         if (
             dtype is None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from hpctensor.core.entries import view_entry
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import read_only, select, select_by
@@ -40,7 +41,7 @@ def _transposed(shape: Shape, key: tuple[str, tuple[int, ...] | None]) -> Select
 
 # The attribute is the view's own path, since forwarding would double its time.
 DTensor.T = property(  # type: ignore[method-assign, assignment]
-    lambda x: select_by(x, ("T", None), _transposed), doc=DTensor.T.__doc__
+    view_entry(transpose, ("T", None)), doc=DTensor.T.__doc__
 )
 permute_dims = transpose
 

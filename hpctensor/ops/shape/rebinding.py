@@ -25,7 +25,7 @@ def _take_over(x: DTensor, other: DTensor) -> None:
     """Make one object stand for what another does."""
     other._require_values("changing a tensor in place", write=True)
     x._local, x._spec, x._buffer = other._local, other._spec, other._buffer
-    x._view, x._track = other._view, other._track
+    x._view, x._base, x._track = other._view, other._base, other._track
 
 
 def _may_have_views(x: DTensor) -> bool:
@@ -33,8 +33,8 @@ def _may_have_views(x: DTensor) -> bool:
     if x._buffer is UNSHARED:
         return False
     sole, known, base = wrap(None, x._spec, DTensor, Buffer()), 0, x
-    while base._view is not None and base._view.base is not None:
-        base = base._view.base
+    while base._base is not None:
+        base = base._base
         known += base._buffer is x._buffer
     return sys.getrefcount(x._buffer) > sys.getrefcount(sole._buffer) + known
 
@@ -47,13 +47,13 @@ def _retired(x: DTensor) -> Former:
     """
     viewable(x)._require_values("setting a tensor's shape", write=True)
     viewed = _may_have_views(x)
-    former: Any = wrap(x._local, x._spec, Former, x._buffer, x._view)
+    former: Any = wrap(x._local, x._spec, Former, x._buffer, x._view, x._base)
     former._track = x._track
     if viewed:
         gc.unfreeze()  # The search would skip frozen objects.
         for view in gc.get_referrers(x):
-            if type(view) is View and view.base is x:
-                view.base = former
+            if isinstance(view, DTensor) and view._base is x:
+                view._base = former
     return former  # type: ignore[no-any-return]
 
 
