@@ -58,7 +58,7 @@ def long_polynomial(*args):
 def cases():
     plate = Program("heat", heat, EXACT, test=Size(8, 2), small=Size(100, 2), large=Size(4096, 2))
     for program in [plate, *PROGRAMS]:
-        for scale in programs.TARGETS:
+        for scale in programs.SCALES:
             n, steps = programs.size_of(program, scale)
             size = Size(n, min(steps, program.test.steps))  # Enough for a result worth checking.
             yield Case(program, scale, size, TIGHT_TARGETS.get(program.name, TARGET))

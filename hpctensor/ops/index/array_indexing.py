@@ -20,7 +20,7 @@ from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor.ops.index.gather import GATHER, SCATTER
 from hpctensor.ops.index.masked import Masked, covers
 from hpctensor.ops.index.nonzero import nonzero
-from hpctensor.ops.index.row_masks import PLACE_ROWS, SELECT_ROWS, selected_spec, stays_home
+from hpctensor.ops.index.row_masks import MaskedRows, rows_of
 from hpctensor.ops.index.tables import looked_up
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.sharding.rule import broadcast_shape
@@ -66,10 +66,9 @@ class _Index(NamedTuple):
     #: Where the result has the arrays' dims.
     at: int
 
-    def row_mask(self) -> DTensor | None:
-        """Return the one array, if that is a mask whose rows stay where they are."""
-        mask = self.arrays.get(0)
-        return mask if len(self.arrays) == 1 and stays_home(self.view, mask) else None
+    def rows(self) -> MaskedRows | None:
+        """Return the selection, if it is by one mask whose rows need no routing. Collective."""
+        return rows_of(self.view, self.arrays.get(0)) if len(self.arrays) == 1 else None
 
     def places(self) -> Places:
         """Turn masks into positions, and line the arrays up with the result."""
@@ -197,11 +196,7 @@ def _gather(x: DTensor, index: Any) -> DTensor:
     if points := _points(x, index):
         return points.get()
     parsed = _parse(x, index)
-    if (mask := parsed.row_mask()) is None:
-        return parsed.places().get()
-    mask, spec = selected_spec(parsed.view, mask)
-    result: DTensor = apply(SELECT_ROWS, parsed.view, mask, spec=spec)
-    return result
+    return (parsed.rows() or parsed.places()).get()
 
 
 def _getitem(x: DTensor, index: Any) -> DTensor:
@@ -244,11 +239,10 @@ def _setitem(x: DTensor, index: Any, value: Any) -> None:
             chosen = padded(as_tensor(mask, x.mesh), 0, len(rest) - dim)
             assign(view, WHERE(chosen, values, view))
             return
-    if (mask := parsed.row_mask()) is None:
-        parsed.places().set(values)
+    if rows := parsed.rows():
+        rows.set(_fitted(values, rows.spec.shape))
     else:
-        mask, spec = selected_spec(view, mask)
-        mutate(PLACE_ROWS, view, _fitted(values, spec.shape), mask, spec=spec)
+        parsed.places().set(values)
 
 
 def _at(ufunc: Ufunc, a: Any, indices: Any, b: Any = None) -> None:

@@ -1,13 +1,15 @@
-"""Reading and writing by a sharded mask of the leading dims, where every selected row stays at home.
+"""Reading and writing by a sharded mask of the leading dims, with every selected row at home.
 
-Ranks exchange only their counts. Other masks become positions, and go the way of index arrays.
+That takes a tensor which is cut along the first of those dims alone, and ranks then exchange only their
+counts. Another is recut so if much of it is selected. All other masks go the way of index arrays.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.autograd.cotangents import spread
+from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, mutate
 from hpctensor.core.op import Plan, operator
 from hpctensor.core.tensor import DTensor
@@ -16,24 +18,54 @@ from hpctensor.layout.split import Split
 from hpctensor.ops.index.nonzero import counted
 from hpctensor_kernels import Array
 
-
-def stays_home(x: DTensor, mask: Any) -> bool:
-    """Tell whether a mask of a tensor's leading dims is cut as that is: along the first of them alone."""
-    if not isinstance(mask, DTensor) or mask.dtype.kind != "b" or not 0 < mask.ndim <= x.ndim:
-        return False
-    ours, theirs = x._spec, mask._spec
-    axes = [[split.axes for split in spec.splits[: mask.ndim]] for spec in (ours, theirs)]
-    fits = theirs.mesh is ours.mesh and theirs.shape == ours.shape[: mask.ndim]
-    return fits and axes[0] == axes[1] and bool(axes[0][0]) and not any(axes[0][1:])
+#: Recutting a tensor costs about as much as routing this fraction of its rows one by one.
+_DENSE = 1 / 16
 
 
-def selected_spec(x: DTensor, mask: DTensor) -> tuple[DTensor, DTensorSpec]:
-    """Return the mask with the tensor's ranges, and the spec of what it selects. Collective."""
-    splits, depth = x._spec.splits, mask.ndim
-    if mask._spec.splits != splits[:depth]:
-        mask = mask.reshard(mask._spec.replace(splits=splits[:depth], partial=()))
-    rows, _ = counted("nonzero", mask, lambda block: (int(np.count_nonzero(block)), None))
-    return mask, x._spec.replace(splits=(rows, *splits[depth:]), partial=())
+class MaskedRows(NamedTuple):
+    """The rows of a tensor that a mask selects."""
+
+    x: DTensor
+    #: The layout of the tensor in which they stay at home, and the mask with those ranges.
+    home: DTensorSpec
+    mask: DTensor
+    spec: DTensorSpec
+
+    def get(self) -> DTensor:
+        """Return a copy of them."""
+        rows: DTensor = apply(SELECT_ROWS, _as(self.x, self.home), self.mask, spec=self.spec)
+        return rows
+
+    def set(self, values: DTensor) -> None:
+        """Assign values, which have their number of dims."""
+        target = _as(self.x, self.home)
+        mutate(PLACE_ROWS, target, values, self.mask, spec=self.spec)
+        if target is not self.x:
+            assign(self.x, target)
+
+
+def rows_of(x: DTensor, mask: Any) -> MaskedRows | None:
+    """Count what a mask of the leading dims selects, if this is the way to reach it. Collective."""
+    if not isinstance(mask, DTensor) or mask.dtype.kind != "b" or mask.mesh is not x.mesh:
+        return None
+    home, depth = x._spec.replace(partial=()), mask.ndim
+    axes = [axis for split in home.splits[:depth] for axis in split.axes]
+    if mask.shape != x.shape[:depth] or not axes or {*axes} != {*mask._spec.tiling.axes}:
+        return None
+    if recut := len(axes) > len(home.splits[0].axes):
+        if len(x) < 4 * x.mesh.parts(axes):  # The ranks' shares would be too uneven.
+            return None
+        first, rest = Split.balanced(x.mesh, axes, len(x)), map(Split.whole, x.shape[1:depth])
+        home = home.replace(splits=(first, *rest, *home.splits[depth:]))
+    mask = _as(mask, mask._spec.replace(splits=home.splits[:depth], partial=()))
+    split, _ = counted("nonzero", mask, lambda block: (int(np.count_nonzero(block)), None))
+    if recut and split.extent < _DENSE * mask.size:
+        return None
+    return MaskedRows(x, home, mask, home.replace(splits=(split, *home.splits[depth:])))
+
+
+def _as(x: DTensor, spec: DTensorSpec) -> DTensor:
+    return x if x._spec.splits == spec.splits else x.reshard(spec)
 
 
 @operator("gather")
@@ -71,8 +103,7 @@ def _to_unwritten(g: DTensor, x_spec: DTensorSpec, mask: DTensor, spec: DTensorS
 
 
 def _to_values(g: DTensor, x_spec: DTensorSpec, mask: DTensor, spec: DTensorSpec) -> Any:
-    fits = g._spec.splits == x_spec.splits
-    return apply(SELECT_ROWS, g if fits else g.reshard(x_spec), mask, spec=spec)
+    return apply(SELECT_ROWS, _as(g, x_spec), mask, spec=spec)
 
 
 SELECT_ROWS.differentiate(x=lambda g, x_spec, mask, spec: _placed(0, g, x_spec, mask, spec))

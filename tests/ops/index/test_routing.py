@@ -123,6 +123,23 @@ def test_a_mask_of_leading_dims_sends_only_counts(line, depth):
             x[mask] = ht.ones((len(values) + 2, *values.shape[1:]))
 
 
+@pytest.mark.parametrize("share", [0.02, 0.6])
+def test_a_mask_that_is_cut_along_later_dims(mesh, share):
+    rng = np.random.default_rng(0)
+    a = rng.random((19, 5, 3))
+    for depth in (2, 3):
+        chosen = rng.random(a.shape[:depth]) < share
+        placements = [ht.Shard(1), ht.Shard(0)][: mesh.ndim]
+        x, mask = (ht.asarray(y, placements=placements) for y in (a, chosen))
+        y = x.requires_grad_() * 1
+        with ht.profile() as p:
+            y[mask] = y[mask] ** 2
+        assert_matches(y, np.where(chosen.reshape(19, 5, -1), a**2, a), exact=True)
+        assert y.spec is x.spec and (share < 0.5 or "metadata" not in p.collectives)
+        y.sum().backward()
+        assert_matches(x.grad, np.where(chosen.reshape(19, 5, -1), 2 * a, 1))
+
+
 def test_a_mask_may_be_its_own_target_or_value(line):
     a = np.arange(9) % 3 > 0
     x = ht.asarray(a)
