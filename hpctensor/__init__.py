@@ -13,8 +13,8 @@ import numpy as _numpy
 from hpctensor import ops as _ops  # noqa: F401
 from hpctensor.autograd.recompute import recompute
 from hpctensor.autograd.transforms import enable_grad, grad, no_grad, value_and_grad
+from hpctensor.comm.debug import watchdog as _watchdog
 from hpctensor.comm.debug.divergence import DivergenceError
-from hpctensor.comm.job import failure as _failure
 from hpctensor.comm.job.signals import watch_signals
 from hpctensor.comm.mesh import ProcessMesh, init_mesh
 from hpctensor.core import numpy_names as _borrowed
@@ -151,4 +151,4 @@ def __getattr__(name: str) -> _typing.Any:
     raise AttributeError(f"module 'hpctensor' has no attribute {name!r}{advice * known}")
 
 
-_failure.guard_launched_job()
+_watchdog.guard_launched_job()

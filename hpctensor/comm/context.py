@@ -8,8 +8,9 @@ import threading
 from functools import cache
 from typing import Any, NamedTuple
 
+from hpctensor.comm.debug import watchdog
 from hpctensor.comm.debug.divergence import DivergenceChecker, await_arrival
-from hpctensor.comm.job import cores, failure, gpus
+from hpctensor.comm.job import cores, gpus
 from hpctensor.comm.job.runtime import DEBUG, mpi, running_mpi
 from hpctensor_kernels import cuda
 
@@ -31,7 +32,7 @@ class Context:
         self.meshes: dict[object, Any] = {}
         self._groups: dict[tuple[int, ...], Group] = {}
         self.world_ranks = _world_ranks(comm)
-        failure.guard(self.comm)
+        watchdog.guard(self.comm, self.world_ranks)
         if DEBUG:
             self.divergence = DivergenceChecker(self.comm, self.world_ranks)
         node = self.comm.Split_type(module.COMM_TYPE_SHARED)

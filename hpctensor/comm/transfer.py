@@ -63,6 +63,11 @@ class Transfer:
             for number, (peer, index) in enumerate(arriving)
         ]
 
+    @property
+    def awaited(self) -> frozenset[int]:
+        """The world ranks that it exchanges with, for the watchdog to name."""
+        return frozenset(self._mesh.context.world_ranks[peer] for peer in self._peers)
+
     def __call__(self, source: Array, target: Array) -> Array:
         """Fill the wanted parts of ``target``, which must not overlap what is sent, and return it."""
         self.wait(self.start(source, target))

@@ -10,6 +10,7 @@ from time import monotonic, sleep
 from typing import Any, NoReturn
 
 from hpctensor.comm.debug.counters import LISTENERS, report
+from hpctensor.comm.debug.waits import polls
 from hpctensor.comm.job.runtime import BACKGROUND
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.messaging.rpc_transport import Transport
@@ -221,6 +222,7 @@ class Agent:
         self.refcounts.close()
         return True
 
+    @polls("the end of all remote calls", open_ended=True)
     def _drain(self, deadline: float) -> bool:
         """Wait until no message and no job is left anywhere.
 

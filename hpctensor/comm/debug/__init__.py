@@ -1,1 +1,1 @@
-"""What profiles and the divergence check need from below: counts, source lines and gathers."""
+"""Watching ranks: the watchdog, the divergence check, and the counts and source lines of profiles."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.job.failure import abort
-from hpctensor.comm.job.runtime import BACKGROUND, before_finalize, mpi
+from hpctensor.comm.job.runtime import BACKGROUND, before_finalize, mpi, seconds, threads_allowed
 from hpctensor.layout.grid import rank_list
 
 _CALL, _QUESTION, _ANSWER = range(3)
@@ -45,13 +45,7 @@ class _Call(NamedTuple):
 
 
 def _patience() -> float:
-    text = os.environ.get("HPCTENSOR_DEBUG_TIMEOUT", "120")
-    try:
-        if float(text) > 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise ValueError(f"HPCTENSOR_DEBUG_TIMEOUT must be a positive number of seconds, not {text!r}")
+    return seconds("HPCTENSOR_DEBUG_TIMEOUT", 120)
 
 
 class DivergenceChecker:
@@ -201,9 +195,8 @@ class _Process:
             self._served.append(checker)
             if len(self._served) > 1:
                 return
-        module = mpi()
         before_finalize(self._leave)
-        if module.Query_thread() == module.THREAD_MULTIPLE:
+        if threads_allowed():
             self._thread = threading.Thread(target=self._listen, name="roll call", daemon=True)
             self._thread.start()
 
@@ -222,10 +215,10 @@ class _Process:
             self._answer()
             time.sleep(0.001)
 
-    def wait(self, done: Callable[[], bool], seconds: float) -> bool:
+    def wait(self, done: Callable[[], bool], patience: float) -> bool:
         start = time.monotonic()
         while not done():
-            if (waited := time.monotonic() - start) > seconds:
+            if (waited := time.monotonic() - start) > patience:
                 return False
             self.pause(waited)
         return True

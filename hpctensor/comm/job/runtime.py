@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -22,12 +23,26 @@ def enabled(variable: str, *, default: bool = True) -> bool:
     return value not in ("0", "false", "no", "off") if value else default
 
 
+def seconds(variable: str, default: float) -> float:
+    """Return a time that the environment sets."""
+    text = os.environ.get(variable, "").strip() or default
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(f"{variable} must be a positive number of seconds, or inf, not {text!r}")
+
+
 #: Whether ranks compare their calls. It must be the same on all of them.
 DEBUG = enabled("HPCTENSOR_DEBUG", default=False)
 
 #: Held for the MPI calls of our own threads, and of the thread that stops them. MPICH turns its
 #: locks off as MPI_Finalize begins, which is before ``before_finalize`` hears of it.
 BACKGROUND = threading.RLock()
+
+#: Threads whose work would be lost, such as a checkpoint's: a rank waits for them before it aborts.
+FINISHING: set[threading.Thread] = set()
 
 
 def launched_size() -> tuple[str, int]:
@@ -56,6 +71,20 @@ def mpi() -> Any:
             'brings one: `pip install ".[mpich]"` in the hpctensor source folder.'
         ) from error
     return MPI
+
+
+def mpi_is_running() -> bool:
+    """Tell whether MPI has been initialised and not finalised, without loading it."""
+    module = sys.modules.get("mpi4py.MPI")
+    if module is None or getattr(module.__spec__, "_initializing", False):
+        return False
+    return bool(module.Is_initialized() and not module.Is_finalized())
+
+
+@cache
+def threads_allowed() -> bool:
+    """Tell whether any thread may call MPI at any time. It must be running."""
+    return bool(mpi().Query_thread() == mpi().THREAD_MULTIPLE)
 
 
 def before_finalize(callback: Callable[[], None]) -> None:

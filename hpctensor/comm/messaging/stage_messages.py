@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from hpctensor.comm.debug.counters import LISTENERS, report
-from hpctensor.comm.job.runtime import mpi
+from hpctensor.comm.debug.waits import polls
+from hpctensor.comm.job.runtime import mpi, threads_allowed
 from hpctensor.comm.mesh import ProcessMesh
 
 _TAG = 1
@@ -26,6 +27,8 @@ class MessageQueue:
     def __init__(self, mesh: ProcessMesh, axes: Iterable[int]) -> None:
         self.ids = mesh.group(sorted(axes))
         self._comm = mesh.context.group(self.ids).private
+        #: The other members' world ranks, for the watchdog to name.
+        self.awaited = frozenset(mesh.context.world_ranks[i] for i in self.ids if i != mesh.me)
         self._unfinished: list[Any] = []
         self._lock, self._busy = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -38,12 +41,13 @@ class MessageQueue:
             report("metadata", 1, 0, 0)
         with self._lock:
             self._unfinished += [request, *beside]
-            if self._test() and mpi().Query_thread() == mpi().THREAD_MULTIPLE:
+            if self._test() and threads_allowed():
                 self._busy.set()
                 if self._thread is None:
                     self._thread = threading.Thread(target=self._push, name="sends", daemon=True)
                     self._thread.start()
 
+    @polls("a message from another stage")
     def receive(self, seconds: float = 0.0) -> tuple[int, Any] | None:
         """Return a member and its next value, or None if none arrives within some time."""
         deadline, status = time.monotonic() + seconds, mpi().Status()
@@ -53,6 +57,7 @@ class MessageQueue:
             os.sched_yield()
         return status.source, message.recv()
 
+    @polls("a message to another stage")
     def close(self, *, wait: bool = True) -> None:
         """Stop the thread, and wait until all sends have finished."""
         with self._lock:

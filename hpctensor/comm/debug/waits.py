@@ -1,0 +1,185 @@
+"""Telling from a thread's frames whether it waits for other ranks, at no cost to that thread."""
+
+import contextlib
+import ctypes
+import dis
+import threading
+from collections.abc import Callable, Iterator
+from functools import lru_cache, reduce
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from hpctensor.comm.debug.source import Line, user_frame
+from hpctensor.comm.job.runtime import BACKGROUND, mpi, mpi_is_running, threads_allowed
+from hpctensor.layout.grid import rank_list
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_POLLS: dict[CodeType, tuple[str, bool]] = {}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_RAISES = {"RERAISE", "RAISE_VARARGS"}
+
+# The main thread empties this set, through a pending call, as soon as it runs any bytecode.
+_UNANSWERED: set[bool] = set()
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+
+
+def polls(what: str, *, open_ended: bool = False) -> Callable[[F], F]:
+    """Declare that a function waits for other ranks in a loop, perhaps rightly for a whole run."""
+
+    def declare(function: F) -> F:
+        _POLLS[function.__code__] = what, open_ended
+        return function
+
+    return declare
+
+
+class Wait(NamedTuple):
+    """A call that waits for other ranks."""
+
+    call: str
+    line: Line
+    #: The other world ranks that take part, if they are known.
+    ranks: frozenset[int] | None = None
+    #: The library's public function that made the call, or None if the program made it.
+    within: str | None = None
+    open_ended: bool = False
+
+    def __str__(self) -> str:
+        whom = "other ranks"
+        if self.ranks and min(self.ranks) >= 0:
+            whom = f"{'some of ranks' if len(self.ranks) > 1 else 'rank'} {rank_list(self.ranks)}"
+        call = f"{self.within} ({self.call})" if self.within else self.call
+        return f"for {whom} in {call}, at {self.line.quoted}"
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame, and then its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def has_moved(thread: int, frame: FrameType) -> bool:
+    """Tell whether a thread has left the call in which the last look found it.
+
+    The same line of the same function may be another call, so something must mark the old one.
+    Keeping its frame would keep its arrays alive.
+    """
+    poll = _polling(frame)
+    if poll is None and thread == threading.main_thread().ident:
+        if _UNANSWERED:
+            return False
+        _UNANSWERED.add(True)
+        if _add_pending_call(
+            ctypes.cast(ctypes.pythonapi.PySet_Clear, ctypes.c_void_p), id(_UNANSWERED)
+        ):
+            _UNANSWERED.clear()
+        return True
+    frame = poll or frame
+    if frame.f_trace is not None or user_frame(frame)[0] is frame:
+        return True
+    unmarked, frame.f_trace_lines = frame.f_trace_lines, False  # Only a debugger reads this flag.
+    return unmarked
+
+
+def wait_of(frame: FrameType) -> Wait | None:
+    """Return what a thread that isn't moving waits for, or None if that isn't other ranks."""
+    if not mpi_is_running():
+        return None
+    module, line, user = mpi(), Line.current(frame), user_frame(frame)[0]
+    inside = list(iter(stack(frame).__next__, user))
+    named = (f.f_code.co_qualname for f in reversed(inside))
+    within = next((n for n in named if "<" not in n and n[0] != "_"), "") if inside else None
+    if poll := _polling(frame):
+        what, open_ended = _POLLS[poll.f_code]
+        return Wait(what, line, _awaited(poll), within, open_ended)
+    root, *attributes = names = _callee(frame.f_code, frame.f_lasti) or ("",)
+    known = any(hasattr(kind, names[-1]) for kind in (module.Intracomm, module.Request))
+    if not (known or inside):
+        return None
+    try:
+        local = (
+            root in frame.f_code.co_varnames + frame.f_code.co_freevars + frame.f_code.co_cellvars
+        )
+        callee = reduce(getattr, attributes, (frame.f_locals if local else frame.f_globals)[root])
+    except Exception:  # It is no chain of names, as in `requests[0].Wait()`.
+        sure = names[-1][:1].isupper() or "comm" in names
+        return Wait(f"MPI_{names[-1].capitalize()}", line, None, within) if known and sure else None
+    owner = getattr(callee, "__self__", None)
+    if isinstance(owner, module.Comm):
+        ranks = _others(owner)
+    elif isinstance(owner, module.Request) or owner is module.Request:
+        ranks = _awaited(frame) if inside else None
+    else:
+        return None
+    return Wait(f"MPI_{callee.__name__.capitalize()}", line, ranks, within)
+
+
+def is_unwinding(error: BaseException) -> bool:
+    """Tell whether the block that has an exception will raise when it ends, as ``finally`` does."""
+    if error.__traceback__ is None:
+        return False
+    frame = error.__traceback__.tb_frame
+    code = _instructions(frame.f_code)
+    places = {instruction.offset: at for at, instruction in enumerate(code)}
+    ahead, seen = [max(at for offset, at in places.items() if offset <= frame.f_lasti)], set()
+    if code[ahead[0]].opname == "WITH_EXCEPT_START":
+        return True
+    while ahead:  # Follow every path that no further exception starts.
+        if (at := ahead.pop()) in seen or at == len(code):
+            continue
+        seen.add(at)
+        if (name := code[at].opname) == "POP_EXCEPT":
+            return False
+        if code[at].opcode in _JUMPS:
+            ahead.append(places[code[at].argval])
+        if name not in _RAISES and not name.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN")):
+            ahead.append(at + 1)
+    return any(code[at].opname in _RAISES for at in seen)
+
+
+def _polling(frame: FrameType) -> FrameType | None:
+    return next((caller for caller in stack(frame) if caller.f_code in _POLLS), None)
+
+
+def _awaited(frame: FrameType) -> frozenset[int] | None:
+    """The library's objects that wait for some ranks list them as ``awaited``."""
+    return getattr(frame.f_locals.get("self"), "awaited", None)
+
+
+def _others(comm: Any) -> frozenset[int] | None:
+    if not threads_allowed():
+        return None
+    world = mpi().COMM_WORLD
+    with BACKGROUND, contextlib.ExitStack() as groups:
+        theirs, everyone = comm.Get_remote_group() if comm.is_inter else comm.group, world.group
+        groups.callback(theirs.Free)
+        groups.callback(everyone.Free)
+        return frozenset(theirs.Translate_ranks(None, everyone)) - {world.rank}
+
+
+@lru_cache(maxsize=16)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _callee(code: CodeType, offset: int) -> tuple[str, ...]:
+    """Return the names in ``a.b.c(...)`` for the call at an offset, with "" for any other step.
+
+    They belong to the instructions before it whose source starts where the call's does.
+    """
+    *before, call = (step for step in _instructions(code) if step.offset <= offset)
+    names: list[str] = []
+    for step in reversed(before) if "CALL" in call.opname else ():
+        here, there = step.positions, call.positions
+        if here and there and (here.lineno, here.col_offset) == (there.lineno, there.col_offset):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                names.append(step.argval)
+            elif step.opname.startswith("LOAD_") and isinstance(step.argval, str):
+                return step.argval, *reversed(names)
+            elif names and step.opname != "PUSH_NULL":
+                break
+    return "", *reversed(names)

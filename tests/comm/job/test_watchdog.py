@@ -1,0 +1,209 @@
+"""However a rank fails or leaves, the job ends and says why. Long waits are reported, and no more."""
+
+import re
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+
+from hpctensor.comm.debug import waits
+from tests.support.jobs import run_script, succeeds
+
+HASTY = {"HPCTENSOR_ABORT_TIMEOUT": "0.6", "PYTHONUNBUFFERED": None}
+PRELUDE = """
+import contextlib, threading, time
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+odd = world.rank == 1
+def fail(when=True):
+    if when:
+        raise KeyError("lost key")
+def linger():
+    threading.Thread(target=time.sleep, args=(600,)).start()
+"""
+MESH = "x = ht.ones((4, 4))\n"
+QUIET_HOOK = "sys.excepthook = lambda *error: None\n"
+TRACEBACK = r"(?s)in <module>.*in fail\nKeyError: 'lost key'.*"
+
+#: By kind: a program that can't finish, and what it must print as it ends.
+FAILURES = {
+    "replaced hook, live thread": (
+        QUIET_HOOK + MESH + "linger(); fail(odd); x.sum()",
+        TRACEBACK + "rank 1 is ending the job after an uncaught KeyError",
+    ),
+    "replaced hook, no mesh yet": (
+        QUIET_HOOK + "fail(odd)\n" + MESH,
+        TRACEBACK + "rank 1 is ending the job",
+    ),
+    "hook that communicates": (
+        "sys.excepthook = lambda *error: world.Barrier()\n" + MESH + "fail(odd); x.sum()",
+        TRACEBACK + "rank 1 is ending the job",
+    ),
+    "checkpoint in finally": (
+        MESH + "try:\n fail(odd); x.sum()\nfinally:\n ht.checkpoint.save('never', x)",
+        TRACEBACK + r"on its way up, rank 1 .* ranks 0, 2 in save \(MPI_Allgather\).*ending the job",
+    ),
+    "barrier in __exit__, others busy": (
+        MESH + "with contextlib.ExitStack() as stack:\n stack.callback(lambda: world.Barrier())\n"
+        " fail(odd); time.sleep(600)",
+        TRACEBACK + "on its way up.*MPI_Barrier.*ending the job",
+    ),
+    "collective in except": (
+        MESH + "try:\n fail(odd); x.sum()\nexcept KeyError:\n world.Barrier()",
+        TRACEBACK + "no rank can go on",
+    ),
+    "finally that never ends": (
+        MESH + "try:\n fail(odd); x.sum()\nfinally:\n time.sleep(600)",
+        TRACEBACK + "rank 1 is ending the job",
+    ),
+    "finalising in finally": (
+        MESH + "try:\n fail(odd); x.sum()\nfinally:\n MPI.Finalize()",
+        TRACEBACK + "rank 1 is ending the job",
+    ),
+    "all fail, live thread": (MESH + "linger(); fail()", TRACEBACK + "its threads still run"),
+    "clean exit, part of the world": (
+        "ht.init_mesh(comm=world.Split(world.rank // 2))\n" + MESH + "odd and sys.exit(0)\nx.sum()",
+        r"(?s)(?=.*exited here.*line 16).*rank 1 has exited, and rank 0 has waited .* for rank 1",
+    ),
+    "end of the program, live thread": (
+        MESH + "linger() if odd else x.numpy()",
+        r"rank 1 has exited, and rank 0 has waited .* rank 1 in .*numpy \(MPI_Waitall\)",
+    ),
+    "clean exit, no mesh yet": ("odd and sys.exit()\n" + MESH, "rank 1 has exited without building"),
+}  # fmt: skip
+
+
+def run(source, ranks=3, **env):
+    return run_script(ranks, PRELUDE + textwrap.dedent(source), env={**HASTY, **env})
+
+
+@pytest.fixture(scope="module")
+def failed_jobs():
+    """These jobs mostly wait, so they run side by side."""
+    with ThreadPoolExecutor(6) as pool:
+        ranks = {kind: 2 + ("part of" in kind or "checkpoint" in kind) for kind in FAILURES}
+        yield {kind: pool.submit(run, FAILURES[kind][0], ranks[kind]) for kind in FAILURES}
+
+
+@pytest.mark.parametrize("kind", FAILURES)
+def test_the_job_ends_and_says_why(failed_jobs, kind):
+    job = failed_jobs[kind].result()
+    assert job.returncode and re.search(FAILURES[kind][1], job.stderr), job.stderr
+
+
+def test_ranks_that_handle_errors_or_finish_early_are_left_alone():
+    source = """
+        pair = ht.ProcessMesh([0, 1])
+        if pair.rank is None:
+            sys.exit(0)
+        x = ht.ones(4, mesh=pair)
+        try:
+            fail(odd)
+            time.sleep(2)
+            total = x.sum()
+        except KeyError:
+            with ht.no_grad():
+                total = x.sum()
+        ht.print0(total)
+    """
+    job = run(source)
+    assert (succeeds(job), job.stderr) == ("4.0\n", "")
+
+
+def test_ranks_that_all_fail_may_take_long_over_a_checkpoint_in_finally(tmp_path):
+    source = f"""
+        import atexit
+        atexit.register(print, "in order")
+        x = ht.ones(4)
+        try:
+            fail()
+        finally:
+            time.sleep(1.5 * odd)
+            ht.checkpoint.save({str(tmp_path)!r}, x)
+    """
+    job = run(source, 2)
+    assert (job.returncode, job.stdout.count("in order")) == (1, 2), job.stderr
+    assert (tmp_path / "manifest.json").is_file() and "ending the job" not in job.stderr
+
+
+def test_a_long_wait_is_reported_and_long_work_is_not():
+    source = """
+        @ht.jit
+        def smooth(u, v):
+            v[1:-1] = u[:-2] + u[2:]
+
+        class Slow(ht.nn.Module):
+            def forward(self, x):
+                return late() or x
+
+        def late():
+            odd or time.sleep(pause)
+
+        def in_thread():
+            (thread := threading.Thread(target=lambda: x.max())).start()
+            thread.join()
+
+        def say(text):
+            world.Barrier()
+            odd and print(text, file=sys.stderr, flush=True)
+
+        x, y, pause = ht.ones(8), ht.ones(8), 0
+        pipe = ht.pipeline.Pipe([Slow(), Slow()], x.mesh, balance=[1, 1])
+        smooth(x, y), pipe(x)
+        pause = 0.4
+        for call in (
+            lambda: late() or x.sum(),
+            lambda: late() or smooth(x, y),
+            lambda: late() or x.mesh.comm.bcast(0),
+            lambda: late() or in_thread(),
+            lambda: pipe(x),
+        ):
+            say("next")
+            call()
+        say("work")
+        time.sleep(pause)
+        for _ in range(400):  # Each wait is short, though they are all at one place.
+            odd or time.sleep(0.001)
+            world.Barrier()
+    """
+    job = run(source, 2, HPCTENSOR_WAIT_NOTICE="0.2", HPCTENSOR_ABORT="0")
+    succeeds(job)
+    waited, _, worked = job.stderr.partition("work\n")
+    expected = [
+        r"rank 0 in sum \(MPI_Allreduce\), at <string>:39",
+        r".*MPI_Waitall.*, at <string>:40",
+        r"rank 0 in MPI_Bcast, at <string>:41",
+        r"rank 0 in max \(MPI_Allgather\), at <string>:27",
+        r"rank 0 in .*\(a message from another stage\), at <string>:43",
+    ]
+    for text, pattern in zip(waited.split("next\n")[1:], expected, strict=True):
+        assert re.match(f"hpctensor: rank 1 has waited .* s for {pattern}", text), job.stderr
+    assert not worked
+
+
+def test_a_bad_setting_is_refused():
+    job = run_script(None, "", env={"SLURM_STEP_NUM_TASKS": "2", "HPCTENSOR_WAIT_NOTICE": "soon"})
+    assert job.returncode and "HPCTENSOR_WAIT_NOTICE must be a positive number" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("handler", "unwinds"),
+    [
+        ("finally:\n look()", True),
+        ("finally:\n for _ in 'a':\n  try:\n   look()\n  except OSError:\n   pass", True),
+        ("except OSError:\n pass\nfinally:\n look()", True),
+        ("except KeyError:\n look()\n raise", True),
+        ("except KeyError:\n look()", False),
+        ("except:\n with nullcontext():\n  look()", False),
+        ("except KeyError:\n look()\n if not look:\n  raise", False),
+    ],
+)
+def test_finally_is_told_from_except(handler, unwinds):
+    seen = []
+    names = {"nullcontext": nullcontext}
+    names["look"] = lambda: seen.append(waits.is_unwinding(sys.exception()))
+    with pytest.raises(KeyError) if unwinds else nullcontext():
+        exec(f"try:\n raise KeyError\n{handler}", names)
+    assert seen == [unwinds]
