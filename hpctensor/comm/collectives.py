@@ -146,11 +146,35 @@ class AxisGroup:
             report("metadata", 1, 0, 0)
         return values if self._seats is None else [values[seat] for seat in self._seats]
 
+    def exchange(self, values: list[T]) -> list[T]:
+        """Give member ``i`` Python value ``i``, and return the value of each for this one."""
+        if self.size == 1:
+            return values
+        if DEBUG or FENCES:
+            self._check("all_to_all")
+        assert self._seats is None
+        taken: list[T] = self._comm.alltoall(values)
+        if LISTENERS:
+            report("all_to_all", 1, 0, 0)
+        return taken
+
+    def xor(self, words: Sequence[int]) -> list[int]:
+        """Return the exclusive or of the members' lists of 32-bit words, such as checksums."""
+        data = np.array(words, np.uint32)
+        if self.size > 1:
+            if DEBUG or FENCES:
+                self._check("status", data.nbytes)
+            self._comm.Allreduce(mpi().IN_PLACE, data, mpi().BXOR)
+            if LISTENERS:
+                report("status", 1, data.nbytes, data.nbytes)
+        combined: list[int] = data.tolist()
+        return combined
+
     @contextmanager
     def agreement(self) -> Iterator[None]:
         """Run local work that may fail on its data; if it does anywhere, all raise the first error.
 
-        The body must not communicate.
+        The body must not communicate, unless its ranks then fail together.
         """
         failure = None
         try:
@@ -161,6 +185,15 @@ class AxisGroup:
             failure = next(error for error in self.share(_portable(failure)) if error is not None)
         if failure is not None:
             raise failure
+
+    def agreeing(self, kernel: Callable[..., T]) -> Callable[..., T]:
+        """Return a function that runs another in an ``agreement``."""
+
+        def agreed(*operands: Any) -> T:
+            with self.agreement():
+                return kernel(*operands)
+
+        return agreed
 
     def all_to_all(
         self, rows: Array, counts: Sequence[int], expected: Sequence[int] | None = None

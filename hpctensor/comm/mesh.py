@@ -16,6 +16,9 @@ from hpctensor.layout.grid import Grid, axis_names
 from hpctensor.layout.spec import as_ints
 from hpctensor_kernels import Backend, backend_for, cuda
 
+#: The names of the axes of ``rpc.local_mesh()``.
+LOCAL_AXES = ("rpc",)
+
 
 class ProcessMesh(Grid):
     """Ranks of a communicator, arranged over named axes.
@@ -142,6 +145,11 @@ class ProcessMesh(Grid):
     def alone(self) -> "ProcessMesh":
         """Return the mesh of just this rank, on the same device. No other rank takes part."""
         return self._build(self.context, (1,), (self.me,), ("alone",), self.device, None)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this is ``alone()`` or ``rpc.local_mesh()``, which are another mesh on each rank."""
+        return self.size == 1 and self.dim_names in (LOCAL_AXES, ("alone",))
 
     def on(self, device: str) -> "ProcessMesh":
         """Return this mesh on another device. Its first use of GPUs is collective over its ranks."""

@@ -97,7 +97,7 @@ def _as_zero_addend(block: Array) -> Array:
 
 
 def _on_shared_mesh(source: DTensorSpec, target: DTensorSpec) -> tuple[DTensorSpec, DTensorSpec]:
-    """Restate specs on sub-meshes as specs on their parents, since ranks differ in their sub-mesh."""
+    """Restate specs on meshes that differ from rank to rank as specs on meshes that all know."""
 
     def lifted(spec: DTensorSpec) -> DTensorSpec:
         if spec.mesh.parent is None:
@@ -106,7 +106,25 @@ def _on_shared_mesh(source: DTensorSpec, target: DTensorSpec) -> tuple[DTensorSp
         splits = [Split([axes[a] for a in split.axes], split.ranges) for split in spec.splits]
         return DTensorSpec.of(parent, splits, spec.dtype, [axes[a] for a in spec.partial])
 
+    # A rank's own tensor counts as its replica of one on the other mesh.
+    if source.mesh.is_alone:
+        return DTensorSpec.replicated(target.mesh, source.shape, source.dtype), target
+    if target.mesh.is_alone:
+        source.mesh.require_member("moving a tensor to this rank alone")
+        return source, DTensorSpec.replicated(source.mesh, target.shape, target.dtype)
     return (source, target) if source.mesh is target.mesh else (lifted(source), lifted(target))
+
+
+def copies_of(source: ProcessMesh, target: ProcessMesh) -> AxisGroup | None:
+    """Return the ranks whose separate tensors a move between meshes takes for copies of one."""
+    if source.is_alone:
+        return AxisGroup(target)
+    if source.parent is None or target.is_alone:
+        return None
+    parent, axes = source.parent
+    same = target.parent is not None and target.parent[0].on("cpu") is parent.on("cpu")
+    spanned = target.parent[1] if target.parent and same else range(parent.ndim)
+    return AxisGroup(parent, [axis for axis in spanned if axis not in axes])
 
 
 def _seen_from(mesh: ProcessMesh, other: ProcessMesh) -> Grid:

@@ -8,12 +8,12 @@ import numpy as np
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.job.runtime import DEBUG, running_mpi
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default
-from hpctensor.comm.moves import gather_to, mover
+from hpctensor.comm.moves import copies_of, gather_to, mover
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import apply, readable
-from hpctensor.core.observe.divergence import verify
+from hpctensor.core.observe.divergence import checksum, verify
 from hpctensor.core.observe.profile import attributed
-from hpctensor.core.op import Plan, operator
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import replicated
 from hpctensor.core.state import need_values, recorder
 from hpctensor.core.table import SPECIALS
@@ -52,7 +52,35 @@ def _mesh_for(mesh: Any, placements: Any, fallback: ProcessMesh | None = None) -
 @operator("reshard", takes_partial=True)
 def RESHARD(source: DTensorSpec, *, spec: DTensorSpec) -> Plan:
     """Copy a tensor into another spec."""
-    return Plan(mover(source, spec, copy=True), spec, scalar=False, trusted=True, everywhere=True)
+    copies = None if source.mesh is spec.mesh else copies_of(source.mesh, spec.mesh)
+    if copies is None or copies.size == 1:
+        return Plan(
+            mover(source, spec, copy=True), spec, scalar=False, trusted=True, everywhere=True
+        )
+    whole = source.replace(partial=())  # Equal sums may have different addends.
+    move = mover(whole, spec, copy=True)
+
+    def checked(block: Array) -> Array:
+        mine = whole.shape, whole.dtype, whole.box, checksum(whole.mesh.backend.to_host(block))
+        _require_equal(copies, mine, whole.mesh, spec.mesh)
+        return move(block)
+
+    kernel = with_steps(checked, copies, move)
+    return Plan(kernel, spec, [whole], scalar=False, trusted=True, everywhere=True)
+
+
+def _require_equal(copies: AxisGroup, mine: Any, source: ProcessMesh, target: ProcessMesh) -> None:
+    theirs = copies.share(mine)
+    odd = next((rank for rank, x in zip(copies.ids, theirs, strict=True) if x != theirs[0]), None)
+    # The ranks that hold the copies' other blocks must raise too.
+    with AxisGroup(source).agreement():
+        if odd is not None:
+            raise ValueError(
+                f"reshard: ranks {copies.ids[0]} and {odd} each have a tensor on a mesh of their own, "
+                f"and these differ, so they are no copies of one tensor on {target}. To stack them, "
+                "use ht.from_local(t.local[None], mesh, [ht.Shard(0)]), with Shard(0) for the axes "
+                "along which they differ. Without [None], that joins them"
+            )
 
 
 def _reshard_back(g: DTensor, source_spec: DTensorSpec) -> DTensor:

@@ -26,8 +26,11 @@ from hpctensor_kernels.expr import Expr
 #: All that a planner needs.
 __all__ = [
     "LAUNCH", "OPAQUE", "GatherWarning", "Op", "Plan", "Pointwise", "Reduction", "gathers",
-    "operator", "planned", "ruled", "steps_of", "warn_of_gather", "with_steps",
+    "operator", "planned", "ruled", "steps_of", "warn_of_gather", "with_room", "with_steps",
 ]  # fmt: skip
+
+#: Beside making a block of this size, a collective costs nothing.
+VAST_BYTES = 1 << 33
 
 
 class GatherWarning(UserWarning):
@@ -187,6 +190,7 @@ class Op:
             )
             plan.steps = steps_of(*(mover(have, want) for _, have, want in moves), plan.kernel)
         if plan.run is not None:
+            plan.run = with_room(plan.run, results)
             plan.run = (specs or results)[0].mesh.backend.on_device(plan.run)
         return plan
 
@@ -256,6 +260,21 @@ def _with_moves(
         return kernel(*blocks)
 
     return run
+
+
+def with_room(run: Callable[..., Any], results: Sequence[DTensorSpec]) -> Callable[..., Any]:
+    """Have ranks agree that a vast result fits. Those with small or empty blocks would go on alone."""
+    vast = [s for s in results if s.tiling.axes and s.largest_block * s.dtype.itemsize > VAST_BYTES]
+    if not vast:
+        return run
+
+    def checked(*operands: Any) -> Any:
+        for spec in vast:
+            with AxisGroup(spec.mesh, spec.tiling.axes).agreement():
+                spec.mesh.backend.xp.empty(spec.local_shape, spec.dtype)  # No page is touched.
+        return run(*operands)
+
+    return checked
 
 
 def _nothing(result: DTensorSpec | tuple[DTensorSpec, ...] | None) -> Callable[..., Any]:

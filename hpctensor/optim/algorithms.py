@@ -67,7 +67,7 @@ class _Fused(Optimizer):
         return {"step": int(entries.get("step", 0)), **super()._loaded(parameter, tensors)}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters that have a gradient. Nothing communicates.
+        """Update the parameters that have a gradient. Only the first step communicates.
 
         ``closure`` is called first, with gradients recorded, and its result is returned.
         """

@@ -1,6 +1,7 @@
 """The base of all optimizers: parameter groups, per-parameter state and state dicts."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.distribute import shard_tensor
+from hpctensor.core.state import explaining
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import map_leaves
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.optim import replicas
 
 Group = dict[str, Any]
 Params = Iterable[DTensor] | Iterable[tuple[str, DTensor]] | Iterable[Group]
@@ -69,6 +72,8 @@ class State(MutableMapping[DTensor, dict[str, Any]]):
 class Optimizer:
     """The base class of optimizers. A subclass defines ``step``, under ``ht.no_grad()``.
 
+    Before the first step, ranks compare checksums, and raise if a parameter's replicas differ.
+
     Parameters
     ----------
     params : iterable
@@ -84,6 +89,23 @@ class Optimizer:
     state : mapping
         ``state[p]`` is a dict for whatever the optimizer keeps about parameter ``p``.
     """
+
+    #: Whether parameters have been added since their replicas were last compared.
+    _uncompared = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (step := cls.step) is Optimizer.step or hasattr(step, "compares_replicas"):
+            return
+
+        @functools.wraps(step)
+        def checked(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if self._uncompared:
+                self._compare_replicas()
+            return step(self, *args, **kwargs)
+
+        vars(checked)["compares_replicas"] = True
+        cls.step = checked  # type: ignore[method-assign]
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self.defaults = defaults
@@ -130,6 +152,14 @@ class Optimizer:
             known.add(id(p))
         self._check(group)
         self.param_groups.append(group)
+        self._uncompared = True
+
+    def _compare_replicas(self) -> None:
+        if not explaining():
+            named = {f"parameter {at}": p for at, p in enumerate(self._parameters())}
+            if fault := replicas.difference(named):
+                raise ValueError(f"{type(self).__name__}: {fault}")
+            self._uncompared = False
 
     def _check(self, group: Group) -> None:
         """Raise if a group's options are invalid."""

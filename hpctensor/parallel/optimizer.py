@@ -19,6 +19,7 @@ from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.nn.parameter import Parameter
+from hpctensor.optim import replicas
 from hpctensor.optim.optimizer import Group, Optimizer
 from hpctensor.parallel.fully_sharded import FullySharded
 
@@ -128,6 +129,8 @@ class _Sharding:
         self._stand_ins: dict[int, Parameter] = {}
         #: While the groups hold stand-ins: each, with the parts of its parameter and gradient.
         self._lent: list[tuple[Parameter, _Part, _Part | None]] = []
+        #: Stage 3 parameters that were pieced together from replicas that differed, and how.
+        self._spliced: list[tuple[DTensor, str]] = []
 
     def spec_of(self, p: DTensor) -> DTensorSpec:
         """Return the layout in which a parameter is updated."""
@@ -149,6 +152,8 @@ class _Sharding:
                 if self._stage == 3 and spec is not p.spec:
                     p.__class__ = type(p) if isinstance(p, Parameter) else Parameter
                     assert isinstance(p, Parameter)
+                    if fault := replicas.difference({"a parameter": p}):
+                        self._spliced.append((p, fault))
                     p.place_(spec)
                     p._buffer.reader = FullySharded(p.mesh.axis_index(self._axis))
                     p._buffer.plain = False
@@ -169,6 +174,12 @@ class _Sharding:
         elif callable(kwargs.get("closure")):
             kwargs["closure"] = self._outside(kwargs["closure"])
         self.adopt()
+        if self._optimizer._uncompared:  # The stand-ins have no replicas left to compare.
+            for p, fault in self._spliced:
+                if not p._buffer.changed:  # Otherwise it has been loaded or initialised since.
+                    raise ValueError(f"{type(self._optimizer).__name__}: {fault}")
+            self._spliced.clear()
+            self._optimizer._compare_replicas()
         try:
             self._lend()
             result = self._step(*args, **kwargs)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpctensor.autograd.recompute import on_each_call
-from hpctensor.comm.mesh import ProcessMesh, known_default
+from hpctensor.comm.mesh import LOCAL_AXES, ProcessMesh, known_default
 from hpctensor.core.tensor import DTensor
 from hpctensor.random.generator import Generator
-from hpctensor.random.source import LOCAL_AXES, Source
+from hpctensor.random.source import Source
 from hpctensor.random.stream import DRAW_BITS
 
 

@@ -24,8 +24,6 @@ from hpctensor.random.stream import DRAW, DRAW_BITS, Bits, Sampler, Ticket
 from hpctensor.sharding.rule import broadcast_shape
 
 _ALGORITHM = "Philox4x32-10"
-#: The names of the axes of ``rpc.local_mesh()``.
-LOCAL_AXES = ("rpc",)
 #: One for all generators, so that they can be copied and pickled.
 _lock = threading.RLock()
 
@@ -148,8 +146,7 @@ class Source:
 @cache
 def _callers(mesh: ProcessMesh) -> frozenset[int] | None:
     """Return the world's ranks that make each call on a mesh, unless all do."""
-    alone = mesh.size == 1 and mesh.dim_names in (LOCAL_AXES, ("alone",))
-    ranks = world_ranks(mesh) if alone else frozenset(mesh.context.world_ranks)
+    ranks = world_ranks(mesh) if mesh.is_alone else frozenset(mesh.context.world_ranks)
     return ranks if len(ranks) < mpi().COMM_WORLD.size else None
 
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from hpctensor.comm.context import context_of
 from hpctensor.comm.job.failure import abort
 from hpctensor.comm.job.runtime import before_finalize, enabled
-from hpctensor.comm.mesh import ProcessMesh, known_default
+from hpctensor.comm.mesh import LOCAL_AXES, ProcessMesh, known_default
 from hpctensor.comm.messaging.rpc_transport import require_threads
 from hpctensor.core.state import ALONE, need_values
-from hpctensor.random.source import LOCAL_AXES
 from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.scope import SCOPE
 

@@ -100,20 +100,24 @@ def _layout(spec: DTensorSpec) -> tuple[str, str]:
     parent = spec.mesh.parent
     mesh = spec.mesh if parent is None else f"axes {parent[1]} of {parent[0]}"
     ranges = repr([tuple(map(tuple, split.table[:16].tolist())) for split in spec.splits])
-    checksum = zlib.crc32(b"".join(bytes(s.axes) + s.table.tobytes() for s in spec.splits))
+    crc = zlib.crc32(b"".join(bytes(s.axes) + s.table.tobytes() for s in spec.splits))
     return (
         f"{spec.dtype} {spec.shape} {list(spec.placements)} on {mesh}",
-        f"{ranges[:80]} (checksum {checksum:08x})",
+        f"{ranges[:80]} (checksum {crc:08x})",
     )
 
 
-def _values(block: "np.ndarray[Any, Any]") -> str:
+def checksum(block: "np.ndarray[Any, Any]") -> int:
+    """Return the CRC-32 of a host array's values, whatever its order in memory."""
     if block.dtype.char in "gG":  # Their padding holds anything.
         with np.errstate(all="ignore"):
             block = block.astype(complex if block.dtype.kind == "c" else float)
-    checksum = zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
-    head = ", ".join(map(str, block.flat[:3].tolist())) + ", ..." * (block.size > 3)
-    return f"[{head}] (checksum {checksum:08x})"
+    return zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+
+
+def _values(block: "np.ndarray[Any, Any]") -> str:
+    head = ", ".join(map(str, block.flat[:3])) + ", ..." * (block.size > 3)
+    return f"[{head}] (checksum {checksum(block):08x})"
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from hpctensor.comm.moves import kind_of, mover
 from hpctensor.comm.transfer import Transfer
-from hpctensor.core.op import Op, Plan, gathers
+from hpctensor.core.op import Op, Plan, gathers, with_room
 from hpctensor.layout.routes import Route, route
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.schema import OpSchema
@@ -91,5 +91,7 @@ class UfuncOp(Op):
             pairs = zip(specs.items(), plan.operands or (), strict=True)
             moves = {i: (have, want) for (i, have), want in pairs if have is not want}
             if not any(gathers(*pair) for pair in moves.values()):
-                plan.run = plan.kernel.backend.on_device(plan.kernel.after(moves))
+                results = [plan.result] if isinstance(plan.result, DTensorSpec) else []
+                run = with_room(plan.kernel.after(moves), results)
+                plan.run = plan.kernel.backend.on_device(run)
         return plan

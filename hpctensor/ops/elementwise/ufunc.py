@@ -296,12 +296,7 @@ class Ufunc:
         if self._may_fail is None or not self._may_fail(result.dtype, *kinds):
             return kernel
         group = AxisGroup(result.mesh, result.tiling.axes)
-
-        def agreed(*blocks: Array) -> Array:
-            with group.agreement():
-                return kernel(*blocks)
-
-        return with_steps(agreed, group)
+        return with_steps(group.agreeing(kernel), group)
 
     def _pointwise(self, kinds: Sequence[Any], result: DType) -> Pointwise | None:
         if self._scalar is None:

@@ -31,11 +31,17 @@ def positions(name: str, line: DTensor, find: Callable[[Array], Array]) -> DTens
     line.mesh.require_member(name)
     block = readable(line, name)
     (split,) = line.spec.splits
-    found = find(block)
+    group, failure = AxisGroup(line.mesh, split.axes), None
+    try:
+        found = find(block)
+    except Exception as error:  # How much is found depends on the values, and may not fit.
+        failure = error
+    counts = attributed(name, group.all_gather, np.intp(-1 if failure else len(found))).tolist()
+    if min(counts) < 0:
+        with group.agreement():
+            if failure:
+                raise failure
     found += line.spec.box[0][0]
-    counts = attributed(
-        name, AxisGroup(line.mesh, split.axes).all_gather, np.intp(len(found))
-    ).tolist()
     ranges, total = [EMPTY] * len(counts), 0
     for part in split.ascending:
         ranges[part] = (total, total := total + counts[part])

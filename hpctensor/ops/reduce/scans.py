@@ -77,6 +77,9 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
             step(carry.reshape(edge), result, out=result)
         return result
 
+    if combine is np.power and dtype.kind == "i":  # It refuses negative exponents, in any line.
+        across = AxisGroup(x.mesh, [a for a in x.tiling.axes if a not in split.axes])
+        return Plan(with_steps(across.agreeing(relayed), group, across), x.replace(dtype=dtype))
     # Half precision rounds so coarsely that another grouping gives other answers.
     regroups = combine in ASSOCIATIVE and dtype != np.float16
     kernel = relayed if not regroups else parallel if len(order) > 1 else local
