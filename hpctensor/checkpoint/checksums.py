@@ -4,13 +4,16 @@ A CRC is a remainder of polynomials over GF(2), so a run's term is its own CRC t
 number of bits that follow it, and the file's CRC is the exclusive or of all terms.
 """
 
+import os
 import zlib
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hpctensor.io.tiles import TILE_BYTES
+from hpctensor.comm.collectives import AxisGroup
 
+_READ_BYTES = 1 << 20
 # Bits are reflected: the highest stands for 1.
 _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31
 
@@ -31,7 +34,7 @@ def _shift(level: int) -> int:
 
 
 def _followed(crc: int, nbytes: int) -> int:
-    for level in range(nbytes.bit_length()):
+    for level in range(nbytes.bit_length() if crc else 0):
         if nbytes >> level & 1:
             crc = _times(crc, _shift(level))
     return crc
@@ -49,18 +52,37 @@ class Terms:
             self._earlier = _followed(self._earlier ^ self._crc, at - self.end)
             self._crc = 0
         self._crc, self.end = zlib.crc32(data, self._crc), at + len(data)
-        self._earlier = self._earlier and _followed(self._earlier, len(data))
+        self._earlier = _followed(self._earlier, len(data))
 
     def total(self, size: int) -> int:
         """Return the share of these runs in the CRC of a file of this size."""
         return _followed(self._earlier ^ self._crc, size - self.end)
 
 
-def share_of(path: Path, size: int, part: int, parts: int) -> int:
-    """Read one of some equal parts of a file, and return its term."""
-    terms, start, stop = Terms(), size * part // parts, size * (part + 1) // parts
+def of_files(
+    group: AxisGroup, paths: Sequence[Path], sizes: Sequence[int], *, uncached: bool = False
+) -> list[int]:
+    """Return the CRC-32 of files of known sizes. Collective, and the group agrees on errors.
+
+    The files are laid end to end, and each rank reads an equal stretch. If ``uncached``, it first
+    has the system drop its cached copy of that, so that the bytes come from the disk.
+    """
+    total, found = sum(sizes), []
+    start, stop = (total * (group.rank + i) // group.size for i in (0, 1))
+    with group.agreement():
+        for path, size in zip(paths, sizes, strict=True):
+            first, last = max(start, 0), min(stop, size)
+            found.append(_term(path, size, first, last, uncached) if first < last else 0)
+            start, stop = start - size, stop - size
+    return group.xor(found)
+
+
+def _term(path: Path, size: int, start: int, stop: int, uncached: bool) -> int:
+    terms = Terms()
     with open(path, "rb") as file:
+        if uncached and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
         file.seek(start)
-        for at in range(start, stop, TILE_BYTES):
-            terms.add(at, file.read(min(TILE_BYTES, stop - at)))
+        for at in range(start, stop, _READ_BYTES):
+            terms.add(at, file.read(min(_READ_BYTES, stop - at)))
     return terms.total(size)

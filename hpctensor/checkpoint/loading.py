@@ -1,30 +1,42 @@
-"""Loading a checkpoint: verify each file in parallel, and read it into any layout."""
+"""Loading a checkpoint: verify its files in parallel, and read them into new or given tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from hpctensor.checkpoint import manifest
-from hpctensor.checkpoint.checksums import share_of
+from hpctensor.checkpoint import checksums, manifest, pending
 from hpctensor.checkpoint.manifest import CheckpointError
-from hpctensor.checkpoint.tree import Place, decode, spell
+from hpctensor.checkpoint.tree import PLAIN, Place, decode, spell
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.distribute import layout_for
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.state import unrecorded
-from hpctensor.core.tensor import Scalar, wrap
+from hpctensor.core.tensor import DTensor, Scalar, wrap
+from hpctensor.core.trees import leaves
 from hpctensor.io import npy
-from hpctensor.io.files import PathLike, as_path, mesh_for, read_tensor
+from hpctensor.io.files import PathLike, as_path, mesh_for
+from hpctensor.io.into import Target, check, fill, group_for
 from hpctensor.io.staging import led, require_same
+from hpctensor.io.stored import Stored
+from hpctensor.io.tiles import read_block, whole, within
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Box
+from hpctensor_kernels import Array
+
+_SMALL_BYTES = 1 << 16
+_header = lru_cache(maxsize=256)(npy.header)
 
 
 @unrecorded("checkpoint.load")
-def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = None) -> Any:
+def load(
+    folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = None, *, into: Any = None
+) -> Any:
     """Return the state in a checkpoint. Collective: each rank verifies and reads its part.
 
     Parameters
@@ -37,6 +49,10 @@ def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = No
         for all tensors that have dims. A dict has some of the state's keys or indices, and under
         each what is meant for that part: placements, another dict, or a DistAttr or DTensorSpec,
         which may be on a part of the mesh.
+    into : optional
+        A state like the saved one, whose tensors and NumPy arrays are filled in their own layouts.
+        The result holds those, and the saved numbers, text and so on. If it is a dict, the saved
+        tensors under keys that it lacks are left out.
 
     Raises
     ------
@@ -44,51 +60,143 @@ def load(folder: PathLike, mesh: ProcessMesh | None = None, placements: Any = No
         If no save to this folder was ever finished.
     CheckpointError
         If a file is damaged or missing.
+    KeyError, ValueError, TypeError
+        If ``into`` has a place, a shape or a dtype that doesn't fit. Nothing has changed then.
     """
     if placements is None and isinstance(mesh, DistAttr | DTensorSpec):
         mesh, placements = None, mesh
-    group = AxisGroup(mesh_for(mesh, placements))
-    return attributed("checkpoint.load", _load, group, as_path(folder), placements)
+    group = loaders(mesh, placements, into)
+    return attributed("checkpoint.load", _load, group, as_path(folder), placements, into)
 
 
-def _load(group: AxisGroup, folder: Path, placements: Any) -> Any:
+def loaders(mesh: Any, placements: Any, into: Any) -> AxisGroup:
+    """Return the ranks that load together."""
+    if mesh is None and not isinstance(placements, DistAttr | DTensorSpec):
+        return group_for(into, None)
+    return AxisGroup(mesh_for(mesh, placements))
+
+
+def _load(group: AxisGroup, folder: Path, placements: Any, into: Any) -> Any:
+    pending.wait_for(folder)
     # This is a barrier too, and some of the ranks may just have saved it.
     require_same(group, "a checkpoint's folder", str(folder))
     contents = led(group, manifest.read, folder)
     entries, tree = contents["arrays"], contents["state"]
-    _check_keys(placements, decode(tree, lambda number, place: None), ())
-    loaded: dict[int, Any] = {}
+    paths = [folder / entry["file"] for entry in entries]
+    numbers: dict[Place, int] = {}
 
-    def array(number: int, place: Place) -> Any:
-        if number not in loaded:
-            entry = entries[number]
-            path = folder / entry["file"]
-            if entry["kind"] == "numpy":
-                _verify(group, path, entry, place)
-                with group.agreement():
-                    loaded[number] = np.load(path, allow_pickle=False)
-            else:
-                spec = _spec(group.mesh, entry, place, placements)
-                _verify(group, path, entry, place)
-                tensor = read_tensor(group, path, lambda: npy.opened(path, None), None, spec)
-                if entry["kind"] == "scalar":
-                    tensor = wrap(tensor._local, tensor.spec, Scalar)
-                loaded[number] = tensor.requires_grad_() if entry.get("requires_grad") else tensor
-        return loaded[number]
+    def opened(place: Place) -> AbstractContextManager[Stored]:
+        return _opened(paths[numbers[place]], entries[numbers[place]])
 
-    return decode(tree, array)
-
-
-def _verify(group: AxisGroup, path: Path, entry: dict[str, Any], place: Place) -> None:
-    damaged = f"{path}, which holds {spell(place)}, is"
     with group.agreement():
-        if not path.is_file():
-            raise CheckpointError(f"{damaged} missing")
-        if (size := path.stat().st_size) != entry["bytes"]:
-            raise CheckpointError(f"{damaged} damaged: it has {size} bytes, not {entry['bytes']}")
-        term = share_of(path, size, group.rank, group.size)
-    if group.all_reduce(np.array(term), np.bitwise_xor) != entry["crc32"]:
-        raise CheckpointError(f"{damaged} damaged: its checksum is wrong")
+        _check_keys(placements, decode(tree, lambda number, place: None), ())
+        if isinstance(into, Mapping) and isinstance(tree, dict) and "dict" in tree:
+            tree = {"dict": _wanted(tree["dict"], into, entries, folder)}
+        decode(tree, lambda number, place: numbers.update({place: number}))
+        given = dict(_arrays(into, ()))
+        # One object that was saved in two places comes back as one.
+        loaded = {numbers[place]: array for place, array in given.items() if place in numbers}
+        places = {number: place for place, number in reversed(numbers.items())}
+        specs = {
+            number: _spec(group.mesh, entries[number], place, placements)
+            for number, place in sorted(places.items())
+            if number not in loaded and entries[number]["kind"] != "numpy"
+        }
+    # Ranks that verified different files would take each other's terms for their own.
+    require_same(group, "the set of arrays that are loaded", sorted(places))
+    _verify(group, [(paths[n], entries[n], place) for n, place in sorted(places.items())])
+    targets = [
+        Target(array, spell(place), partial(opened, place)) for place, array in given.items()
+    ]
+    with group.agreement():
+        check(targets, str(folder))
+        for number in places.keys() - loaded.keys():
+            loaded[number] = _read(paths[number], entries[number], specs.get(number))
+    fill(group, targets)
+    for number, spec in specs.items():
+        if spec.partial:
+            loaded[number] = loaded[number].reshard(spec)
+        if entries[number].get("requires_grad"):
+            loaded[number].requires_grad_()
+    return decode(tree, lambda number, place: given.get(place, loaded[number]))
+
+
+def _wanted(pairs: list[Any], into: Mapping[Any, Any], entries: list[Any], folder: Path) -> Any:
+    """Return a saved dict's encoded items, less those with tensors under keys that aren't asked for."""
+    saved = decode(
+        {"dict": pairs}, lambda n, _: DTensor if entries[n]["kind"] == "tensor" else None
+    )
+    if missing := [spell((key,)) for key in into if key not in saved]:
+        raise KeyError(f"nothing was loaded from {folder}: {', '.join(missing[:10])} is missing")
+    return [
+        pair
+        for pair, (key, value) in zip(pairs, saved.items(), strict=True)
+        if key in into or not any(leaf is DTensor for leaf in leaves(value))
+    ]
+
+
+def _arrays(into: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """Yield what can be filled in a state, with its places."""
+    if isinstance(into, Mapping | list | tuple):
+        for key, inner in into.items() if isinstance(into, Mapping) else enumerate(into):
+            yield from _arrays(inner, (*place, key))
+    elif isinstance(into, DTensor | np.ndarray):
+        if not isinstance(into, Scalar):
+            yield place, into
+    elif not isinstance(into, PLAIN):
+        raise TypeError(
+            f"can't load into a {type(into).__qualname__} at {spell(place)}: pass dicts, lists and "
+            "tuples of tensors" + ", such as its .state_dict()" * hasattr(into, "state_dict")
+        )
+
+
+def _verify(group: AxisGroup, files: list[tuple[Path, dict[str, Any], Place]]) -> None:
+    def refuse(path: Path, place: Place, fault: str) -> NoReturn:
+        raise CheckpointError(f"{path}, which holds {spell(place)}, is {fault}")
+
+    with group.agreement():
+        for path, entry, place in files[group.rank :: group.size]:
+            if not path.is_file():
+                refuse(path, place, "missing")
+            if (size := path.stat().st_size) != entry["bytes"]:
+                refuse(path, place, f"damaged: it has {size} bytes, not {entry['bytes']}")
+    paths, sizes = [path for path, _, _ in files], [entry["bytes"] for _, entry, _ in files]
+    for (path, entry, place), crc in zip(
+        files, checksums.of_files(group, paths, sizes), strict=True
+    ):
+        if crc != entry["crc32"]:
+            refuse(path, place, "damaged: its checksum is wrong")
+
+
+def _read(path: Path, entry: dict[str, Any], spec: DTensorSpec | None) -> Any:
+    """Return a NumPy array, or a new tensor that is not Partial. Nothing communicates."""
+    if spec is None:
+        return np.load(path, allow_pickle=False)
+    block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
+    if block.size:
+        with _opened(path, entry) as stored:
+            if stored.shape != spec.shape:
+                raise CheckpointError(
+                    f"{path} has shape {stored.shape}, unlike its manifest's entry"
+                )
+            read_block(stored.read, spec.box, block)
+    return wrap(block, spec.replace(partial=()), Scalar if entry["kind"] == "scalar" else DTensor)
+
+
+def _opened(path: Path, entry: dict[str, Any]) -> AbstractContextManager[Stored]:
+    """Open an array. Parsing a small one's header would take longer than reading all of it."""
+    if entry["kind"] != "numpy" and entry["bytes"] <= _SMALL_BYTES:
+        shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
+        with open(path, "rb", buffering=0) as file:
+            data, header = file.read(), _header(shape, dtype)
+        if data.startswith(header):
+            array = np.ndarray(shape, dtype, data, len(header))
+
+            def read(box: Box, out: Array) -> None:
+                out[...] = array[within(box, whole(shape))]
+
+            return nullcontext(Stored(shape, dtype, read))
+    return npy.opened(path, None)
 
 
 def _check_keys(placements: Any, state: Any, place: Place) -> None:

@@ -1,6 +1,8 @@
 """A checkpoint's folder: its manifest, and which files in it are ours. No MPI is needed.
 
-The manifest names the one subfolder of arrays that counts, so replacing it commits a save.
+The manifest names the one subfolder of arrays that counts, so replacing it commits a save. Until
+then it lies in that subfolder as a draft. The draft is what marks a subfolder as unfinished, and no
+subfolder without one is ever cleaned up: it may be a checkpoint that was copied without its manifest.
 """
 
 import errno
@@ -36,6 +38,10 @@ def read(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
         raise FileNotFoundError(errno.ENOENT, f"No checkpoint, since no {MANIFEST}", str(folder))
+    return _parse(path)
+
+
+def _parse(path: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -115,22 +121,29 @@ def begin(folder: Path) -> str:
             raise FileExistsError(errno.EEXIST, reason, str(folder / MANIFEST)) from None
     name = f"arrays-{secrets.token_hex(8)}"
     (folder / name).mkdir()
+    (folder / name / _DRAFT).touch()
     return name
 
 
 def commit(folder: Path, name: str, arrays: list[dict[str, Any]], tree: Any) -> None:
-    """Make a subfolder's arrays the checkpoint: everything reaches the disk before the one rename."""
+    """Make a subfolder's arrays, which are on the disk, the checkpoint, by one rename."""
     manifest = {"format": FORMAT, "version": VERSION, "arrays": arrays, "state": tree}
     draft = folder / name / _DRAFT
     draft.write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1) + "\n")
-    for path in (*(folder / entry["file"] for entry in arrays), draft, folder / name, folder):
+    for path in (draft, folder / name, folder):
         sync(path)
+    _parse(draft)
+    superseded = []
+    with suppress(CheckpointError):
+        superseded = _live(folder)
+    for old in superseded:
+        with suppress(OSError):
+            (old / _DRAFT).touch()  # If a kill follows the rename, the next save removes these.
     os.replace(draft, folder / MANIFEST)
     sync(folder)
     # Only now may the old arrays go. The save has succeeded even if they stay.
-    for other in _subfolders(folder):
-        if other.name != name or not arrays:
-            discard(other)
+    for old in superseded if arrays else [*superseded, folder / name]:
+        _discard(old)
 
 
 def abandon(folder: Path, name: str) -> None:
@@ -140,38 +153,64 @@ def abandon(folder: Path, name: str) -> None:
             not (folder / MANIFEST).is_file()
             or name.encode() not in (folder / MANIFEST).read_bytes()
         ):
-            discard(folder / name)
+            _discard(folder / name)
+            with suppress(ValueError):
+                for live in _live(folder):
+                    (live / _DRAFT).unlink(missing_ok=True)
 
 
 def sweep(folder: Path) -> None:
-    """Remove the arrays that the manifest, if there is one, does not name."""
-    entries = read(folder)["arrays"] if (folder / MANIFEST).exists() else []
-    named = {entry["file"].partition("/")[0] for entry in entries}
-    if stale := [path for path in _subfolders(folder) if path.name not in named]:
+    """Remove the arrays of unfinished saves, and of unfinished removals."""
+    live = _live(folder)
+    if stale := [path for path in _subfolders(folder) if path not in live and _unfinished(path)]:
         sync(folder)  # A save may have been killed between its rename and this call.
         for path in stale:
-            discard(path)
+            _discard(path)
 
 
 def remove(folder: Path) -> None:
-    """Remove a checkpoint, its manifest first, so that what a kill leaves is no checkpoint."""
+    """Remove a checkpoint. Its manifest first turns into a draft, so a kill leaves no checkpoint."""
     with suppress(OSError):
+        for live in _live(folder)[:1]:
+            os.replace(folder / MANIFEST, live / _DRAFT)
         (folder / MANIFEST).unlink(missing_ok=True)
         sweep(folder)
         folder.rmdir()
 
 
-def discard(arrays: Path) -> None:
-    """Remove our files from a subfolder of arrays, and then the subfolder if that empties it."""
+def is_missing(folder: Path) -> bool:
+    """Tell whether a folder has no manifest, although it holds more than unfinished saves."""
+    if (folder / MANIFEST).is_file():
+        return False
+    if not folder.is_dir():
+        return folder.is_symlink()
+    return bool(set(folder.iterdir()) - {path for path in _subfolders(folder) if _unfinished(path)})
+
+
+def _live(folder: Path) -> list[Path]:
+    """Return the subfolders that the manifest, if there is one, names."""
+    entries = read(folder)["arrays"] if (folder / MANIFEST).exists() else []
+    named = {entry["file"].partition("/")[0] for entry in entries}
+    return [path for path in _subfolders(folder) if path.name in named]
+
+
+def _unfinished(arrays: Path) -> bool:
+    return (arrays / _DRAFT).exists() or not any(arrays.iterdir())
+
+
+def _discard(arrays: Path) -> None:
+    """Remove our files from a subfolder, the draft last, and then the subfolder if it is empty."""
     with suppress(OSError):
         for path in list(arrays.iterdir()):
-            if path.name == _DRAFT or re.fullmatch(_ARRAY, path.name):
+            if re.fullmatch(_ARRAY, path.name):
                 path.unlink(missing_ok=True)
+        (arrays / _DRAFT).unlink(missing_ok=True)
         arrays.rmdir()
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [p for p in folder.iterdir() if re.fullmatch(_ARRAYS, p.name) and not p.is_symlink()]
+    named = (path for path in folder.iterdir() if re.fullmatch(_ARRAYS, path.name))
+    return [path for path in named if path.is_dir() and not path.is_symlink()]
 
 
 def sync(path: Path) -> None:

@@ -1,32 +1,28 @@
-"""Saving a checkpoint: check the state, write its arrays in parallel, and commit."""
+"""Saving a checkpoint: check the state, write its arrays, read them back, and commit."""
 
+import errno
 import hashlib
 import json
-import warnings
-from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from hpctensor.checkpoint import manifest
-from hpctensor.checkpoint.checksums import Terms
+from hpctensor.checkpoint import checksums, manifest, pending
 from hpctensor.checkpoint.tree import Encoding, spell
+from hpctensor.checkpoint.writing import Part, write_parts
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh, world_ranks
-from hpctensor.comm.sections import enclosing
-from hpctensor.core.dispatch import readable
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.state import unrecorded
 from hpctensor.core.tensor import DTensor, Scalar
-from hpctensor.core.trees import leaves
-from hpctensor.io import npy
-from hpctensor.io.files import PathLike, as_path, mesh_for
-from hpctensor.io.raw import Raw
-from hpctensor.io.staging import agree, led, require_same
-from hpctensor.io.tiles import write_tiles
+from hpctensor.io.files import PathLike, as_path
+from hpctensor.io.into import group_for
+from hpctensor.io.staging import led, require_same
+
+#: In place of a world rank, on a rank that is outside an array's mesh.
+_NOWHERE = 1 << 62
 
 
 @unrecorded("checkpoint.save")
@@ -34,7 +30,7 @@ def save(folder: PathLike, state: Any, *, mesh: ProcessMesh | None = None) -> No
     """Save nested state in a folder. Collective: each rank writes its part of every tensor.
 
     A failure or a kill at any moment leaves the folder's previous checkpoint whole. When the call
-    returns, the new one is on the disk.
+    returns, the new one is on the disk, and has been read back from there.
 
     Parameters
     ----------
@@ -49,49 +45,82 @@ def save(folder: PathLike, state: Any, *, mesh: ProcessMesh | None = None) -> No
     """
     group = group_for(state, mesh)
     if group.mesh.rank is not None:
-        attributed("checkpoint.save", _save, group, as_path(folder), state)
+        snapshot = attributed("checkpoint.save", Snapshot, group, as_path(folder), state)
+        attributed("checkpoint.save", snapshot.write, group)
 
 
-def group_for(state: Any, mesh: ProcessMesh | None) -> AxisGroup:
-    """Return the ranks that save a state together."""
-    if mesh is None:
-        with suppress(RecursionError):  # Encoding explains that.
-            meshes = {leaf.mesh for leaf in leaves(state) if isinstance(leaf, DTensor)}
-            tops = {enclosing(m.parent[0] if m.parent else m) for m in meshes}
-            mesh = tops.pop() if len(tops) == 1 else None
-    return AxisGroup(mesh_for(mesh, None))
+class Snapshot:
+    """A state that the ranks agree on, ready to be written. Making one is collective."""
 
+    def __init__(self, group: AxisGroup, folder: Path, state: Any) -> None:
+        pending.wait_for(folder)
+        require_same(group, "a checkpoint's folder", str(folder))
+        with group.agreement():
+            encoding, saving = Encoding(state), world_ranks(group.mesh)
+            for place, array in encoding.arrays:
+                if isinstance(array, DTensor) and not world_ranks(array.mesh) <= saving:
+                    raise ValueError(
+                        f"{spell(place)} is on {array.mesh}, which has ranks outside {group.mesh}: "
+                        "pass a mesh= that spans all tensors"
+                    )
+        _require_one_state(group, encoding)
+        self.folder = Path(group.share(folder.absolute())[0])
+        self._tree, self._places = encoding.tree, [spell(place) for place, _ in encoding.arrays]
+        self._parts = [Part.of(array, group.mesh) for _, array in encoding.arrays]
+        self._facts = [_facts(array) for _, array in encoding.arrays]
+        # Every rank has a copy of a NumPy array, and every row of a mesh has one of a tensor on a
+        # sub-mesh. A copy is known by its lowest rank. Only the first is written.
+        meshes = [part.spec.mesh for part in self._parts]
+        homes = {m: _NOWHERE if m.rank is None else min(world_ranks(m)) for m in set(meshes)}
+        self._homes = [homes[mesh] for mesh in meshes]
+        first = group.all_reduce(np.array(self._homes, np.int64), np.minimum)
+        self._writes: list[bool] = (first == self._homes).tolist()
+        for number in np.flatnonzero(first == _NOWHERE):
+            raise _differs(self._places[number])
 
-def _save(group: AxisGroup, folder: Path, state: Any) -> None:
-    require_same(group, "a checkpoint's folder", str(folder))
-    with group.agreement():
-        encoding, saving = Encoding(state), world_ranks(group.mesh)
-        for place, array in encoding.arrays:
-            if isinstance(array, DTensor) and not world_ranks(array.mesh) <= saving:
-                raise ValueError(
-                    f"{spell(place)} is on {array.mesh}, which has ranks outside {group.mesh}: "
-                    "pass a mesh= that spans all tensors"
-                )
-    _require_one_state(group, encoding)
-    arrays = [array for _, array in encoding.arrays]
-    for array in arrays:
-        if isinstance(array, DTensor):
-            readable(array, "checkpoint.save")
-    folder = Path(group.share(folder.absolute())[0])
-    name = led(group, manifest.begin, folder)
-    try:
-        paths = [folder / name / f"{number}.npy" for number in range(len(arrays))]
-        led(group, _write_headers, paths, arrays)
-        entries = []
-        for path, (place, array), (size, crc) in zip(
-            paths, encoding.arrays, _write_arrays(group, paths, encoding), strict=True
-        ):
-            stored = {"file": f"{name}/{path.name}", "bytes": size, "crc32": crc}
-            entries.append({"place": spell(place), **stored, **_facts(array)})
-        led(group, manifest.commit, folder, name, entries, encoding.tree)
-    except Exception:
-        manifest.abandon(folder, name)  # On every rank: the first to raise may end the job.
-        raise
+    def copy_blocks(self) -> None:
+        """Stop sharing memory with the state, which may then change."""
+        self._parts = [part.copied() for part in self._parts]
+
+    def write(self, group: AxisGroup) -> None:
+        """Write the checkpoint and commit it. Collective, over the same ranks."""
+        name = led(group, manifest.begin, self.folder)
+        try:
+            files = [f"{name}/{number}.npy" for number in range(len(self._parts))]
+            paths, sizes = [self.folder / file for file in files], [p.size for p in self._parts]
+            crcs = self._combined(group, write_parts(group, paths, self._parts, self._writes))
+            on_disk = checksums.of_files(group, paths, sizes, uncached=True)
+            entries = []
+            for n, (place, crc) in enumerate(zip(self._places, crcs, strict=True)):
+                if on_disk[n] != crc:
+                    reason = (
+                        f"The disk doesn't hold what was written of {place}, so nothing is saved"
+                    )
+                    raise OSError(errno.EIO, reason, str(paths[n]))
+                stored = {"file": files[n], "bytes": sizes[n], "crc32": crc}
+                entries.append({"place": place, **stored, **self._facts[n]})
+            led(group, manifest.commit, self.folder, name, entries, self._tree)
+        except Exception:
+            manifest.abandon(
+                self.folder, name
+            )  # On every rank: the first to raise may end the job.
+            raise
+
+    def _combined(self, group: AxisGroup, terms: list[int]) -> list[int]:
+        """Return each array's checksum, and raise if that of another copy of it differs."""
+        crcs = group.xor([term * writes for term, writes in zip(terms, self._writes, strict=True)])
+        unwritten = {
+            (number, home): terms[number]
+            for number, home in enumerate(self._homes)
+            if home != _NOWHERE and not self._writes[number]
+        }
+        copies: dict[tuple[int, int], int] = {}
+        for theirs in group.share(unwritten):
+            copies.update({copy: copies.get(copy, 0) ^ term for copy, term in theirs.items()})
+        for (number, _), crc in sorted(copies.items()):
+            if crc != crcs[number]:
+                raise _differs(self._places[number])
+        return crcs
 
 
 def _require_one_state(group: AxisGroup, encoding: Encoding) -> None:
@@ -123,68 +152,3 @@ def _facts(array: Any) -> dict[str, Any]:
         facts["sharding"] = [[names[axis] for axis in split.axes] for split in array.spec.splits]
         facts["requires_grad"] = array.requires_grad and array.is_leaf
     return facts
-
-
-def _write_headers(paths: list[Path], arrays: list[Any]) -> None:
-    for path, array in zip(paths, arrays, strict=True):
-        if isinstance(array, DTensor):
-            header = npy.header(array.shape, array.dtype)
-            Raw(path, len(header), array.shape, array.dtype).create(header)
-
-
-def _write_arrays(group: AxisGroup, paths: list[Path], encoding: Encoding) -> list[tuple[int, int]]:
-    """Return each file's size and checksum.
-
-    Every rank has a copy of a NumPy array, and every row of a mesh has one of a tensor on a
-    sub-mesh. The first copy is written, and the others are compared with it by their checksums.
-    """
-    results, failure = [], None
-    for path, (place, array) in zip(paths, encoding.arrays, strict=True):
-        found = None
-        if isinstance(array, DTensor):
-            home = None if array.mesh.rank is None else min(world_ranks(array.mesh))
-            first = next(other for other in group.share(home) if other is not None)
-            if home is not None:
-                found, failure = _write_tensor(path, array, home == first)
-        else:
-            try:
-                found = _write_numpy(path, array, group.rank == 0)
-            except Exception as error:
-                failure = error
-        agree(group, failure)
-        result, *others = set(group.share(found)) - {None}
-        if others or result is None:
-            raise _differs(spell(place))
-        results.append(result)
-    return results
-
-
-def _write_tensor(
-    path: Path, tensor: DTensor, writes: bool
-) -> tuple[tuple[int, int], Exception | None]:
-    header, terms, group = npy.header(tensor.shape, tensor.dtype), Terms(), AxisGroup(tensor.mesh)
-    raw = Raw(path, len(header), tensor.shape, tensor.dtype)
-    if group.rank == 0:
-        terms.add(0, header)
-    if writes:
-        failure = raw.write(tensor, sync=True, watch=terms.add)
-    else:
-        failure = write_tiles(tensor, lambda box, x: terms.add(raw.position(box), x.tobytes()))
-    crc = group.all_reduce(np.array(terms.total(raw.end)), np.bitwise_xor)
-    return (raw.end, int(crc)), failure
-
-
-def _write_numpy(path: Path, array: Any, writes: bool) -> tuple[int, int]:
-    terms = Terms()
-    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):  # About header versions.
-        file = stack.enter_context(open(path, "xb")) if writes else None
-
-        def write(data: bytes) -> None:
-            terms.add(terms.end, data)
-            if file:
-                file.write(data)
-
-        # An array's memory order may differ between ranks, so it must not reach the file.
-        sink: Any = SimpleNamespace(write=write)
-        np.lib.format.write_array(sink, np.asarray(array, order="C"), allow_pickle=False)
-    return terms.end, terms.total(terms.end)

@@ -14,6 +14,9 @@ from hpctensor.core.tensor import DTensor
 #: The keys and indices that lead from the top of the state to a value.
 Place = tuple[Any, ...]
 
+#: The types of the values that the manifest itself holds.
+PLAIN = (type(None), int, float, complex, bytes, str, np.generic)
+
 _DEEPEST = 100
 
 

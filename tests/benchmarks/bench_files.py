@@ -3,13 +3,9 @@
 Preparing a row also checks the peak of resident memory, and notes it under the table.
 """
 
-import atexit
 import gc
-import re
-import shutil
-import tempfile
 import time
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,22 +14,12 @@ import safetensors.numpy
 import hpctensor as ht
 from hpctensor_kernels.cpu.pool import POOL
 from tests.benchmarks.harness import COMM, note, ours, peer, row
+from tests.benchmarks.scratch import folder, resident
 
 SHAPE = (16384, 8192)
 SHARE = 8 * SHAPE[0] * SHAPE[1] // 2
 MEMORY_TARGET = 1.3
 SMALL, SMALL_SECONDS = 1000, 0.3
-
-
-@cache
-def folder():
-    path = COMM.bcast(tempfile.mkdtemp() if COMM.rank == 0 else None)
-    atexit.register(shutil.rmtree, path, ignore_errors=True)
-    return Path(path)
-
-
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def expected_rows(slices):

@@ -1,10 +1,11 @@
-"""Jobs that die while they save: ``python -m tests.checkpoint.killed FOLDER [RANK CALL NUMBER]``."""
+"""Jobs that die while they save: ``python -m tests.checkpoint.killed FOLDER [RANK CALL NUMBER WAIT]``."""
 
 import errno
 import itertools
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ FIELD = np.arange(24.0).reshape(6, 4)
 
 
 def state_at(step):
-    u = ht.asarray(FIELD + step, placements=[ht.Shard(1)])
+    u = ht.asarray(FIELD + step, placements=[ht.Shard(1)] * ht.ones(()).mesh.ndim)
     return {"step": step, "u": u, "v": ht.asarray(FIELD - step), "n": np.full(3, step)}
 
 
@@ -81,20 +82,34 @@ def every_point(folder):
         lambda step: ht.checkpoint.save(folder / "one", state_at(step)),
         lambda: ht.checkpoint.load(folder / "one"),
     )
-    series = (lambda step: manager.save(step, state_at(step)), lambda: manager.restore()[1])
+
+    def in_background(step):
+        manager.save(step, state_at(step), wait=False)
+        manager.wait()
+
+    series = (in_background, lambda: manager.restore()[1])
     print(*sweep(killed_at, *one), *sweep(killed_at, *series), *sweep(full_at, *one))
     assert len(list(folder.rglob("*.*"))) == 2 * 4, "something was left behind"
 
 
-def one_point(folder, rank, call, number):
-    ht.checkpoint.save(folder, state_at(0))
+def one_point(folder, rank, call, number, wait):
+    manager = ht.checkpoint.Manager(folder)
+    manager.save(0, state_at(0))
     with before_file_call(number if ht.init_mesh().rank == rank else 0, die, {call}):
-        ht.checkpoint.save(folder, state_at(1))
+        manager.save(0, state_at(1), wait=wait)
+        manager.wait()
 
 
 if __name__ == "__main__":
     tiles.TILE_BYTES = 96
+    warnings.simplefilter("error", UserWarning)  # What a kill leaves is known for what it is.
     if len(sys.argv) == 2:
         every_point(Path(sys.argv[1]))
     else:
-        one_point(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+        one_point(
+            Path(sys.argv[1]),
+            int(sys.argv[2]),
+            sys.argv[3],
+            int(sys.argv[4]),
+            sys.argv[5] == "True",
+        )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.checkpoint import CheckpointError, Manager, manifest
+from hpctensor.checkpoint import CheckpointError, Manager, manifest, writing
 from hpctensor.io import tiles
 from tests.checkpoint.states import FIELD, VERSION_1, assert_is_fixture, fixture_state
 from tests.support.device import on_host
@@ -61,6 +61,7 @@ def test_version_1_loads_and_is_still_what_is_written(mesh, folder):
 
 def test_files_and_checksums_do_not_depend_on_the_layout(mesh, folder, monkeypatch):
     monkeypatch.setattr(tiles, "TILE_BYTES", 40)
+    monkeypatch.setattr(writing, "ROUND_BYTES", 100)
     specs = specs_for(mesh, FIELD)
     partial = ht.DTensorSpec(mesh, [ht.Partial()] * mesh.ndim, FIELD.shape)
     ht.checkpoint.save(folder, [place(FIELD, spec) for spec in [*specs, partial]])
@@ -196,6 +197,52 @@ def test_the_manager_keeps_the_last_and_resumes_from_the_newest_good_one(line, f
     for call in (lambda: Manager(folder, keep=0), lambda: manager.save(-1, None)):
         with pytest.raises(ValueError, match="must"):
             call()
+
+
+def test_checkpoints_that_lost_their_manifests_are_reported_and_kept(line, folder):
+    manager = Manager(folder, keep=2)
+    for step in (1, 2):
+        manager.save(step, {"u": ht.full(5, step)})
+    once(lambda: (manager.path(2) / "manifest.json").unlink())
+    with pytest.warns(UserWarning, match="from step 1: .*step-00000002 has no manifest.json"):
+        assert manager.restore()[0] == 1
+    once(lambda: (manager.path(1) / "manifest.json").unlink())
+    before = contents(folder).items()
+    with pytest.warns(UserWarning, match="nothing is restored: .*00002 has no.*00001 has no"):
+        assert manager.restore() is None
+    for step in (1, 1, 3, 4, 5):
+        manager.save(step, {"u": ht.zeros(5)})
+    assert manager.steps() == [4, 5] and before <= contents(folder).items()
+    with pytest.warns(UserWarning, match="is one checkpoint"):
+        assert Manager(manager.path(5)).restore() is None
+
+
+def test_a_write_that_the_disk_loses_removes_nothing(line, folder, monkeypatch):
+    manager, pwrite = Manager(folder, keep=1), os.pwrite
+    manager.save(1, [ht.ones(8)])
+    before = contents(manager.path(1))
+    if line.rank == line.size - 1:
+        monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, bytes(len(data)), at))
+    for step in (1, 2):
+        with raises_everywhere(OSError, r"disk doesn't hold what was written of state\[0\]"):
+            manager.save(step, [ht.ones(8)])
+    assert manager.steps() == [1] and contents(manager.path(1)) == before
+
+
+@pytest.mark.mpi(min_size=2)
+def test_more_arrays_take_no_more_collectives(mesh, folder):
+    def counts(copies):
+        specs = specs_for(mesh, FIELD) * copies
+        state = [[place(FIELD, spec), FIELD.copy(), ht.ones(3).sum()] for spec in specs]
+        with ht.profile() as saving:
+            ht.checkpoint.save(folder, state)
+        with ht.profile() as loading:
+            ht.checkpoint.load(folder)
+            ht.checkpoint.load(folder, into=state)
+        return saving.collectives, loading.collectives
+
+    few = counts(1)
+    assert all(few) and counts(4) == few
 
 
 def test_training_resumes_with_the_same_bits(line, folder):

@@ -17,11 +17,19 @@ def test_a_kill_or_a_full_disk_at_any_file_call_leaves_a_whole_checkpoint(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("rank", "call", "number", "step"),
-    [(1, "pwrite", 2, 0), (0, "replace", 1, 0), (0, "unlink", 2, 1)],
+    ("rank", "call", "number", "wait", "step"),
+    [
+        (1, "pwrite", 2, True, 0),
+        (1, "pwrite", 2, False, 0),
+        (0, "replace", 1, True, 0),
+        (0, "unlink", 2, False, 1),
+    ],
 )
-def test_a_killed_rank_leaves_a_checkpoint_that_numpy_reads(tmp_path, rank, call, number, step):
-    assert launch(2, "-m", "tests.checkpoint.killed", tmp_path, rank, call, number).returncode
+def test_a_killed_rank_leaves_a_checkpoint_that_numpy_reads(
+    tmp_path, rank, call, number, wait, step
+):
+    assert launch(2, "-m", "tests.checkpoint.killed", tmp_path, rank, call, number, wait).returncode
+    tmp_path /= "step-00000000"
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["state"]["dict"][0] == ["step", step]
     for entry, array in zip(

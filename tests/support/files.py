@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def no_room_past(nbytes, active=True):
 
 @contextmanager
 def before_file_call(number, action, names=_FILE_CALLS):
-    """Run an action just before this thread's n-th call into the file system. Yield the calls so far."""
+    """Run an action just before the n-th file call, here or in a new thread. Yield the calls so far."""
     calls = []
 
     def watch(frame, event, function):
@@ -69,8 +70,10 @@ def before_file_call(number, action, names=_FILE_CALLS):
                 if len(calls) == number:
                     action()
 
+    threading.setprofile(watch)
     sys.setprofile(watch)
     try:
         yield calls
     finally:
         sys.setprofile(None)
+        threading.setprofile(None)
