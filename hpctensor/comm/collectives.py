@@ -141,6 +141,9 @@ class AxisGroup:
             return [value]
         if DEBUG or FENCES:
             self._check("metadata")
+        # A rank that fails alone may come here through `finally`, as to save a checkpoint. MPI would
+        # pair its all-gather with one of the others' numbers, and read those as the sizes of pickles.
+        self._comm.Barrier()
         values: list[T] = self._comm.allgather(value)
         if LISTENERS:
             report("metadata", 1, 0, 0)

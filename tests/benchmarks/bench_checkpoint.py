@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-from tests.benchmarks.scratch import folder, resident
 
 import hpctensor as ht
 from hpctensor.parallel import ColwiseParallel, RowwiseParallel
 from hpctensor_kernels.cpu.pool import POOL
 from tests.benchmarks.harness import COMM, note, ours, peer, row
+from tests.benchmarks.scratch import folder, resident
 
 COUNT, LOAD_SECONDS = 1000, 0.3
 WIDTH, LAYERS = 4096, 4

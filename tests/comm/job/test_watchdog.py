@@ -25,7 +25,7 @@ def linger():
 """
 MESH = "x = ht.ones((4, 4))\n"
 QUIET_HOOK = "sys.excepthook = lambda *error: None\n"
-TRACEBACK = r"(?s)in <module>.*in fail\nKeyError: 'lost key'.*"
+TRACEBACK = r"(?s)in <module>.*in fail\n.*KeyError: 'lost key'.*"
 
 #: By kind: a program that can't finish, and what it must print as it ends.
 FAILURES = {
@@ -42,8 +42,8 @@ FAILURES = {
         TRACEBACK + "rank 1 is ending the job",
     ),
     "checkpoint in finally": (
-        MESH + "try:\n fail(odd); x.sum()\nfinally:\n ht.checkpoint.save('never', x)",
-        TRACEBACK + r"on its way up, rank 1 .* ranks 0, 2 in save \(MPI_Allgather\).*ending the job",
+        MESH + "try:\n fail(odd); x.max(0)\nfinally:\n ht.checkpoint.save('never', x)",
+        TRACEBACK + r"on its way up, rank 1 .* ranks 0, 2 in save \(MPI_Barrier\).*ending the job",
     ),
     "barrier in __exit__, others busy": (
         MESH + "with contextlib.ExitStack() as stack:\n stack.callback(lambda: world.Barrier())\n"
