@@ -103,7 +103,7 @@ def _load(group: AxisGroup, folder: Path, placements: Any, into: Any) -> Any:
             if number not in loaded and entries[number]["kind"] != "numpy"
         }
     # Ranks that verified different files would take each other's terms for their own.
-    require_same(group, "the set of arrays that are loaded", sorted(places))
+    require_same(group, "the hash of which arrays are loaded", hash(tuple(sorted(places))))
     _verify(group, [(paths[n], entries[n], place) for n, place in sorted(places.items())])
     targets = [
         Target(array, spell(place), partial(opened, place)) for place, array in given.items()

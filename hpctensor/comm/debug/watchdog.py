@@ -3,7 +3,6 @@
 It only looks at the other threads' frames, twice a second, so collectives pay nothing for it.
 """
 
-import atexit
 import sys
 import threading
 import time
@@ -20,10 +19,11 @@ from hpctensor.comm.debug.source import Line
 from hpctensor.comm.debug.waits import Wait
 from hpctensor.comm.job import failure, status
 from hpctensor.comm.job.runtime import (
-    before_finalize,
+    after_atexit,
     launched_size,
     mpi,
     mpi_is_running,
+    on_finalize,
     seconds,
     threads_allowed,
 )
@@ -57,10 +57,10 @@ class _Watchdog:
         self._tick = min(0.5, self._notice / 4, self._deadline / 12)
         self._stalls: dict[int, _Stall] = {}
         self._error = 0
-        self._stopped, self.meshed = threading.Event(), False
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hpctensor watchdog", daemon=True)
         self._thread.start()
-        atexit.register(self._exit)
+        after_atexit(self.leave)  # The others may be waiting for what an atexit function sends.
 
     def _run(self) -> None:
         # Time is counted in ticks, so that a job that was suspended hasn't waited meanwhile.
@@ -146,15 +146,11 @@ class _Watchdog:
         ready = mine & ~Status.ENDED or long or (mine and stall.seconds >= self._deadline / 3)
         if not (ready and rounds.poll(mine)):
             return
-        failing, gone = (
-            rounds.having(Status.FAILING),
-            set(rounds.having(Status.LEFT | Status.ENDED)),
-        )
+        failing, stuck = rounds.having(Status.FAILING), rounds.having(Status.STUCK)
+        gone = set(rounds.having(Status.LEFT | Status.ENDED))
         stall.together |= rounds.unanimous(Status.FAILING | Status.LEFT)
-        stall.holds_up = bool(set(rounds.having(Status.STUCK)) - set(failing))
-        if not rounds.having(Status.STUCK) or not rounds.unanimous(
-            Status.STUCK | Status.LEFT | Status.ENDED
-        ):
+        stall.holds_up = bool(set(stuck) - set(failing))
+        if not (stuck and rounds.unanimous(Status.STUCK | Status.LEFT | Status.ENDED)):
             return
         # No rank can go on. One of them says why.
         deserted = rounds.having(Status.DESERTED)
@@ -184,30 +180,24 @@ class _Watchdog:
             1,
         )
 
-    def _stop(self) -> None:
+    def leave(self) -> None:
+        """Stay until all ranks have left, as MPI_Finalize would, and take part in the rounds."""
         if self._thread.is_alive():  # In a forked child it isn't.
             self._stopped.set()
             self._thread.join()
-
-    def leave(self) -> None:
-        """Stay until all ranks have left, as MPI_Finalize would, and take part in the rounds."""
-        self._stop()
-        if not (failure.guarding() and mpi_is_running()):
+        if not failure.guarding():
             return
         failure.end_job_if_uncaught()
+        if not mpi_is_running():
+            return
+        if not ROUNDS and mpi().COMM_WORLD.size > 1:
+            status.publish_exit()
         error, start = _counted(sys.exception()), time.monotonic()
         stall = _Stall(wait=Wait("MPI_Finalize", Line.current()) if error else None)
         while not all(rounds.unanimous(Status.LEFT) for rounds in ROUNDS):
             time.sleep(min(stall.seconds / 8, _LONGEST_NAP))
             stall.seconds = time.monotonic() - start
             self._judge(stall, error, Status.LEFT)
-
-    def _exit(self) -> None:
-        self._stop()
-        if failure.guarding():
-            failure.end_job_if_uncaught()
-            if not ROUNDS and mpi_is_running() and mpi().COMM_WORLD.size > 1:
-                status.publish_exit()
 
 
 def _among(wait: Wait, rounds: Rounds) -> bool:
@@ -257,6 +247,9 @@ def guard(private: Any, ranks: Sequence[int]) -> None:
         failure.install()
         if failure.guarding():
             status.cover(private, ranks)
-        if not (watchdog := _watchdog()).meshed:
-            watchdog.meshed = True
-            before_finalize(watchdog.leave)
+        _watch_finalize()
+
+
+@cache
+def _watch_finalize() -> None:
+    on_finalize(_watchdog().leave)

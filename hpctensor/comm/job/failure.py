@@ -1,6 +1,5 @@
 """Ending the whole job when one rank fails, since the others would wait for it for ever."""
 
-import atexit
 import contextlib
 import ctypes
 import gc
@@ -11,7 +10,14 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from hpctensor.comm.job.runtime import FINISHING, enabled, mpi, mpi_is_running, seconds
+from hpctensor.comm.job.runtime import (
+    FINISHING,
+    after_atexit,
+    enabled,
+    mpi,
+    mpi_is_running,
+    seconds,
+)
 from hpctensor.comm.job.status import ROUNDS, Status
 
 _GRACE_SECONDS = 2.0
@@ -19,8 +25,8 @@ _GRACE_SECONDS = 2.0
 #: Held by the thread that is taking part in the rounds, or deciding whether to end the job.
 ENDING = threading.RLock()
 
-_installed = _stood_down = _failed = False
-_exit_status, _exit_origin = 0, ""
+_installed = _stood_down = _failed = _late_error = False
+_exit_origin = ""
 
 
 def deadline() -> float:
@@ -68,18 +74,20 @@ def end_job_if_uncaught() -> None:
 
 def fail_at_exit(text: str) -> None:
     """Report an error that came too late to be raised, and have the process exit with status 1."""
-    global _exit_status
+    global _late_error
     report(text)
-    _exit_status = 1
+    _late_error = enabled("HPCTENSOR_ABORT")
 
 
-@atexit.register  # On import, so that it runs after those of the program.
-def _exit() -> None:
-    if _exit_status:
+def _exit_if_late_error() -> None:
+    if _late_error:
         if mpi_is_running():
             mpi().Finalize()
         report("")
-        os._exit(_exit_status)  # An atexit function has no other way to set the status.
+        os._exit(1)  # By now there is no other way to set the status.
+
+
+after_atexit(_exit_if_late_error)
 
 
 def install() -> None:

@@ -90,8 +90,23 @@ def threads_allowed() -> bool:
 def before_finalize(callback: Callable[[], None]) -> None:
     """Have a function called when Python exits, and before that if a host code finalises MPI."""
     atexit.register(callback)
+    on_finalize(callback)
+
+
+def on_finalize(callback: Callable[[], None]) -> None:
+    """Have a function called as MPI_Finalize begins, if Python still runs then."""
     module = mpi()
     module.COMM_SELF.Set_attr(module.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
+
+
+def after_atexit(callback: Callable[[], None]) -> None:
+    """Have a function called after every ``atexit`` function, which is when Python drops them."""
+
+    class Last:
+        def __del__(self) -> None:
+            callback()
+
+    atexit.register(id, Last())
 
 
 def unstarted_mpi() -> Any:

@@ -95,6 +95,9 @@ def test_the_job_ends_and_says_why(failed_jobs, kind):
 
 def test_ranks_that_handle_errors_or_finish_early_are_left_alone():
     source = """
+        import atexit
+        if world.rank == 2:
+            atexit.register(world.send, None, 0)  # Leaving comes after this.
         pair = ht.ProcessMesh([0, 1])
         if pair.rank is None:
             sys.exit(0)
@@ -107,6 +110,7 @@ def test_ranks_that_handle_errors_or_finish_early_are_left_alone():
             with ht.no_grad():
                 total = x.sum()
         ht.print0(total)
+        odd or world.recv()
     """
     job = run(source)
     assert (succeeds(job), job.stderr) == ("4.0\n", "")
