@@ -21,12 +21,13 @@ from hpctensor.io import cf
 from hpctensor.io.files import _FORMATS, PathLike, _format_of, as_path, mesh_for
 from hpctensor.io.staging import agree, require_same
 from hpctensor.io.stored import Stored, blaming
-from hpctensor.io.tiles import read_block, tiles, whole, within
+from hpctensor.io.tiles import TILE_BYTES, tiles, whole, within
 from hpctensor.io.versions import Pin
-from hpctensor.layout.split import Box, box_shape
+from hpctensor.layout.split import Box
 from hpctensor_kernels import Array, backend_of
 
 _LISTED = 10
+_SLABS, _LEAST_SLAB_BYTES = 32, 1 << 18
 #: Each pin takes a file descriptor, and a Zarr store needs one for each array.
 _MOST_PINS = 128
 
@@ -169,10 +170,16 @@ def fill(group: AxisGroup, targets: Sequence[Target]) -> None:
 
 
 def _read(stored: Stored, box: Box, block: Array) -> None:
-    """Formats read into dense blocks of their own dtype. Any other goes a tile at a time."""
-    if block.flags.c_contiguous and block.dtype == stored.dtype:
-        return read_block(stored.read, box, block)
-    for tile in tiles(box, max(block.itemsize, stored.dtype.itemsize), stored.chunks):
-        staged: Array = np.empty(box_shape(tile), stored.dtype.newbyteorder("="))
-        stored.read(tile, staged)
-        block[(*within(tile, box), ...)] = backend_of(block).bring(staged)
+    """Read a block in slabs, so that what is staged on the way is small beside it."""
+    slab_bytes = min(max(block.nbytes // _SLABS, _LEAST_SLAB_BYTES), TILE_BYTES)
+    # As if the elements were this large, a slab is as many of them as fill a tile.
+    itemsize = -(-max(block.itemsize, stored.dtype.itemsize) * TILE_BYTES // slab_bytes)
+    for slab in tiles(box, itemsize, stored.chunks):
+        part = block[(*within(slab, box), ...)]
+        # Formats read only into dense host arrays of their own dtype.
+        if isinstance(part, np.ndarray) and part.flags.c_contiguous and part.dtype == stored.dtype:
+            stored.read(slab, part)
+        else:
+            staged: Array = np.empty(part.shape, stored.dtype.newbyteorder("="))
+            stored.read(slab, staged)
+            part[...] = backend_of(block).bring(staged)
