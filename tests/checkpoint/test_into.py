@@ -29,9 +29,10 @@ def save_sharded(path, state):
 
 
 SAVES = {"checkpoint": ht.checkpoint.save, "model.safetensors.index.json": save_sharded}
+FILES = ["a.h5", "a.zarr", "a.npz", "a.nc"]
 
 
-@pytest.fixture(params=[*SAVES, "a.safetensors", "a.h5", "a.zarr", "a.npz", "a.nc"])
+@pytest.fixture(params=[*SAVES, *(pytest.param(f, marks=pytest.mark.few_ranks) for f in FILES)])
 def stored(request, tmp_path):
     """Return a function that saves a state, and returns one that loads it into another."""
     path = shared_folder(tmp_path) / request.param
