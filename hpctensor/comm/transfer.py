@@ -73,6 +73,11 @@ class Transfer:
                 nothing = [(module.PROC_NULL, None)]
                 self._pair = (self._sends or nothing)[0], (arriving or nothing)[0]
 
+    @property
+    def awaited(self) -> frozenset[int]:
+        """The world ranks that it exchanges with, for the watchdog to name."""
+        return frozenset(self._mesh.context.world_ranks[peer] for peer in self._peers)
+
     def __call__(self, source: Array, target: Array) -> Array:
         """Fill the wanted parts of ``target``, which must not overlap what is sent, and return it."""
         if (

@@ -32,9 +32,17 @@ def counted(name: str, x: DTensor, find: Callable[[Array], tuple[int, Any]]) -> 
     """
     need_values(name)
     x.mesh.require_member(name)
-    count, found = find(readable(x, name))
-    split = x.spec.splits[0]
-    counts = attributed(name, AxisGroup(x.mesh, split.axes).all_gather, np.intp(count)).tolist()
+    block, split = readable(x, name), x.spec.splits[0]
+    group, count, failure = AxisGroup(x.mesh, split.axes), -1, None
+    try:
+        count, found = find(block)
+    except Exception as error:  # How much is found depends on the values, and may not fit.
+        failure = error
+    counts = attributed(name, group.all_gather, np.intp(count)).tolist()
+    if min(counts) < 0:
+        with group.agreement():
+            if failure:
+                raise failure
     ranges, total = [EMPTY] * len(counts), 0
     for part in split.ascending:
         ranges[part] = (total, total := total + counts[part])
