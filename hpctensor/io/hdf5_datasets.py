@@ -87,7 +87,11 @@ def replace(
 def _create(h5py: Any, group: Any, tensor: DTensor, old: Any) -> Any:
     """Make a nameless dataset. It is contiguous, unless the old one could grow along some dims."""
     plist, limits = h5py.h5p.create(h5py.h5p.DATASET_CREATE), None
-    plist.set_attr_creation_order(group.id.get_create_plist().get_attr_creation_order())
+    order = group.id.get_create_plist().get_attr_creation_order()
+    # Only HDF5's newer kind of header holds attributes over 64 KiB, and tracking their order picks it.
+    if old is not None and h5py.h5o.get_info(old.id).hdr.version > 1:
+        order |= h5py.h5p.CRT_ORDER_TRACKED
+    plist.set_attr_creation_order(order)
     if old is not None and old.chunks and old.ndim == tensor.ndim and None in old.maxshape:
         pairs = list(zip(old.maxshape, tensor.shape, old.chunks, strict=True))
         limits = tuple(h5py.h5s.UNLIMITED if limit is None else n for limit, n, _ in pairs)

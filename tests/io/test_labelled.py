@@ -302,6 +302,15 @@ def test_hdf5_keeps_attributes_labels_and_scales(line, folder):
 
 
 @one_rank
+def test_hdf5_keeps_an_attribute_that_needs_the_newer_header(line, folder):
+    with h5py.File(path := folder / "a.h5", "w", libver="latest") as file:
+        file.create_dataset("u", data=VALUES[0]).attrs["table"] = np.arange(10_000)
+    ht.save(path, VALUES[1], name="u")
+    with h5py.File(path) as file:
+        assert np.array_equal(file["u"].attrs["table"], np.arange(10_000))
+
+
+@one_rank
 def test_either_library_alone_reads_netcdf4(line, folder, monkeypatch):
     path = folder / "a.nc"
     with netCDF4.Dataset(path, "w", auto_complex=True) as file:
