@@ -10,7 +10,7 @@ from time import monotonic, sleep
 from typing import Any, NoReturn
 
 from hpctensor.comm.debug.counters import LISTENERS, report
-from hpctensor.comm.debug.waits import polls
+from hpctensor.comm.debug.waits import polls, serves
 from hpctensor.comm.job.runtime import BACKGROUND
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.messaging.rpc_transport import Transport
@@ -149,6 +149,7 @@ class Agent:
             self.workers.owed.discard(detail)
         return True
 
+    @serves
     def _run(self, payload: Payload) -> Any:
         SCOPE.agent = self
         function, args, kwargs = self._packing.unpack(payload)

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import dis
+import inspect
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from functools import lru_cache, reduce
 from types import CodeType, FrameType
@@ -18,6 +20,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _POLLS: dict[CodeType, tuple[str, bool]] = {}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _RAISES = {"RERAISE", "RAISE_VARARGS"}
+_SERVES: set[CodeType] = set()
+#: A thread whose innermost frame is in one of these modules waits for something to do.
+_IDLING = {"threading", "selectors", "concurrent.futures.thread"}
 
 # The main thread empties this set, through a pending call, as soon as it runs any bytecode.
 _UNANSWERED: set[bool] = set()
@@ -34,6 +39,18 @@ def polls(what: str, *, open_ended: bool = False) -> Callable[[F], F]:
         return function
 
     return declare
+
+
+def serves(function: F) -> F:
+    """Declare that a function does work that other ranks may wait for, in a daemon thread."""
+    _SERVES.add(function.__code__)
+    return function
+
+
+def is_at_work(thread: threading.Thread, frame: FrameType) -> bool:
+    """Tell whether a thread has yet to finish some of the program's work, and isn't idle."""
+    needed = not thread.daemon or any(caller.f_code in _SERVES for caller in stack(frame))
+    return needed and frame.f_globals.get("__name__") not in _IDLING
 
 
 class Wait(NamedTuple):
@@ -124,10 +141,64 @@ def is_unwinding(error: BaseException) -> bool:
         return False
     frame = error.__traceback__.tb_frame
     code = _instructions(frame.f_code)
+    at = max(at for at, instruction in enumerate(code) if instruction.offset <= frame.f_lasti)
+    return code[at].opname == "WITH_EXCEPT_START" or _must_raise(code, at)
+
+
+def will_be_caught(error: BaseException) -> bool:
+    """Tell whether an ``except`` clause further up matches an exception, and may not raise again."""
+    frames = stack(error.__traceback__ and error.__traceback__.tb_frame)
+    # The clauses of contextlib only hand an exception back to the `with` statement.
+    return any(_catches(f, error) for f in frames if f.f_globals.get("__name__") != "contextlib")
+
+
+def _catches(frame: FrameType, error: BaseException) -> bool:
+    """Go outwards through the handlers around a frame's current instruction."""
+    code, offset, seen = _instructions(frame.f_code), frame.f_lasti, set()
     places = {instruction.offset: at for at, instruction in enumerate(code)}
-    ahead, seen = [max(at for offset, at in places.items() if offset <= frame.f_lasti)], set()
-    if code[ahead[0]].opname == "WITH_EXCEPT_START":
-        return True
+    table = vars(dis.Bytecode(frame.f_code))["exception_entries"]
+    while offset not in seen:
+        seen.add(offset)
+        offset = next((entry.target for entry in table if entry.start <= offset < entry.end), -1)
+        if offset < 0:
+            break
+        if code[at := places[offset]].opname == "PUSH_EXC_INFO":
+            body = _matching_clause(frame, at + 1, places, error)
+            if body is not None and not _must_raise(code, body):
+                return True
+    return False
+
+
+def _matching_clause(
+    frame: FrameType, at: int, places: dict[int, int], error: BaseException
+) -> int | None:
+    """Return where the body of the clause for an exception starts, given the first clause's place.
+
+    Classes are found by their global names. None stands for ``finally`` and ``with`` too.
+    """
+    code, names = _instructions(frame.f_code), ChainMap(frame.f_globals, frame.f_builtins)
+    classes: list[Any] = []
+    while (step := code[at]).opname != "POP_TOP":  # That starts a bare `except:`.
+        at += 1
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            classes.append(names.get(step.argval))
+        elif step.opname == "LOAD_ATTR" and classes:
+            classes[-1] = inspect.getattr_static(classes[-1], step.argval, None)
+        elif step.opname == "CHECK_EXC_MATCH":
+            at = next(n for n in range(at, len(code)) if code[n].opcode in _JUMPS)
+            with contextlib.suppress(TypeError):  # A name that is no class.
+                if isinstance(error, tuple(classes)):
+                    return at + 1
+            at, classes = places[code[at].argval], []
+        elif step.opname not in ("BUILD_TUPLE", "EXTENDED_ARG", "NOP"):
+            return None
+    return None if classes else at
+
+
+def _must_raise(code: list[dis.Instruction], start: int) -> bool:
+    """Tell whether every path from an instruction of a handler ends in raising."""
+    places = {instruction.offset: at for at, instruction in enumerate(code)}
+    ahead, seen = [start], set()
     while ahead:  # Follow every path that no further exception starts.
         if (at := ahead.pop()) in seen or at == len(code):
             continue

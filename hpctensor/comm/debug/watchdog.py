@@ -3,6 +3,7 @@
 It only looks at the other threads' frames, twice a second, so collectives pay nothing for it.
 """
 
+import os
 import sys
 import threading
 import time
@@ -57,6 +58,8 @@ class _Watchdog:
         self._tick = min(0.5, self._notice / 4, self._deadline / 12)
         self._stalls: dict[int, _Stall] = {}
         self._error = 0
+        #: Whether a thread beside the main one may yet send what other ranks wait for.
+        self._working = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hpctensor watchdog", daemon=True)
         self._thread.start()
@@ -77,6 +80,12 @@ class _Watchdog:
         if not failure.guarding() or (frame := frames.get(main.ident or 0)) is None:
             return
         stall = self._stalls[main.ident or 0]
+        self._working = any(
+            waits.is_at_work(thread, frames[thread.ident])
+            and not self._is_long(self._stalls[thread.ident])
+            for thread in threading.enumerate()
+            if thread is not main and thread.ident in frames
+        )
         ended = [*waits.stack(frame)][-1].f_code.co_qualname == "_shutdown"
         if ended or not main.is_alive():
             failure.end_job_if_uncaught()
@@ -87,9 +96,15 @@ class _Watchdog:
         error = failure.uncaught() or _counted(held[1] if isinstance(held, tuple) else held)
         lasts, self._error = self._error == id(error), id(error)
         if mpi_is_running():
-            self._judge(stall, error if lasts else None, Status.ENDED if ended else Status(0))
+            leaving = Status.ENDED if ended and not self._working else Status(0)
+            self._judge(stall, error if lasts else None, leaving)
             if stall.seconds >= self._deadline / 3 and not ROUNDS:
                 self._judge_first_mesh(stall)
+
+    def _is_long(self, stall: _Stall) -> bool:
+        """Tell whether a thread has waited for other ranks for long enough to be stuck."""
+        patience = self._deadline / 3 + getrusage(RUSAGE_SELF).ru_maxrss / _SLOWEST_KIB
+        return stall.wait is not None and stall.seconds >= patience
 
     def _followed(self, thread: int, frame: FrameType) -> _Stall:
         """Update a thread's stall, and report it each time that its length has doubled."""
@@ -108,7 +123,9 @@ class _Watchdog:
     def _judge(self, stall: _Stall, error: BaseException | None, leaving: Status) -> None:
         """Take part in the rounds for the main thread, and end the job if it can't go on."""
         fatal = error is not None and error is failure.uncaught()
-        raising = error is not None and (fatal or waits.is_unwinding(error))
+        raising = error is not None and (
+            fatal or (waits.is_unwinding(error) and not waits.will_be_caught(error))
+        )
         doomed = raising and not failure.has_failed()
         blocked = stall.wait is not None and stall.seconds >= 2 * self._tick
         if error is not None and doomed and blocked and not (fatal or stall.shown):
@@ -134,8 +151,7 @@ class _Watchdog:
         if rounds.unanimous(Status.LEFT):
             return
         wait, me = stall.wait, mpi().COMM_WORLD.rank
-        patience = self._deadline / 3 + getrusage(RUSAGE_SELF).ru_maxrss / _SLOWEST_KIB
-        long = wait is not None and stall.seconds >= patience and _among(wait, rounds)
+        long = wait and self._is_long(stall) and _among(wait, rounds) and not self._working
         if wait and long and rounds.joined > stall.joined.get(rounds, 0):
             mine |= Status.STUCK
             # The threads of a program that is over may still answer its own calls, or those at exit.
@@ -144,13 +160,16 @@ class _Watchdog:
             if gone if wait.ranks is None else gone & wait.ranks:
                 mine |= Status.DESERTED
         ready = mine & ~Status.ENDED or long or (mine and stall.seconds >= self._deadline / 3)
+        gone = set(rounds.having(Status.LEFT | Status.ENDED))
         if not (ready and rounds.poll(mine)):
             return
         failing, stuck = rounds.having(Status.FAILING), rounds.having(Status.STUCK)
-        gone = set(rounds.having(Status.LEFT | Status.ENDED))
+        # A rank can't take back what it said on joining a round, which may have been long ago. One
+        # that has left only since the last round may have ended the others' waits on its way.
+        gone &= set(rounds.having(Status.LEFT | Status.ENDED))
         stall.together |= rounds.unanimous(Status.FAILING | Status.LEFT)
         stall.holds_up = bool(set(stuck) - set(failing))
-        if not (stuck and rounds.unanimous(Status.STUCK | Status.LEFT | Status.ENDED)):
+        if not stuck or gone.union(stuck) != set(rounds.ranks) or rounds.unanimous(Status.LEFT):
             return
         # No rank can go on. One of them says why.
         deserted = rounds.having(Status.DESERTED)
@@ -185,6 +204,7 @@ class _Watchdog:
         if self._thread.is_alive():  # In a forked child it isn't.
             self._stopped.set()
             self._thread.join()
+        self._working = False
         if not failure.guarding():
             return
         failure.end_job_if_uncaught()
@@ -236,7 +256,9 @@ _watchdog = cache(_Watchdog)
 
 def guard_launched_job() -> None:
     """Start guarding if a launcher started several ranks. This makes no MPI call."""
-    if launched_size()[1] > 1:
+    # A rank's subprocesses inherit the launcher's variables, and must not try to join its job.
+    me = str(os.getpid())
+    if launched_size()[1] > 1 and os.environ.setdefault("_HPCTENSOR_RANK_PID", me) == me:
         failure.install()
         _watchdog()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import sys
@@ -135,6 +136,7 @@ def _watch_exit() -> None:
             return number
         return status
 
+    @functools.wraps(sys.exit)  # So that pickle finds it by that name.
     def exit_with_origin(status: Any = None, /) -> NoReturn:
         # Before Python 3.12, the built-in sys.exit makes no exception object to read `code` from.
         error = SystemExit(status)
@@ -152,8 +154,10 @@ def _end_job(cause: str, status: int, *, origin: Any = (), wait: bool = True) ->
     """Abort, unless every rank is failing too: then each can shut down in good order."""
     global _failed
     report("")
+    if _stood_down:  # Not under the lock, which a forked child may have inherited as held.
+        return
     with ENDING:
-        if _stood_down or (_failed and wait):
+        if _failed and wait:
             return
         try:
             module = mpi()

@@ -3,8 +3,10 @@
 import re
 import sys
 import textwrap
+from _thread import start_new_thread
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from queue import SimpleQueue
 
 import pytest
 
@@ -21,7 +23,7 @@ def fail(when=True):
     if when:
         raise KeyError("lost key")
 def linger():
-    threading.Thread(target=time.sleep, args=(600,)).start()
+    threading.Thread(target=threading.Event().wait).start()
 """
 MESH = "x = ht.ones((4, 4))\n"
 QUIET_HOOK = "sys.excepthook = lambda *error: None\n"
@@ -70,7 +72,7 @@ FAILURES = {
     ),
     "end of the program, live thread": (
         MESH + "linger() if odd else x.numpy()",
-        r"rank 1 has exited, and rank 0 has waited .* rank 1 in .*numpy \(MPI_Waitall\)",
+        r"rank 1 has exited, and rank 0 has waited .* rank 1 in .*numpy \(MPI_\w+\)",
     ),
     "clean exit, no mesh yet": ("odd and sys.exit()\n" + MESH, "rank 1 has exited without building"),
 }  # fmt: skip
@@ -78,6 +80,47 @@ if (
     "openmpi" in MPIRUN[0]
 ):  # Its mpirun 4.1 may hang if a job is aborted with a rank in MPI_Finalize.
     del FAILURES["clean exit, no mesh yet"]
+
+
+#: By kind: a program for two ranks that looks stuck for a while, and ends well.
+HEALTHY = {
+    "long wait in except, and then the end": """
+        try:
+            fail()
+        except KeyError:
+            world.Barrier() if odd else time.sleep(2)
+        odd or time.sleep(0.3) or world.Barrier()
+    """,
+    "barrier in finally, caught further up": """
+        def attempt():
+            try:
+                fail(odd)
+                time.sleep(2)
+            finally:
+                world.Barrier()
+        try:
+            attempt()
+        except LookupError:
+            pass
+    """,
+    "a thread works on after the main one": """
+        threading.Thread(target=lambda: time.sleep(2) or x.sum()).start() if odd else x.sum()
+    """,
+    "a remote call works on": """
+        ht.rpc.init()
+        try:
+            odd and ht.rpc.rpc_async(0, time.sleep, (2,))
+            fail()
+        except KeyError:
+            ht.rpc.shutdown()
+    """,
+    "a child process fails": """
+        import pickle, subprocess
+        assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+        child = [sys.executable, "-c", "import sys, hpctensor; sys.exit(3)"]
+        assert not odd or subprocess.call(child) == 3
+    """,
+}
 
 
 def run(source, ranks=3, **env):
@@ -96,6 +139,18 @@ def failed_jobs():
 def test_the_job_ends_and_says_why(failed_jobs, kind):
     job = failed_jobs[kind].result()
     assert job.returncode and re.search(FAILURES[kind][1], job.stderr), job.stderr
+
+
+@pytest.fixture(scope="module")
+def healthy_jobs():
+    with ThreadPoolExecutor(len(HEALTHY)) as pool:
+        yield {kind: pool.submit(run, MESH + textwrap.dedent(HEALTHY[kind]), 2) for kind in HEALTHY}
+
+
+@pytest.mark.parametrize("kind", HEALTHY)
+def test_a_healthy_job_is_left_alone(healthy_jobs, kind):
+    job = healthy_jobs[kind].result()
+    assert (job.returncode, job.stderr) == (0, "")
 
 
 def test_ranks_that_handle_errors_or_finish_early_are_left_alone():
@@ -216,3 +271,35 @@ def test_finally_is_told_from_except(handler, unwinds):
     with pytest.raises(KeyError) if unwinds else nullcontext():
         exec(f"try:\n raise KeyError\n{handler}", names)
     assert seen == [unwinds]
+
+
+@pytest.mark.parametrize(
+    ("handler", "caught"),
+    [
+        ("except KeyError:\n pass", True),
+        ("except:\n pass", True),
+        ("except re.error:\n pass\nexcept (OSError, LookupError) as error:\n pass", True),
+        ("except OSError:\n pass\nexcept:\n pass\nfinally:\n pass", True),
+        ("except (OSError, re.error):\n pass", False),
+        ("except Exception as error:\n raise KeyError from error", False),
+        ("except KeyError:\n raise\nexcept Exception:\n pass", False),
+        ("finally:\n str()", False),
+    ],
+)
+def test_a_clause_further_up_is_found(handler, caught):
+    seen = SimpleQueue()
+
+    @contextmanager
+    def looking():
+        try:
+            yield
+        finally:
+            seen.put(waits.will_be_caught(sys.exception()))
+
+    def program():  # It has a thread of its own, since pytest catches everything.
+        with suppress(KeyError):
+            source = f"try:\n with looking():\n  raise KeyError\n{handler}"
+            exec(source, {"looking": looking, "re": re})
+
+    start_new_thread(program, ())
+    assert seen.get(timeout=10) == caught
