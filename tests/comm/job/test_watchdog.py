@@ -216,7 +216,7 @@ def test_a_long_wait_is_reported_and_long_work_is_not():
         x, y, pause = ht.ones(8), ht.ones(8), 0
         pipe = ht.pipeline.Pipe([Slow(), Slow()], x.mesh, balance=[1, 1])
         smooth(x, y), pipe(x)
-        pause = 0.4
+        pause = 0.8
         for call in (
             lambda: late() or x.sum(),
             lambda: late() or smooth(x, y),
