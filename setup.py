@@ -33,7 +33,7 @@ setup(
         "plot": ["matplotlib>=3.8"],
         "hdf5": ["h5py>=3.10", "hdf5plugin>=5"],
         "netcdf": ["netCDF4>=1.7.2"],
-        "zarr": ["zarr>=3"],
+        "zarr": ["zarr>=3.1.3"],  # From this version on, a chunk is replaced atomically.
         "safetensors": ["safetensors>=0.4"],
         "gpt2": ["safetensors>=0.4", "huggingface-hub>=0.25", "tokenizers>=0.20,<1"],
         "test": [
@@ -41,6 +41,7 @@ setup(
             "pytest-mpi>=0.6",
             "array-api-strict>=2.4",
             "xarray>=2025.1",
+            "vtk>=9.4",
             "torch==2.13.0",  # An oracle and a peer. The library never imports it.
             "hpctensor[plot,hdf5,netcdf,zarr,safetensors,gpt2]",
         ],

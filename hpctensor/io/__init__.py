@@ -2,8 +2,10 @@
 
 from hpctensor.io.files import describe, load, save
 from hpctensor.io.numpy_files import fromfile, loadtxt, savetxt, savez, savez_compressed
+from hpctensor.io.series.writer import Series
 
 __all__ = [
+    "Series",
     "describe",
     "fromfile",
     "load",

@@ -43,7 +43,7 @@ _FORMATS: dict[str, ModuleType] = {
     "safetensors": safetensors,
 }
 _EXTENSIONS = {".npy": "npy", ".npz": "npz", ".zarr": "zarr", ".safetensors": "safetensors"}
-_EXTENSIONS |= dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5"], "hdf5")
+_EXTENSIONS |= dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5", ".vtkhdf"], "hdf5")
 _EXTENSIONS |= dict.fromkeys([".nc", ".nc4"], "netcdf")
 _SIGNATURES = {b"\x93NUMPY": "npy", hdf5.SIGNATURE: "hdf5"}
 _SIGNATURES |= dict.fromkeys([b"PK\3\4", b"PK\5\6"], "npz")
@@ -109,7 +109,7 @@ def save(
             raise ValueError(f"chunks= is for Zarr, and {format} is written in one piece")
         options["chunks"] = chunks
     if format in _LABELLED:
-        attrs = _on_host(attrs)
+        attrs = on_host(attrs)
         with group.agreement():
             options["labels"] = labels_for(tensors, dims, attrs)
         require_same(group, "dims= and attrs=", repr(plain(options["labels"])))
@@ -141,11 +141,12 @@ def real_path(group: AxisGroup, path: Path) -> Path:
     return Path(group.share(os.path.realpath(path))[0])
 
 
-def _on_host(attrs: Any) -> Any:
+def on_host(attrs: Any) -> Any:
     """Gather the tensors among attributes, such as a mean. Collective."""
     if isinstance(attrs, Mapping):
-        return {key: _on_host(value) for key, value in attrs.items()}
-    return attrs.numpy()[()] if isinstance(attrs, DTensor) else attrs
+        return {key: on_host(value) for key, value in attrs.items()}
+    here = isinstance(attrs, DTensor) and attrs.mesh.rank is not None
+    return attrs.numpy()[()] if here else attrs
 
 
 @unrecorded("load")
@@ -186,11 +187,13 @@ def load(
         raise TypeError(f"decode must be True, False or None, not {decode!r}")
     file, group = as_path(path), AxisGroup(mesh_for(mesh, placements))
     index, ignored = None if region is None else regions.as_index(region), list[str]()
+    extents: list[int] = []
 
     @contextmanager
     def opened(pin: Pin) -> Iterator[Stored]:
         try:
             with _FORMATS[_format_of(file, format)].opened(file, name) as stored:
+                extents[:] = stored.shape
                 if decode:
                     with blaming(file, "CF-encoded"):
                         stored = cf.decoded(stored)
@@ -200,12 +203,25 @@ def load(
         finally:
             pin.check()
 
+    def require_one_length() -> None:
+        """A series grows in place, so ranks may have taken different steps for its last."""
+        seen = [shape for shape in group.share(extents) if shape]
+        if len({s[0] for s in seen}) > 1 and all(s[1:] == seen[0][1:] for s in seen):
+            raise ChangedError(f"the array in {file} must be the same on every rank, not {seen}")
+
     def attempt() -> DTensor:
         # Each rank pins the array before they meet and checks it afterwards, so all read one version.
         with Pin(file / name.removeprefix("/") if name and os.path.isdir(file) else file) as pin:
             # This is a barrier too, and one of the ranks may just have written the file.
             require_same(group, "what is loaded", (str(file), name, index, decode))
-            return read_tensor(group, file, partial(opened, pin), mesh, placements)
+            try:
+                tensor = read_tensor(group, file, partial(opened, pin), mesh, placements)
+            except (ValueError, IndexError):
+                require_one_length()
+                raise
+            if index is not None:
+                require_one_length()
+            return tensor
 
     tensor: DTensor = attributed("load", _between_saves, group, file, attempt)
     if ignored:
@@ -223,12 +239,13 @@ def _between_saves(group: AxisGroup, path: Path, read: Callable[[], DTensor]) ->
         with suppress(ChangedError):
             return read()
     real = real_path(group, path)
-    with held(group, _settled_if_permitted, real):
+    with held(group, settled_if_permitted, real):
         return read()
 
 
 @contextmanager
-def _settled_if_permitted(path: Path) -> Iterator[None]:
+def settled_if_permitted(path: Path) -> Iterator[None]:
+    """Keep writers out of a path, if this user may take their lock."""
     with ExitStack() as stack:
         try:
             stack.enter_context(zarr.settled(path) if path.is_dir() else exclusive(path))
@@ -253,7 +270,7 @@ def describe(path: PathLike, *, format: str | None = None) -> dict[str, Any]:
     format = _format_of(file, format)
     with suppress(ChangedError):
         return {"format": format, **_FORMATS[format].describe(file)}
-    with _settled_if_permitted(Path(os.path.realpath(file))):
+    with settled_if_permitted(Path(os.path.realpath(file))):
         return {"format": format, **_FORMATS[format].describe(file)}
 
 

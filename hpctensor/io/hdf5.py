@@ -8,7 +8,7 @@ import importlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,7 +19,7 @@ import numpy as np
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.tensor import DTensor
 from hpctensor.io import cf, hdf5_datasets
-from hpctensor.io.labels import STRUCTURAL, Labels, described
+from hpctensor.io.labels import SERIES_MARK, STRUCTURAL, Labels, described
 from hpctensor.io.locks import NO_LOCKS
 from hpctensor.io.raw import Raw
 from hpctensor.io.staging import agree, held, updating
@@ -46,19 +46,27 @@ def _h5py() -> Any:
     return library("h5py", "hdf5")
 
 
-def _open(path: Path) -> Any:
-    with blaming(path, "HDF5"):
-        try:
-            return _h5py().File(path, "r")
-        except OSError as error:
-            if error.errno not in NO_LOCKS:
-                raise
-            return _h5py().File(path, "r", locking=False)
+@contextmanager
+def open_file(path: Path) -> Iterator[Any]:
+    """Open a file for reading, even where there are no locks."""
+    h5py = _h5py()
+    with ExitStack() as stack:
+        with blaming(path, "HDF5"):
+            try:
+                file = stack.enter_context(h5py.File(path, "r"))
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+                file = stack.enter_context(h5py.File(path, "r", locking=False))
+            # Handles to one file share a cache, which misses the later steps of a series.
+            if h5py.h5f.get_obj_count(file.id, h5py.h5f.OBJ_FILE) > 1 and SERIES_MARK in file.attrs:
+                file = stack.enter_context(h5py.File(stack.enter_context(open(path, "rb"))))
+        yield file
 
 
 def is_netcdf(path: Path) -> bool:
     """Say whether NetCDF wrote an HDF5 file. Before version 4.4 it left a mark only on dimensions."""
-    with _open(path) as file, suppress(Exception):
+    with open_file(path) as file, suppress(Exception):
         if "_NCProperties" in file.attrs or "_nc3_strict" in file.attrs:
             return True
         nodes = (file.get(name) for name in islice(file, 64))
@@ -149,7 +157,7 @@ def _bounds(space: Any) -> Box | None:
 def describe(path: Path) -> dict[str, Any]:
     """See :func:`hpctensor.io.describe`."""
     arrays = {}
-    with _open(path) as file:
+    with open_file(path) as file:
         for name, dataset in _datasets(path, file).items():
             arrays[name] = facts = {"shape": dataset.shape, "dtype": "unknown"}
             try:
@@ -170,7 +178,7 @@ def describe(path: Path) -> dict[str, Any]:
 @contextmanager
 def opened(path: Path, name: str | None) -> Iterator[Stored]:
     """Open a dataset."""
-    with _open(path) as file:
+    with open_file(path) as file:
         with blaming(path, "HDF5"):
             dataset: Any = file.get(name) if name else None
         if not _is_array(dataset):
@@ -229,7 +237,7 @@ def _require_sources(dataset: Any, box: Box = (), seen: Any = ()) -> set[tuple[i
         missing = f"the virtual dataset {dataset.name} has data in {name} of {file_name}, which is"
         if found is None:
             raise ValueError(f"{missing} missing: restore it, or read around it with region=")
-        with _open(found) as file:
+        with open_file(found) as file:
             if not isinstance(source := file.get(name), _h5py().Dataset):
                 raise ValueError(f"{missing} no dataset")
             filters |= _require_sources(source, (), (*seen, key))
@@ -274,7 +282,7 @@ def _allocated(
     path: Path, draft: Path, tensors: Mapping[str, DTensor], labels: Mapping[str, Labels]
 ) -> Iterator[dict[str, Any]]:
     if path.exists() and path.stat().st_size:
-        with _open(path):
+        with open_file(path):
             shutil.copyfile(path, draft)
     with _h5py().File(draft, "a", locking=False) as file:  # Nobody else knows the draft.
         yield hdf5_datasets.replace(path, file, tensors, labels)

@@ -73,15 +73,18 @@ def replace(
                 for dim, label in zip(new.dims, names, strict=True):
                     if label:
                         dim.label = label
-            for key, value in labels[name].attrs.items():
-                try:
-                    text = isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "U"
-                    new.attrs[key] = value.tolist() if text else value
-                except (TypeError, ValueError) as error:
-                    raise ValueError(
-                        f"the attribute {key!r} can't be {value!r} ({error})"
-                    ) from None
+            set_attrs(new, labels[name].attrs)
     return made
+
+
+def set_attrs(dataset: Any, attrs: Mapping[str, Any]) -> None:
+    """Write a user's attributes."""
+    for key, value in attrs.items():
+        try:
+            text = isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "U"
+            dataset.attrs[key] = value.tolist() if text else value
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the attribute {key!r} can't be {value!r} ({error})") from None
 
 
 def _create(h5py: Any, group: Any, tensor: DTensor, old: Any) -> Any:

@@ -17,6 +17,8 @@ STRUCTURAL = frozenset({
     "DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST", "_ARRAY_DIMENSIONS",
     "_Netcdf4Coordinates", "_Netcdf4Dimid",
 })  # fmt: skip
+#: The attribute that marks a file as a series, and describes its steps.
+SERIES_MARK = "hpctensor_series"
 
 
 class Labels(NamedTuple):

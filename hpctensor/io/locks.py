@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import math
 import mmap
 import os
 import threading
@@ -20,14 +21,15 @@ PATIENCE_SECONDS = 60.0
 
 
 @contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def exclusive(path: Path, timeout: float = math.inf) -> Iterator[None]:
     """Wait until no other process or thread is saving to a path, and keep them out meanwhile.
 
-    The lock is on a file beside the path, because a save replaces the path's own file.
+    The lock is on a file beside the path, because a save replaces the path's own file. After
+    ``timeout`` seconds, a holder that is known to be alive causes a TimeoutError.
     """
     name = path.with_name(f".{path.name[:60]}.lock")
     with ExitStack() as stack:
-        for _ in _polling(path):
+        for waited in _polling(path):
             descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             stack.callback(os.close, descriptor)
             with suppress(OSError):  # Other users who may save here need it too.
@@ -36,26 +38,30 @@ def exclusive(path: Path) -> Iterator[None]:
                 if not _flock(descriptor, fcntl.LOCK_EX):
                     stack.close()
                     name.unlink(missing_ok=True)
-                    stack.enter_context(_leased(path, name.with_suffix(".lease")))
+                    stack.enter_context(_leased(path, name.with_suffix(".lease"), timeout))
                     break
                 # The last holder deletes the file, and a lock on a deleted one excludes nobody.
                 if os.path.samestat(os.fstat(descriptor), name.stat()):
                     stack.callback(name.unlink, missing_ok=True)
                     break
             stack.close()
+            if waited > timeout:
+                raise TimeoutError
         yield
 
 
 @contextmanager
-def _leased(path: Path, lease: Path) -> Iterator[None]:
+def _leased(path: Path, lease: Path, timeout: float) -> Iterator[None]:
     """Lock without the kernel's help: own a folder, and touch it to show that we are alive."""
     seen, since = None, 0.0
-    for _ in _polling(path):
+    for waited in _polling(path):
         with suppress(FileExistsError):
             lease.mkdir()
             break
         with suppress(FileNotFoundError):
             if (renewed := lease.stat().st_mtime_ns) != seen:
+                if seen is not None and waited > timeout:
+                    raise TimeoutError
                 seen, since = renewed, time.monotonic()
             elif time.monotonic() - since > LEASE_SECONDS:
                 lease.rmdir()
@@ -75,12 +81,11 @@ def _leased(path: Path, lease: Path) -> Iterator[None]:
             lease.rmdir()
 
 
-def _polling(path: Path) -> Iterator[None]:
-    """Yield for ever, with growing pauses."""
+def _polling(path: Path) -> Iterator[float]:
+    """Yield the seconds so far, for ever, with growing pauses."""
     start, told = time.monotonic(), False
     while True:
-        yield
-        waited = time.monotonic() - start
+        yield (waited := time.monotonic() - start)
         if waited > PATIENCE_SECONDS and not told:
             warnings.warn(f"still waiting for another process's save to {path}", stacklevel=1)
             told = True

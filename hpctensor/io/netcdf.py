@@ -195,7 +195,7 @@ def save(
     by_group(path, tensors)
     with (
         updating(peers, path) as draft,
-        held(peers, _defined, path, draft, tensors, labels, model) as variables,
+        held(peers, defined, path, draft, tensors, labels, model) as variables,
     ):
         chunks = peers.share(
             variables and {n: netcdf_draft.chunks(v) for n, v in variables.items()}
@@ -211,13 +211,14 @@ def _write(path: Path, variable: Any, box: Box, values: Array) -> None:
 
 
 @contextmanager
-def _defined(
+def defined(
     path: Path,
     draft: Path,
-    tensors: Mapping[str, DTensor],
+    tensors: Mapping[str, Any],
     labels: Mapping[str, Labels],
     model: str | None,
 ) -> Iterator[dict[str, Any]]:
+    """Make a draft, and give an unwritten variable with the shape and dtype of each tensor."""
     with ExitStack() as stack:
         old, skipped = None, list[Any]()
         if path.exists() and path.stat().st_size:

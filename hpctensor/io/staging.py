@@ -36,9 +36,9 @@ def held(
             if group.rank == 0:
                 value = stack.enter_context(make(*args))
         yield cast(T, value)
-    except BaseException:
+    except BaseException as error:
         with suppress(Exception):  # It would hide the error that all ranks have.
-            stack.close()
+            stack.__exit__(type(error), error, error.__traceback__)
         raise
     with group.agreement():
         stack.close()
@@ -65,7 +65,7 @@ def require_same(group: AxisGroup, what: str, value: object) -> None:
 @contextmanager
 def draft_beside(group: AxisGroup, path: Path, suffix: str = "") -> Iterator[Path]:
     """Give all ranks one unused path beside another, and remove what is there if the body fails."""
-    draft = led(group, _unused, path, suffix)
+    draft = led(group, unused, path, suffix)
     try:
         yield draft
     except BaseException:
@@ -82,7 +82,8 @@ def require_folder(path: Path) -> None:
         raise FileNotFoundError(errno.ENOENT, "No such folder to save in", str(path.parent))
 
 
-def _unused(path: Path, suffix: str) -> Path:
+def unused(path: Path, suffix: str = "") -> Path:
+    """Return a name for a draft beside a path."""
     require_folder(path)
     return path.with_name(f".{path.name[:40]}.{secrets.token_hex(8)}.partial{suffix}")
 

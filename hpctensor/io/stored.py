@@ -42,6 +42,11 @@ def write_slices(array: Any, box: Box, values: Array) -> None:
     array[tuple(slice(*bounds) for bounds in box)] = values
 
 
+def write_step(array: Any, index: int, box: Box, values: Array) -> None:
+    """Write a box of a library's ``array[index]``."""
+    write_slices(array, ((index, index + 1), *box), values[None])
+
+
 def library(module: str, extra: str) -> Any:
     """Import a format's library, or say how to get it."""
     try:

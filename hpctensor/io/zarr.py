@@ -107,7 +107,7 @@ def _labels(array: Any) -> tuple[Any, dict[str, Any]]:
     return array.metadata.dimension_names or dims, attrs
 
 
-def _label_options(version: int, dims: Any, attrs: dict[str, Any], dtype: Any) -> dict[str, Any]:
+def label_options(version: int, dims: Any, attrs: dict[str, Any], dtype: Any) -> dict[str, Any]:
     """The inverse of ``_labels``: return the arguments for ``create_array``."""
     attrs = plain(attrs)
     if version == 2:
@@ -203,7 +203,7 @@ def _create(
     for place in arrays:
         for above in [*reversed(Path(place).parents), Path(place)]:
             folder, last = store / above, above == Path(place)
-            if not _occupied(folder):
+            if not occupied(folder):
                 break
             if _is_array(node := _open(folder)) != last:
                 advice = "a group, so it is not replaced" if last else "an array, and not a group"
@@ -211,7 +211,7 @@ def _create(
             if last:
                 old[place] = _labels(node)
         moved["/".join(above.parts)] = None
-    version = _open(store).metadata.zarr_format if _occupied(store) else 3
+    version = _open(store).metadata.zarr_format if occupied(store) else 3
     dims = _dims(store, arrays, {place: labels[0] for place, labels in old.items()})
     for place, (tensor, labels, chunks) in arrays.items():
         attrs = labels.over(old[place][1] if place in old else {}, tensor.dtype)
@@ -223,7 +223,7 @@ def _create(
                 dtype=tensor.dtype,
                 chunks=chunks,
                 zarr_format=version,
-                **_label_options(version, dims[place], attrs, tensor.dtype),
+                **label_options(version, dims[place], attrs, tensor.dtype),
             )
     return list(moved)
 
@@ -265,7 +265,8 @@ def _members(group: Path) -> Iterator[tuple[str, tuple[Dims, Shape]]]:
             yield folder.name, (tuple(dims), facts["shape"])
 
 
-def _occupied(path: Path) -> bool:
+def occupied(path: Path) -> bool:
+    """Say whether there is anything but an empty folder at a path."""
     return path.exists() and not (path.is_dir() and not any(path.iterdir()))
 
 

@@ -2,8 +2,6 @@
 
 import errno
 import itertools
-import os
-import signal
 import sys
 import warnings
 from pathlib import Path
@@ -13,6 +11,7 @@ import zarr
 
 import hpctensor as ht
 from tests.support.files import before_file_call
+from tests.support.forks import killed
 
 
 def save(path, step):
@@ -22,20 +21,6 @@ def save(path, step):
 def seen_by_zarr(path):
     group = zarr.open_group(path, mode="r")
     return {int(group[name][0]) for name in ("u", "g/v") if name in group}
-
-
-def killed(number, work):
-    """Work in a child that gets SIGKILL before its n-th rename. Return whether it got that far."""
-    if not (child := os.fork()):
-        try:
-            with before_file_call(number, lambda: os.kill(os.getpid(), signal.SIGKILL), {"rename"}):
-                work()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
 
 
 def failed(number, work):
