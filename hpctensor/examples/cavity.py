@@ -76,7 +76,7 @@ def plot(path: str, u: Any, v: Any) -> None:
 
 def main() -> None:
     """Run the solver."""
-    parser = console.Parser("cavity", __doc__, plot=True)
+    parser = console.Parser("cavity", __doc__, plot=True, output=True)
     parser.add_argument("--size", type=console.at_least(17), default=49, help="points a side")
     parser.add_argument("--steps", type=console.at_least(1), default=1000000, help="at most")
     args = parser.parse_args()
@@ -86,12 +86,24 @@ def main() -> None:
     dt = min(0.2 * h**2 * REYNOLDS, 2 / REYNOLDS)  # The limits of diffusion and of advection.
     psi, w = ht.zeros((args.size, args.size)), ht.zeros((args.size, args.size))
     before = psi.copy()
+    out = args.output and ht.io.Series(args.output, dims=("y", "x"), spacing=h)
+
+    def write(count: int) -> None:
+        if out:
+            u, v = velocity(psi, h)
+            out.append(count * dt, u=u, v=v, psi=psi, vorticity=w)
+
+    write(0)  # Replaces the steps of an earlier run.
     for count in range(1, args.steps + 1):
         step(psi, w, h, dt)
         if count % STEPS_BETWEEN_CHECKS == 0:
             if not abs(psi - before).max() > STEADY * STEPS_BETWEEN_CHECKS * dt:
                 break
             before = psi.copy()
+            write(count)
+    write(count)
+    if out:
+        out.close()
 
     u, v = velocity(psi, h)
     if args.plot:

@@ -13,7 +13,9 @@ import hpctensor as ht
 class Parser(argparse.ArgumentParser):
     """An argument parser that all ranks run, and only the first speaks for."""
 
-    def __init__(self, name: str, description: str | None, *, plot: bool = False) -> None:
+    def __init__(
+        self, name: str, description: str | None, *, plot: bool = False, output: bool = False
+    ) -> None:
         super().__init__(
             f"python -m hpctensor.examples.{name}",
             description=description,
@@ -24,6 +26,13 @@ class Parser(argparse.ArgumentParser):
         )
         if plot:
             self.add_argument("--plot", type=_picture, metavar="FILE.png", help="save a picture")
+        if output:
+            self.add_argument(
+                "--output",
+                type=_series,
+                metavar="FILE",
+                help="write a time series: .nc, .zarr, .h5, or .vtkhdf for ParaView",
+            )
 
     def print_help(self, file: Any = None) -> None:
         """Print the help once."""
@@ -55,6 +64,15 @@ def _picture(path: str) -> str:
         raise argparse.ArgumentTypeError(f"the folder {folder!r} does not exist")
     if not path.lower().endswith((".png", ".pdf", ".svg", ".jpg", ".jpeg")):
         raise argparse.ArgumentTypeError(f"{path!r} must end in .png, .pdf, .svg or .jpg")
+    return path
+
+
+def _series(path: str) -> str:
+    """Refuse now a path that can't hold a series."""
+    try:
+        ht.io.Series(path).close()
+    except (ValueError, OSError, ImportError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     return path
 
 

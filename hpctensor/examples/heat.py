@@ -10,6 +10,8 @@ from hpctensor.examples import console
 K = 0.2
 #: The initial field is a sum of sine modes: amplitude, and half waves along each axis.
 MODES = ((1.0, 1, 1), (0.5, 2, 3))
+#: With --output, the initial field is followed by at most this many.
+FRAMES = 20
 
 
 @ht.jit
@@ -38,7 +40,7 @@ def error_limit(h: float, t: float) -> float:
 
 def main() -> None:
     """Run the solver."""
-    parser = console.Parser("heat", __doc__, plot=True)
+    parser = console.Parser("heat", __doc__, plot=True, output=True)
     parser.add_argument("--size", type=console.at_least(8), default=1024, help="points a side")
     parser.add_argument("--steps", type=console.at_least(1), default=2000, help="time steps")
     args = parser.parse_args()
@@ -50,12 +52,21 @@ def main() -> None:
     step(u, v, K)  # Compiles, outside the timing. The loop overwrites v.
     float(v[1, 1])  # Waits for the other ranks.
 
+    out = args.output and ht.io.Series(args.output, dims=("y", "x"), spacing=h)
+    if out:
+        out.append(0.0, u=u)  # Replaces the steps of an earlier run.
+    every = math.ceil(args.steps / FRAMES)
+
     start = time.perf_counter()
-    for _ in console.progress(range(args.steps), mesh, "heat"):
+    for count in console.progress(range(1, args.steps + 1), mesh, "heat"):
         step(u, v, K)
         u, v = v, u
+        if out and (count % every == 0 or count == args.steps):
+            out.append(count * K * h**2, u=u)
     float(u[1, 1])  # Waits for the work that a GPU has queued.
     seconds = time.perf_counter() - start
+    if out:
+        out.close()
 
     t = args.steps * K * h**2
     if args.plot:

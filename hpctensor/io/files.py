@@ -43,7 +43,7 @@ _FORMATS: dict[str, ModuleType] = {
     "safetensors": safetensors,
 }
 _EXTENSIONS = {".npy": "npy", ".npz": "npz", ".zarr": "zarr", ".safetensors": "safetensors"}
-_EXTENSIONS |= dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5", ".vtkhdf"], "hdf5")
+_EXTENSIONS |= dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5"], "hdf5")
 _EXTENSIONS |= dict.fromkeys([".nc", ".nc4"], "netcdf")
 _SIGNATURES = {b"\x93NUMPY": "npy", hdf5.SIGNATURE: "hdf5"}
 _SIGNATURES |= dict.fromkeys([b"PK\3\4", b"PK\5\6"], "npz")
@@ -203,24 +203,21 @@ def load(
         finally:
             pin.check()
 
-    def require_one_length() -> None:
-        """A series grows in place, so ranks may have taken different steps for its last."""
-        seen = [shape for shape in group.share(extents) if shape]
-        if len({s[0] for s in seen}) > 1 and all(s[1:] == seen[0][1:] for s in seen):
-            raise ChangedError(f"the array in {file} must be the same on every rank, not {seen}")
-
-    def attempt() -> DTensor:
+    def attempt(last: bool) -> DTensor:
         # Each rank pins the array before they meet and checks it afterwards, so all read one version.
         with Pin(file / name.removeprefix("/") if name and os.path.isdir(file) else file) as pin:
             # This is a barrier too, and one of the ranks may just have written the file.
             require_same(group, "what is loaded", (str(file), name, index, decode))
             try:
                 tensor = read_tensor(group, file, partial(opened, pin), mesh, placements)
-            except (ValueError, IndexError):
-                require_one_length()
+            except (ValueError, KeyError) as error:
+                # A series grows in place, and a reader can fail in the middle of a step.
+                if not last and any(group.share(pin.written())):
+                    raise ChangedError from error
                 raise
-            if index is not None:
-                require_one_length()
+            # Its last step must be the same one for all.
+            if index is not None and len(set(group.share(tuple(extents)))) > 1:
+                raise ChangedError(f"the array in {file} must be the same on every rank")
             return tensor
 
     tensor: DTensor = attributed("load", _between_saves, group, file, attempt)
@@ -233,14 +230,14 @@ def load(
     return tensor
 
 
-def _between_saves(group: AxisGroup, path: Path, read: Callable[[], DTensor]) -> DTensor:
-    """Read without a lock, and if saves keep getting in the way, then with theirs."""
+def _between_saves(group: AxisGroup, path: Path, read: Callable[[bool], DTensor]) -> DTensor:
+    """Read without a lock, and if saves keep getting in the way, then for a last time with theirs."""
     for _ in range(2):
         with suppress(ChangedError):
-            return read()
+            return read(False)
     real = real_path(group, path)
     with held(group, settled_if_permitted, real):
-        return read()
+        return read(True)
 
 
 @contextmanager

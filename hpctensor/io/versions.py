@@ -32,9 +32,10 @@ class Pin:
     """Keeps a file or folder open, so that its successor can't be given the same inode number."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._descriptor = path, None
+        self._path, self._descriptor, self._status = path, None, None
         with suppress(OSError, ValueError):  # The reader reports these.
             self._descriptor = os.open(path, getattr(os, "O_PATH", os.O_NONBLOCK))
+            self._status = os.fstat(self._descriptor)
 
     def __enter__(self) -> "Pin":
         return self
@@ -42,6 +43,13 @@ class Pin:
     def __exit__(self, *error: object) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+
+    def written(self) -> bool:
+        """Say whether the file has been changed in place."""
+        if self._descriptor is None or self._status is None:
+            return False
+        now = os.fstat(self._descriptor)
+        return (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns)
 
     def check(self) -> None:
         """Raise if the path now leads to something else."""

@@ -1,6 +1,8 @@
 """The examples run as jobs of their own, and pass or fail by their own checks."""
 
+import numpy as np
 import pytest
+import xarray as xr
 
 from tests.support.jobs import launch, succeeds
 
@@ -13,7 +15,6 @@ def run(name, ranks, *args):
     ("name", "ranks", "args"),
     [
         ("heat", None, "--size 33 --steps 20"),
-        ("heat", 3, "--size 32 --steps 20"),
         ("inverse_heat", 2, "--size 17 --steps 4 --iterations 80"),
         ("poisson", 1, "--size 24"),
         ("poisson", 4, "--size 23"),
@@ -27,9 +28,19 @@ def test_an_example_passes_its_own_check(name, ranks, args):
     assert "(limit " in succeeds(run(name, ranks, *args.split()))
 
 
-def test_cavity_saves_a_picture(tmp_path):
-    succeeds(run("cavity", 2, "--size", 33, "--plot", tmp_path / "flow.png"))
+def test_cavity_saves_a_picture_and_a_series(tmp_path):
+    files = "--plot", tmp_path / "flow.png", "--output", tmp_path / "flow.vtkhdf"
+    succeeds(run("cavity", 2, "--size", 33, *files))
     assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
+    flow = xr.load_dataset(tmp_path / "flow.vtkhdf")
+    assert not flow.psi[0].any() and -0.22 < flow.u[-1].sel(x=0.5).min() < -0.19
+
+
+def test_heat_writes_a_series(tmp_path):
+    succeeds(run("heat", 3, "--size", 33, "--steps", 41, "--output", tmp_path / "u.nc"))
+    centre = xr.load_dataset(tmp_path / "u.nc").u.sel(y=0.5, x=0.5)
+    assert len(centre) == 15
+    np.testing.assert_allclose(centre, np.exp(-2 * np.pi**2 * centre.time), rtol=1e-3)
 
 
 def test_a_failed_check_fails_the_job():

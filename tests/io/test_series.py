@@ -33,6 +33,10 @@ def write(path, times, **options):
     return out
 
 
+def save(path, tensor, **options):
+    ht.save(path, tensor, format="hdf5" if path.suffix == ".vtkhdf" else None, **options)
+
+
 def assert_steps(path, times):
     assert ht.io.Series(path).times.tolist() == times
     assert_loads(path, np.add.outer(times, U), name="u")
@@ -182,7 +186,7 @@ def test_a_step_that_does_not_fit_changes_nothing(line, folder, kind):
         ({}, 0, {"../u": U}, "can't be the name"),
         ({}, 0, {"u": U[:0]}, "no elements"),
         ({}, 0, {"e": 1.0}, "needs a field with 2 or more points"),
-        ({"dims": YX}, 0, {"u": U, "x": 1}, "'x' can't be a dim"),
+        ({"dims": YX}, 0, {"u": U, "x": U}, "'x' can't be a dim"),
         ({"dims": YX}, 0, {"u": U[0]}, "dims needs a name"),
         ({"dims": YX}, 0, {"u": U, "v": U[1:]}, "a dict as dims="),
         ({"dims": {"w": YX}}, 0, {"u": U}, "dims= names"),
@@ -203,7 +207,7 @@ def test_a_bad_first_step_leaves_no_file(line, folder, options, time, fields, te
 def test_what_is_no_series_is_left_alone(line, folder, kind):
     late = ht.io.Series(path := folder / f"a.{kind}")
     line.comm.Barrier()
-    ht.save(path, {"time": np.arange(5.0), "u": VALUES}, dims={"u": ("time", *YX)})
+    save(path, {"time": np.arange(5.0), "u": VALUES}, dims={"u": ("time", *YX)})
     once(lambda: (folder / f"text.{kind}").write_text("notes"))
     before = contents(folder)
     for call in (
@@ -224,7 +228,7 @@ def test_saves_and_readers_come_between_steps(line, folder, kind):
     path.mkdir() if kind == "zarr" else path.touch()
     out = ht.io.Series(path, YX)
     out.append(0, u=U)
-    ht.save(path, U, name="depth", dims=YX)
+    save(path, U, name="depth", dims=YX)
     opener = {"nc": netCDF4.Dataset, "zarr": xr.open_dataset}.get(kind, h5py.File)
     with opener(path) as reader:
         for time in (1, 2):
@@ -235,7 +239,7 @@ def test_saves_and_readers_come_between_steps(line, folder, kind):
     if kind != "zarr":
         with opener(path, "a"), pytest.raises(OSError, match="Open for writing"):
             out.append(3, u=U)
-    ht.save(path, U, name="u", dims=YX)
+    save(path, U, name="u", dims=YX)
     with pytest.raises(ValueError, match="'u' has been replaced"):
         out.append(3, u=U)
     out.close()
@@ -261,6 +265,15 @@ def test_a_second_writer_is_refused(line, folder, monkeypatch, lockless):
     with raises_everywhere(ValueError, "is closed"):
         second.append(2, u=U)
     assert_steps(folder / "a.nc", [0, 1])
+
+
+@mpi
+@one_rank
+def test_series_with_similar_names_are_written_side_by_side(line, folder):
+    with ht.io.Series(folder / f"{'long' * 20}-u.nc") as out:
+        out.append(0, u=U)
+        write(path := folder / f"{'long' * 20}-v.nc", [1])
+    assert_steps(path, [1])
 
 
 @mpi
@@ -312,6 +325,21 @@ def test_a_load_that_a_step_overtakes_gives_one_step(line, folder, monkeypatch):
 
     monkeypatch.setattr(hdf5, "Stored", shorter_at_first)
     assert_loads(path, U + 1, name="u", region=-1)
+
+
+@mpi
+def test_a_load_that_fails_during_a_step_tries_again(line, folder, monkeypatch):
+    write(path := folder / "a.h5", [0])
+    busy, read = [line.rank == 0], hdf5.read_slices
+
+    def disturbed(*args):
+        if busy and busy.pop():
+            os.utime(path, (0, 0))
+            raise OSError("addr overflow")
+        read(*args)
+
+    monkeypatch.setattr(hdf5, "read_slices", disturbed)
+    assert_loads(path, U, name="u", region=0)
 
 
 @mpi

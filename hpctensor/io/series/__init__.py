@@ -1,6 +1,7 @@
 """Time series: files that grow by one step at a time.
 
-Each format is a module with these functions. All but the last run on one rank.
+Each format is a module that names its ``LIBRARY`` and extra, and has these functions. All but the
+last run on one rank.
 
 - ``create(path, draft, schema)`` makes a series without steps.
 - ``opened(path)`` is a context manager that gives its ``Contents``.

@@ -21,6 +21,7 @@ from hpctensor.io.staging import agree, held
 from hpctensor.io.stored import blaming, library, write_step
 from hpctensor.io.tiles import funnel_tiles
 
+LIBRARY = "h5py", "hdf5"
 #: The oldest structures that will do. Newer ones mark a file as open, and a kill leaves the mark.
 _VERSIONS = ("earliest", "v110")
 _BARE = "This is a netCDF dimension but not a netCDF variable."
@@ -28,7 +29,7 @@ _BARE = "This is a netCDF dimension but not a netCDF variable."
 
 def create(path: Path, draft: Path, schema: Schema, image: bool = False) -> None:
     """Make the datasets, and for an ``image`` VTK's view of them."""
-    arrays, h5py = schema.arrays(), library("h5py", "hdf5")
+    arrays, h5py = schema.arrays(), library(*LIBRARY)
     if image:
         arrays = vtkhdf.storable(arrays)
     with h5py.File(draft, "x", libver=_VERSIONS, locking=False) as file:
@@ -71,7 +72,7 @@ def _changing(path: Path, shrinking: bool) -> Iterator[tuple[Any, Callable[[], N
         file.flush()
         bytes_.commit(shrinking)
 
-    make = partial(library("h5py", "hdf5").File, libver=_VERSIONS, rdcc_nbytes=0)
+    make = partial(library(*LIBRARY).File, libver=_VERSIONS, rdcc_nbytes=0)
     with TransactedFile(path) as bytes_:
         with blaming(path, "HDF5", "written"):
             file = make(bytes_, "r+")

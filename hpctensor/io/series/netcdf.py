@@ -21,6 +21,8 @@ from hpctensor.io.raw import write_at
 from hpctensor.io.series.schema import Contents, Schema
 from hpctensor.io.staging import agree, led
 
+LIBRARY = "netCDF4", "netcdf"
+
 
 def create(path: Path, draft: Path, schema: Schema) -> None:
     """Define the variables. A dimension of extent 0 becomes the unlimited one."""

@@ -20,7 +20,9 @@ def as_time(time: Any) -> "np.floating[Any]":
         raise TypeError(f"the time must be one real number, not {time!r}")
     if not math.isfinite(given) or (given.dtype.kind != "f" and float(given) != int(given)):
         raise ValueError(f"the time must be a finite number that float64 holds, not {time}")
-    value: np.floating[Any] = given[()] if given.dtype in ("f2", "f4") else np.float64(given)
+    value: np.floating[Any] = (given.dtype.type if given.dtype in ("f2", "f4") else np.float64)(
+        given
+    )
     return value
 
 

@@ -51,13 +51,17 @@ class TransactedFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         """Read the file as it will be."""
-        out, at = memoryview(buffer).cast("B"), self._at
-        out[:] = os.pread(self._descriptor, len(out), at).ljust(len(out), b"\0")
-        for start, data in self._held:
-            if (a := max(start, at)) < (b := min(start + len(data), at + len(out))):
-                out[a - at : b - at] = data[a - start : b - start]
+        out = memoryview(buffer).cast("B")
+        out[:] = self._pending(self._at, len(out))
         self._at += len(out)
         return len(out)
+
+    def _pending(self, at: int, count: int) -> bytearray:
+        out = bytearray(os.pread(self._descriptor, count, at).ljust(count, b"\0"))
+        for start, data in self._held:
+            if (a := max(start, at)) < (b := min(start + len(data), at + count)):
+                out[a - at : b - at] = data[a - start : b - start]
+        return out
 
     def write(self, buffer: Any) -> int:
         """Write what lies past the old end. An error waits for ``commit``: h5py can't survive one."""
@@ -78,19 +82,25 @@ class TransactedFile(io.RawIOBase):
         if self._failure is not None:
             raise self._failure
 
-        def turn(write: tuple[int, bytes]) -> tuple[int, int]:
+        def turn(write: tuple[int, bytearray]) -> tuple[int, int]:
             """The superblock has the file's size, B-trees find chunks, and headers have shapes."""
             at, data = write
             if data.startswith(b"TREE\1") and len(data) > 5:
                 return 0, -data[5]  # Parents first: a node that splits gives up entries.
             return (1 if (at == 0) == shrinking else -1), 0
 
-        writes = sorted(self._held, key=turn)
+        # HDF5 writes values before headers, but it blanks those that are cut off.
+        held, final = self._held[:: -1 if shrinking else 1], self._pending
+        writes = sorted(((at, final(at, len(data))) for at, data in held), key=turn)
+        writes = [(at, d) for at, d in writes if d != os.pread(self._descriptor, len(d), at)]
+        self._held.clear()
+        if not writes and self._size == os.fstat(self._descriptor).st_size:
+            self._committed = self._size
+            return
         log = b"".join(_ENTRY.pack(at, len(data)) + data for at, data in writes)
         trailer = _TRAILER.pack(len(log), self._size, zlib.crc32(log), _SIGNATURE)
         end = max(self._size, os.fstat(self._descriptor).st_size)
         raw.write_at(self._descriptor, log + trailer, end)
-        self._held.clear()
         self._replay()
 
     def _replay(self) -> None:

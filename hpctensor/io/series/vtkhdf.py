@@ -15,6 +15,7 @@ from hpctensor.io.stored import library
 from hpctensor_kernels import Array
 
 _ROOT, _VIEWS = "VTKHDF", "VTKHDF_views"
+_CURRENT = f"{_VIEWS}/current"
 #: The numbers 0, 1, 2, ...: where each step lies in the arrays.
 _OFFSETS = f"{_VIEWS}/offsets"
 
@@ -52,6 +53,8 @@ def create(file: Any, schema: Schema) -> None:
     axes = [(*_axis(schema, dim), extents[dim]) for dim in reversed(schema.grid)]
     origin, spacing, counts = zip(*axes, *[(0.0, 1.0, 1)] * (3 - len(axes)), strict=True)
     kinds = {name: _kind(name, f.shape, points) for name, f in fields.items() if name != "time"}
+    # Such a group keeps its few links in its header, where one write changes them.
+    file.create_group(_VIEWS, track_order=True)
     file.create_dataset(_OFFSETS, (0,), "i8", maxshape=(None,), chunks=fields["time"].chunks)
     for static in (True, False):
         view = file.create_group(f"{_VIEWS}/{'static' if static else 'temporal'}")
@@ -68,7 +71,7 @@ def create(file: Any, schema: Schema) -> None:
                 view.require_group(kind).create_virtual_dataset(name, first)
             else:
                 view[f"{kind}/{name}"] = h5py.SoftLink(f"/{name}")
-    file[_ROOT] = view
+    file[_CURRENT], file[_ROOT] = view, h5py.SoftLink(f"/{_CURRENT}")
 
 
 def _axis(schema: Schema, dim: str) -> tuple[float, float]:
@@ -107,7 +110,7 @@ def show(file: Any, count: int, commit: Callable[[], None]) -> None:
         view = file[f"{_VIEWS}/{'static' if count == 1 else 'temporal'}"]
         view["Steps"].attrs.modify("NSteps", count)
         commit()
-        if file[_ROOT] != view:
-            del file[_ROOT]
-            file[_ROOT] = view
+        if file[_CURRENT] != view:
+            del file[_CURRENT]
+            file[_CURRENT] = view
             commit()

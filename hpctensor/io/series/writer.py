@@ -5,6 +5,7 @@ import os
 import shutil
 import warnings
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,7 +24,7 @@ from hpctensor.io.locks import exclusive, require_closed, without_writers
 from hpctensor.io.series import hdf5, netcdf, zarr
 from hpctensor.io.series.schema import Contents, Schema, require_match, schema_for
 from hpctensor.io.series.times import as_time, place
-from hpctensor.io.stored import blaming
+from hpctensor.io.stored import blaming, library
 from hpctensor.io.zarr import occupied, settled
 from hpctensor_kernels import Array
 
@@ -83,8 +84,10 @@ class Series:
         # Kept on the first rank: the claim to the file, and the last step that this object wrote.
         self._claim: weakref.finalize[Any, Any] | None = None
         self._last: tuple[int, float] | None = None
+        # What stands in the way is reported now, and not after hours of computing.
+        library(*self._format.LIBRARY)
         staging.require_folder(self._path)
-        len(self)  # Refuses a file that is no series now, and not after hours of computing.
+        len(self)
 
     def __enter__(self) -> Self:
         return self
@@ -223,9 +226,11 @@ def _exists(path: Path) -> bool:
 @contextmanager
 def _claimed(path: Path) -> Iterator[None]:
     """Be the only series that writes to a path. Saves and readers don't wait for this lock."""
+    # A lock is named by the start of a name, which two series may share.
+    name = path.with_name(f"series-{zlib.crc32(os.fsencode(path.name)):08x}.{path.name}")
     with ExitStack() as stack:
         try:
-            stack.enter_context(exclusive(path.with_name(f"series.{path.name}"), HANDOVER_SECONDS))
+            stack.enter_context(exclusive(name, HANDOVER_SECONDS))
         except TimeoutError:
             reason = "Another Series, in this job or another, is writing this. Close it first"
             raise OSError(errno.EBUSY, reason, str(path)) from None

@@ -24,12 +24,13 @@ from hpctensor.io.stored import blaming, library, write_step
 from hpctensor.io.tiles import write_tiles
 from hpctensor.io.zarr import label_options
 
+LIBRARY = "zarr", "zarr"
 _METADATA = "zarr.json"
 
 
 def create(path: Path, draft: Path, schema: Schema) -> None:
     """Make the group and its arrays."""
-    zarr = library("zarr", "zarr")
+    zarr = library(*LIBRARY)
     with blaming(path, "Zarr", "written"), warnings.catch_warnings(action="ignore"):
         group = zarr.create_group(draft, zarr_format=3, attributes={SERIES_MARK: schema.record})
         for name, (values, labels) in schema.arrays().items():
@@ -99,7 +100,7 @@ def append(
 
 def _array(folder: Path, metadata: dict[str, Any]) -> Any:
     """Open an array as some metadata describe it, whatever its own say."""
-    zarr = library("zarr", "zarr")
+    zarr = library(*LIBRARY)
     # Otherwise the library leaves out chunks that equal the fill value, and may take -0.0 for it.
     with zarr.config.set({"array.write_empty_chunks": True}):
         store = zarr.storage.StorePath(zarr.storage.LocalStore(folder))
