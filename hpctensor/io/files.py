@@ -109,7 +109,7 @@ def save(
             raise ValueError(f"chunks= is for Zarr, and {format} is written in one piece")
         options["chunks"] = chunks
     if format in _LABELLED:
-        attrs = _on_host(attrs)
+        attrs = on_host(attrs)
         with group.agreement():
             options["labels"] = labels_for(tensors, dims, attrs)
         require_same(group, "dims= and attrs=", repr(plain(options["labels"])))
@@ -141,11 +141,12 @@ def real_path(group: AxisGroup, path: Path) -> Path:
     return Path(group.share(os.path.realpath(path))[0])
 
 
-def _on_host(attrs: Any) -> Any:
+def on_host(attrs: Any) -> Any:
     """Gather the tensors among attributes, such as a mean. Collective."""
     if isinstance(attrs, Mapping):
-        return {key: _on_host(value) for key, value in attrs.items()}
-    return attrs.numpy()[()] if isinstance(attrs, DTensor) else attrs
+        return {key: on_host(value) for key, value in attrs.items()}
+    here = isinstance(attrs, DTensor) and attrs.mesh.rank is not None
+    return attrs.numpy()[()] if here else attrs
 
 
 @unrecorded("load")
@@ -186,11 +187,13 @@ def load(
         raise TypeError(f"decode must be True, False or None, not {decode!r}")
     file, group = as_path(path), AxisGroup(mesh_for(mesh, placements))
     index, ignored = None if region is None else regions.as_index(region), list[str]()
+    extents: list[int] = []
 
     @contextmanager
     def opened(pin: Pin) -> Iterator[Stored]:
         try:
             with _FORMATS[_format_of(file, format)].opened(file, name) as stored:
+                extents[:] = stored.shape
                 if decode:
                     with blaming(file, "CF-encoded"):
                         stored = cf.decoded(stored)
@@ -200,12 +203,22 @@ def load(
         finally:
             pin.check()
 
-    def attempt() -> DTensor:
+    def attempt(last: bool) -> DTensor:
         # Each rank pins the array before they meet and checks it afterwards, so all read one version.
         with Pin(file / name.removeprefix("/") if name and os.path.isdir(file) else file) as pin:
             # This is a barrier too, and one of the ranks may just have written the file.
             require_same(group, "what is loaded", (str(file), name, index, decode))
-            return read_tensor(group, file, partial(opened, pin), mesh, placements)
+            try:
+                tensor = read_tensor(group, file, partial(opened, pin), mesh, placements)
+            except (ValueError, KeyError) as error:
+                # A series grows in place, and a reader can fail in the middle of a step.
+                if not last and any(group.share(pin.written())):
+                    raise ChangedError from error
+                raise
+            # Its last step must be the same one for all.
+            if index is not None and len(set(group.share(tuple(extents)))) > 1:
+                raise ChangedError(f"the array in {file} must be the same on every rank")
+            return tensor
 
     tensor: DTensor = attributed("load", _between_saves, group, file, attempt)
     if ignored:
@@ -217,18 +230,19 @@ def load(
     return tensor
 
 
-def _between_saves(group: AxisGroup, path: Path, read: Callable[[], DTensor]) -> DTensor:
-    """Read without a lock, and if saves keep getting in the way, then with theirs."""
+def _between_saves(group: AxisGroup, path: Path, read: Callable[[bool], DTensor]) -> DTensor:
+    """Read without a lock, and if saves keep getting in the way, then for a last time with theirs."""
     for _ in range(2):
         with suppress(ChangedError):
-            return read()
+            return read(False)
     real = real_path(group, path)
-    with held(group, _settled_if_permitted, real):
-        return read()
+    with held(group, settled_if_permitted, real):
+        return read(True)
 
 
 @contextmanager
-def _settled_if_permitted(path: Path) -> Iterator[None]:
+def settled_if_permitted(path: Path) -> Iterator[None]:
+    """Keep writers out of a path, if this user may take their lock."""
     with ExitStack() as stack:
         try:
             stack.enter_context(zarr.settled(path) if path.is_dir() else exclusive(path))
@@ -253,7 +267,7 @@ def describe(path: PathLike, *, format: str | None = None) -> dict[str, Any]:
     format = _format_of(file, format)
     with suppress(ChangedError):
         return {"format": format, **_FORMATS[format].describe(file)}
-    with _settled_if_permitted(Path(os.path.realpath(file))):
+    with settled_if_permitted(Path(os.path.realpath(file))):
         return {"format": format, **_FORMATS[format].describe(file)}
 
 

@@ -66,25 +66,14 @@ class Raw:
                 # If this fails for want of room, so will the writes, which report it.
                 reserve(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(self.end))
 
-    def write(
-        self,
-        tensor: DTensor,
-        *,
-        sync: bool = False,
-        watch: Callable[[int, Array], None] | None = None,
-    ) -> Exception | None:
-        """Write a tensor into the existing file, and return this rank's error. Collective.
-
-        ``watch`` sees each run of bytes that this rank writes, after its position.
-        """
+    def write(self, tensor: DTensor) -> Exception | None:
+        """Write a tensor into the existing file, and return this rank's error. Collective."""
         file = None
 
         def write_run(box: Box, values: Array) -> None:
             nonlocal file
             file = file or open(self.path, "r+b", buffering=0)  # noqa: SIM115
             data, at = as_bytes(np.asarray(values, self.dtype, order="C")), self.position(box)
-            if watch:
-                watch(at, data)
             with locked_pages(file.fileno(), at, at + data.size):
                 write_at(file.fileno(), data, at)
 
@@ -92,9 +81,7 @@ class Raw:
         try:
             # A network file system may report a full disk only now.
             if file is not None:
-                with file:
-                    if sync:
-                        os.fsync(file.fileno())
+                file.close()
         except OSError as error:
             failure = failure or error
         if isinstance(failure, FileNotFoundError):

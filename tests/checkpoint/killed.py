@@ -12,7 +12,8 @@ import numpy as np
 
 import hpctensor as ht
 from hpctensor.io import tiles
-from tests.support.files import before_file_call
+from tests.support.files import FILE_CALLS, before_file_call
+from tests.support.forks import killed
 
 FIELD = np.arange(24.0).reshape(6, 4)
 
@@ -35,17 +36,7 @@ def die():
 
 
 def killed_at(number, save):
-    """Save in a child that gets SIGKILL at its n-th file call. Return whether it got that far."""
-    if not (child := os.fork()):
-        try:
-            with before_file_call(number, die):
-                save()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
+    return killed(number, save, FILE_CALLS)
 
 
 def full_at(number, save):

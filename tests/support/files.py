@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-_FILE_CALLS = {
+FILE_CALLS = {
     "open", "write", "pwrite", "fsync", "close", "mkdir", "replace", "rename", "unlink", "rmdir",
 }  # fmt: skip
 
@@ -58,7 +58,7 @@ def no_room_past(nbytes, active=True):
 
 
 @contextmanager
-def before_file_call(number, action, names=_FILE_CALLS):
+def before_file_call(number, action, names=FILE_CALLS):
     """Run an action just before the n-th file call, here or in a new thread. Yield the calls so far."""
     calls = []
 
