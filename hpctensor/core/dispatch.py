@@ -234,6 +234,8 @@ def _laid_out(shape: Shape, itemsize: int, order: Shape) -> tuple[View | None, S
 
 def in_order(block: Array, spec: DTensorSpec, order: Sequence[int]) -> Array:
     """Return a block that is dense with its dims in this order, slowest first."""
+    if not spec.ndim:  # Outside the mesh, its block has a dim, so as to be empty.
+        return block
     turned = block.transpose(tuple(order))
     if turned.flags.c_contiguous:
         return block

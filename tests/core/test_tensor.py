@@ -167,3 +167,12 @@ def test_dispatch_goes_through_the_schema(line):
     after = ht.cache_info()
     assert (after.misses - before.misses, after.hits - before.hits) == (1, 2)
     assert ht.OpSchema(add.op, [x.spec, 7.5], {}, add.op.info) in CACHE.plans
+
+
+def test_a_scalar_is_copied_on_ranks_outside_its_mesh(line):
+    total = ht.ones(3, mesh=ht.ProcessMesh([0])).sum()
+    made = [total.copy(), total.astype(int), total[None], total.T, total.reshape(1, 1)]
+    total[...] = 5
+    assert [x.local.size for x in made] == [int(line.rank == 0)] * len(made)
+    if line.rank == 0:
+        assert [x.item() for x in (*made, total)] == [3, 3, 3, 3, 3, 5]
