@@ -145,7 +145,10 @@ class DTensor(ArrayMethods, GradientMethods):
     @property
     def _owner(self) -> "DTensor":
         """The end of the chain of bases, which holds the history."""
-        return self if self._base is None else self._base._owner
+        owner = self
+        while owner._base is not None:
+            owner = owner._base
+        return owner
 
     @property
     def _former(self) -> "DTensor | None":

@@ -99,3 +99,10 @@ def test_a_write_through_a_tied_copy_keeps_one_through_local(line):
         x.local[...] = value
         flat += 1
         assert_matches(x, np.full((4, 5), value + 1.0))
+
+
+def test_a_view_finds_its_base_through_a_long_chain(line):
+    x = rest = ht.zeros(1201, placements=[ht.Replicate()])
+    for _ in range(600):  # Each has fewer elements, so none can stand for an earlier one.
+        rest = rest[1:].reshape(-1)
+    assert rest.base is x and not rest.flags.owndata
