@@ -176,3 +176,9 @@ def test_a_scalar_is_copied_on_ranks_outside_its_mesh(line):
     assert [x.local.size for x in made] == [int(line.rank == 0)] * len(made)
     if line.rank == 0:
         assert [x.item() for x in (*made, total)] == [3, 3, 3, 3, 3, 5]
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_reduction_leaves_a_broadcast_dim_in_its_place_in_memory(line, axis):
+    ours, theirs = (xp.broadcast_to(xp.ones((6, 4), order="F"), (2, 6, 4)) for xp in (ht, np))
+    assert ours.sum(axis).strides == theirs.sum(axis).strides

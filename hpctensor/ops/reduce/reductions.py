@@ -21,6 +21,7 @@ from hpctensor.core.op import LAUNCH, Op, Plan, Reduction, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.state import consuming
 from hpctensor.core.tensor import DTensor
+from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.elementwise import operators
@@ -120,7 +121,7 @@ class Reducer:
 
         def order(geometries: Any) -> list[int]:
             kept = [dim for dim in range(x.ndim) if keepdims or dim not in dims]
-            return [kept.index(dim) for dim in geometries[0].order if dim in kept]
+            return [kept.index(dim) for dim in result_order(geometries) if dim in kept]
 
         exact = np.can_cast(x.dtype, dtype) or (dtype.kind == "b" and x.dtype.kind != "c")
         fuses = (
