@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.autograd.tape import owner_of
 from tests.support.calls import python_calls
 from tests.support.oracle import assert_matches
 
@@ -57,6 +58,18 @@ def test_old_copies_are_freed(line):
                 u = turn(u)
         counts.append(tensors_alive())
     assert counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_loop_that_drops_elements_builds_no_chain(line, step):
+    a = np.arange(300.0).reshape(20, 15).T.copy().T
+    x = ht.asarray(a.T).T
+    u, v = x.T.reshape(-1), a.T.reshape(-1)
+    for _ in range(40):
+        u, v = (w[::step][3:].reshape(3, -1).__iadd__(1).reshape(-1) for w in (u, v))
+    assert len(owner_of(u)[1]) < 12
+    assert_matches((u, x), (v, a), exact=True)
+    assert u.strides == v.strides
 
 
 def test_gradients_pass_through_a_shortened_chain(line):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from hpctensor.autograd.tape import owner_of
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import kind_of, mover
 from hpctensor.comm.transfer import Transfer
@@ -18,7 +19,7 @@ from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar
-from hpctensor.core.views import Alias, alias, as_array, oldest_source, viewable
+from hpctensor.core.views import Alias, alias, as_array, oldest_source, read_only, viewable
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.reshape import GroupRows, detour, reshaped_in_place, resolve_shape
 from hpctensor.layout.routes import route
@@ -28,6 +29,9 @@ from hpctensor.ops.elementwise.casts import memory_order
 from hpctensor_kernels import Array
 
 __all__ = ["ravel", "reshape"]
+
+#: A view with this many bases behind it is taken afresh, which frees those between.
+_LONGEST_CHAIN = 8
 
 
 def _recut(
@@ -129,6 +133,23 @@ def _as_view(
     return Alias(copied, viewed, with_steps(copy, there, *onward), "reshape", restore)
 
 
+def _retaken(x: DTensor) -> DTensor:
+    """Return a view at the end of a long chain as a slice of its flattened owner, if it is one.
+
+    A loop that drops elements and reshapes the rest never comes back to an earlier view.
+    """
+    owner, path = owner_of(x)
+    if len(path) < _LONGEST_CHAIN or x.size < 2 or any(hop.how is None for hop in path):
+        return x
+    whole, line = owner._geometry, x._geometry.reshape((x.size,))
+    dense = whole.phantom().transpose(whole.order).flags.c_contiguous
+    if line is None or not line.strides[0] or not dense or x.dtype != owner.dtype:
+        return x
+    start, step = (line.offset - whole.offset) // x.itemsize, line.strides[0] // x.itemsize
+    flat: DTensor = owner.transpose(whole.order).reshape(-1)[start::step][: x.size]
+    return flat if x._writeable else read_only(flat)
+
+
 def _reshaped_view(x: DTensor, how: Alias) -> DTensor:
     """Take a view. A copy of a tied copy is tied to the first, so that a loop builds no chain."""
     source = x if how.restore is None else oldest_source(x, how.geometry)
@@ -158,6 +179,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
             return turned
     if not copy:
         x = viewable(as_array(x) if isinstance(x, Scalar) else x)
+        x = x if x._base is None or x._base._base is None else _retaken(x)
         if (how := _as_view(x.spec, x._geometry, x._buffer.dense, shape)) is not None:
             return _reshaped_view(x, how)
         if copy is not None:
