@@ -16,6 +16,12 @@ CASES += [
     ("STANDARD_NORMAL", ()),
     ("INTEGERS", (0, 2**64 - 1, True)),
 ]
+#: Those that draw vectors, with the parameters of 100 vectors of 3.
+VECTORS = {
+    "DIRICHLET": lambda rows: (rows([0.3, 1.0, 4.0]), 3),
+    "MULTINOMIAL": lambda rows: (40, rows([0.2, 0.5, 0.3]), 3),
+    "MULTIVARIATE_HYPERGEOMETRIC": lambda rows: (rows([30, 5, 60]), 41, 3),
+}
 
 
 def sample(backend, name, parameters, shape):
@@ -49,6 +55,16 @@ def test_array_bounds_meet_integers_of_any_size(backend, dtype):
             samplers.INTEGERS.check(low, high, False, *limits)
 
 
+@pytest.mark.parametrize("name", VECTORS)
+def test_the_devices_agree_on_vectors(name):
+    def vectors(backend):
+        parameters = VECTORS[name](lambda row: backend.bring(np.tile(row, 2 * LENGTH // 3)))
+        bits = Bits(Ticket(11, 3), backend.bring(STARTS), LENGTH)
+        return backend.to_host(getattr(samplers, name).sample(bits, *parameters))
+
+    np.testing.assert_allclose(vectors(cuda), vectors(cpu), 1e-11, 1e-14, strict=True)
+
+
 def test_distinct_values():
     draws = (Bits(Ticket(11, 3), backend.bring(STARTS[:1]), 40) for backend in (cuda, cpu))
     found, expected = (samplers.DISTINCT.sample(bits, 50).tolist() for bits in draws)
@@ -57,4 +73,4 @@ def test_distinct_values():
 
 def test_no_sampler_is_left_out():
     named = {name for name, value in vars(samplers).items() if isinstance(value, Sampler)}
-    assert named - {name for name, _ in CASES} == {"DISTINCT", "_sampler"}
+    assert named - {name for name, _ in CASES} - set(VECTORS) == {"DISTINCT", "_sampler"}

@@ -49,11 +49,14 @@ def _retired(x: DTensor) -> Former:
     viewed = _may_have_views(x)
     former: Any = wrap(x._local, x._spec, Former, x._buffer, x._view, x._base)
     former._track = x._track
-    if viewed:
-        gc.unfreeze()  # The search would skip frozen objects.
-        for view in gc.get_referrers(x):
-            if isinstance(view, DTensor) and view._base is x:
-                view._base = former
+    found = gc.get_referrers(x, x._buffer) if viewed else [x]
+    # The search skips what `gc.freeze` has frozen. Views are younger than their base.
+    if not any(referrer is x for referrer in found):
+        gc.unfreeze()
+        found = gc.get_referrers(x)
+    for view in found:
+        if isinstance(view, DTensor) and view._base is x:
+            view._base = former
     return former  # type: ignore[no-any-return]
 
 

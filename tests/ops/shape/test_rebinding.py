@@ -40,6 +40,7 @@ def test_an_owner_stays_one_and_a_loop_builds_no_chain(line):
     gc.freeze()  # Which must not hide the view.
     for shape in (12,), (2, 6), (3, 4), (6, 2):
         x.shape = shape
+    gc.freeze()  # As the other tests have it.
     assert row.base is x[0].base is x and x.base is None and x.flags.owndata
     assert x._base._view is None
     assert_matches((x, row[1:]), (A.reshape(6, 2), A[1, 1:]))
@@ -47,7 +48,7 @@ def test_an_owner_stays_one_and_a_loop_builds_no_chain(line):
 
 def test_only_a_tensor_with_live_views_costs_a_search(line, monkeypatch):
     searches, search = [], gc.get_referrers
-    monkeypatch.setattr(gc, "get_referrers", lambda x: searches.append(1) or search(x))
+    monkeypatch.setattr(gc, "get_referrers", lambda *x: searches.append(1) or search(*x))
     x = ht.zeros((3, 4))
     for shape in (12,), (2, 6), (4, 3), (3, 4):
         x[1:] += 1
