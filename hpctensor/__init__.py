@@ -156,7 +156,8 @@ def __getattr__(name: str) -> _typing.Any:
     if name in _LAZY:
         return _importlib.import_module(f"{__name__}.{name}")
     if name in _LAZY_FUNCTIONS:
-        return getattr(_importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
+        module = _importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}")
+        return globals().setdefault(name, getattr(module, name))
     advice = (
         f". It is NumPy's, but is not supported on distributed tensors: apply numpy.{name} to "
         "t.numpy(), which gathers the tensor, or to each rank's t.local."

@@ -185,7 +185,7 @@ def load(
         raise TypeError(f"name must be text, not {name!r}")
     if decode not in (None, True, False):
         raise TypeError(f"decode must be True, False or None, not {decode!r}")
-    file, group = as_path(path), AxisGroup(mesh_for(mesh, placements))
+    file, group = as_path(path), _everyone(mesh_for(mesh, placements))
     index, ignored = None if region is None else regions.as_index(region), list[str]()
     extents: list[int] = []
 
@@ -323,6 +323,7 @@ def as_path(path: PathLike) -> Path:
 
 
 _parsed_path = lru_cache(maxsize=64)(Path)  # Parsing one takes as long as reading a small array.
+_everyone = lru_cache(maxsize=16)(AxisGroup)
 
 
 def _known(format: str | None) -> str | None:

@@ -4,6 +4,7 @@ That takes a tensor which is cut along the first of those dims alone, and ranks 
 counts. Another is recut so if much of it is selected. All other masks go the way of index arrays.
 """
 
+from operator import getitem, setitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from hpctensor_kernels import Array
 
 #: Recutting a tensor costs about as much as routing this fraction of its rows one by one.
 _DENSE = 1 / 16
+_SAMPLE = 1024
 
 
 class MaskedRows(NamedTuple):
@@ -68,10 +70,23 @@ def _as(x: DTensor, spec: DTensorSpec) -> DTensor:
     return x if x._spec.splits == spec.splits else x.reshard(spec)
 
 
+def _quickest(block: Array, chosen: Array) -> tuple[Array, Array]:
+    """Return a view of a block, and an index of the rows that a mask selects.
+
+    NumPy copies a mask's runs one by one. Where a sample shows short ones, positions are quicker.
+    """
+    if type(block) is np.ndarray and chosen.size > _SAMPLE and block.flags.c_contiguous:
+        middle = (chosen.size - _SAMPLE) // 2
+        sample = chosen.flat[middle : middle + _SAMPLE]
+        if np.count_nonzero(sample[1:] != sample[:-1]) > _SAMPLE // 8:
+            return block.reshape(chosen.size, *block.shape[chosen.ndim :]), np.flatnonzero(chosen)
+    return block, chosen
+
+
 @operator("gather")
 def SELECT_ROWS(x: DTensorSpec, mask: DTensorSpec, *, spec: DTensorSpec) -> Plan:
     """Copy the rows that a mask selects, which have a spec that was counted beforehand."""
-    return Plan(lambda block, chosen: block[chosen], spec.replace(dtype=x.dtype))
+    return Plan(lambda *blocks: getitem(*_quickest(*blocks)), spec.replace(dtype=x.dtype))
 
 
 @operator("scatter")
@@ -86,7 +101,7 @@ def PLACE_ROWS(
     def kernel(block: Array, *operands: Array) -> None:
         given, chosen = (y.copy() if overlap(block, y) else y for y in operands)
         if 0 not in spec.local_shape:
-            block[chosen] = given
+            setitem(*_quickest(block, chosen), given)
 
     return Plan(kernel, None, [x, wanted, mask])
 

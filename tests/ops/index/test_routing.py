@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.ops.index import gather, routing
+from hpctensor.ops.index import gather, routing, row_masks
 from tests.support.layouts import place, random_spec
 from tests.support.oracle import assert_matches
 
@@ -106,7 +106,9 @@ def test_many_updates_of_a_small_table_travel_as_sums(mesh, monkeypatch, shape):
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
-def test_a_mask_of_leading_dims_sends_only_counts(line, depth):
+@pytest.mark.parametrize("sample", [2, 1024])
+def test_a_mask_of_leading_dims_sends_only_counts(line, depth, sample, monkeypatch):
+    monkeypatch.setattr(row_masks, "_SAMPLE", sample)
     rng = np.random.default_rng(depth)
     a = rng.random((7, 3, 4))
     for chosen in (rng.random(a.shape[:depth]) < p for p in (0.5, 0, 1, 0.1)):
