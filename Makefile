@@ -76,7 +76,7 @@ test-openmpi: $(VENV)/.test
 	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_random_programs.py
 
 # The tests that run with every mesh on GPUs.
-ON_DEVICE := $(addprefix tests/,cuda ops fft linalg random jit comm core autograd io checkpoint inspection testing \
+ON_DEVICE := $(addprefix tests/,cuda ops scipy fft linalg random jit comm core autograd io checkpoint inspection testing \
 	nn optim pipeline/test_pipe.py pipeline/test_skips.py rpc/test_autograd.py)
 ON_GPUS := HPCTENSOR_TEST_DEVICE=cuda $(MPIRUN)
 STANDIN := PYTHONPATH=tests/support/standin

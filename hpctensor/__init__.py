@@ -50,6 +50,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor import pipeline as pipeline
     from hpctensor import random as random
     from hpctensor import rpc as rpc
+    from hpctensor import scipy as scipy
     from hpctensor import special as special
     from hpctensor import testing as testing
     from hpctensor import typing as typing
@@ -132,6 +133,7 @@ _LAZY = (
     "pipeline",
     "random",
     "rpc",
+    "scipy",
     "special",
     "testing",
     "typing",

@@ -12,9 +12,9 @@ from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import Ufunc
 from hpctensor_kernels import cuda
 from hpctensor_kernels.cuda import compiler
-from tests.ops.test_table import check
 from tests.support.cases import bools, case, floats, ints
 from tests.support.oracle import assert_matches
+from tests.support.table import check
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

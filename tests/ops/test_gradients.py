@@ -13,8 +13,9 @@ import hpctensor as ht
 from hpctensor.core.trees import leaves
 from hpctensor.ops.contract import polynomials
 from tests.ops.gradient_cases import ROWS
-from tests.ops.test_table import TABLE, layouts
+from tests.ops.test_table import TABLE
 from tests.support.layouts import place
+from tests.support.table import layouts
 from tests.test_random_programs import SCALE
 
 pytestmark = pytest.mark.mpi

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 _rng = np.random.default_rng(20)
 
 
 class Case(NamedTuple):
-    """``text`` is an expression in ``xp`` and the arrays ``a``, ``b``, ``c`` and ``d``."""
+    """``text`` is an expression in the arrays ``a`` to ``d``, ``xp``, and ``sp``, which is its SciPy."""
 
     text: str
     arrays: tuple
@@ -22,7 +23,8 @@ class Case(NamedTuple):
     @property
     def function(self) -> Callable:
         names = ", ".join(["xp", *"abcd"[: len(self.arrays)]])
-        return eval(f"lambda {names}: ({self.text})", {"np": np, "put": put})
+        text = f"lambda {names}: (lambda sp: ({self.text}))(scipy if xp is np else xp.scipy)"
+        return eval(text, {"np": np, "put": put, "scipy": scipy})
 
 
 def case(text, *arrays, exact=False, raises=None):
@@ -53,10 +55,10 @@ def bools(*shape):
     return np.asarray(_rng.random(shape) < 0.5)
 
 
-def all_cases():
-    """Return the table: the ``CASES`` of each module in tests/ops/cases, by the module's name."""
+def all_cases(folder="tests.ops.cases"):
+    """Return a table: the ``CASES`` of each module in a folder, by the module's name."""
     global _rng
-    package, table = importlib.import_module("tests.ops.cases"), {}
+    package, table = importlib.import_module(folder), {}
     for module in pkgutil.iter_modules(package.__path__):
         _rng = np.random.default_rng(list(module.name.encode()))  # Whatever the other modules draw.
         table[module.name] = importlib.import_module(f"{package.__name__}.{module.name}").CASES

@@ -7,20 +7,22 @@ import pkgutil
 import re
 import textwrap
 
+import hpctensor.scipy
 from hpctensor.core.table import SUBMODULES
 from hpctensor.ops.elementwise.ufunc import Ufunc
 from tests.support.jobs import ROOT
 
 PAGE = ROOT / "docs" / "operators.md"
+SCIPY = sorted(f"scipy.{name}" for name in (*hpctensor.scipy.__all__, "sparse.linalg"))
 #: The packages that hold operators, and what precedes their names after ``ht.``.
-PACKAGES = {"ops": "", **{name: f"{name}." for name in (*SUBMODULES, "random")}}
+PACKAGES = {"ops": "", **{name: f"{name}." for name in (*SUBMODULES, "random", *SCIPY)}}
 
 HEADER = """\
 # Operators
 
 Every function below is `ht.NAME`. Those that NumPy has take its arguments, and NumPy's own call
-dispatches to them when it is given a tensor, except in `random`. This page is written from the
-docstrings by `python -m tests.support.operator_table`.
+dispatches to them when it is given a tensor, except in `random`. Those in `scipy` take SciPy's
+arguments. This page is written from the docstrings by `python -m tests.support.operator_table`.
 
 An operator first sums any `Partial` operand that it can't pass on, and moves operands whose
 layouts don't fit together. `ht.profile()` shows what a call really sent.
@@ -46,7 +48,7 @@ def families():
             continue
         package = importlib.import_module(f"hpctensor.{name}")
         if prefix:
-            yield name.rpartition(".")[2], prefix, package
+            yield name.removeprefix("lib."), prefix, package
             continue
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             title = found.name.rpartition(".")[2].replace("operators", "elementwise")
@@ -90,7 +92,9 @@ def section(title, prefix, module):
 def page():
     """Return the text of the page."""
     public = [family for family in families() if getattr(family[2], "__all__", ())]
-    contents = listing("Families", [f"[{title}](#{title})" for title, _, _ in public])
+    contents = listing(
+        "Families", [f"[{title}](#{title.replace('.', '')})" for title, _, _ in public]
+    )
     sections = [part for family in public for part in section(*family)]
     return "\n\n".join([HEADER.rstrip(), *contents, *sections]) + "\n"
 

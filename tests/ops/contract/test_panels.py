@@ -7,9 +7,9 @@ import hpctensor as ht
 from hpctensor.sharding import cost
 from hpctensor.sharding.cache import CACHE
 from hpctensor_kernels.cpu.blas import add_product
-from tests.ops.test_table import check
 from tests.support.cases import bools, case, floats, ints
 from tests.support.memory import assert_scales
+from tests.support.table import check
 
 ROWS = [
     case("a @ b, a[::-1] @ b[:, ::2], b.T @ a.T", floats(7, 9), floats(9, 8)),

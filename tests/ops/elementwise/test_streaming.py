@@ -6,9 +6,9 @@ import pytest
 import hpctensor as ht
 from hpctensor.ops.elementwise import ufunc
 from hpctensor.sharding.cache import CACHE
-from tests.ops.test_table import check
 from tests.support.cases import case, floats, ints
 from tests.support.oracle import assert_matches
+from tests.support.table import check
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

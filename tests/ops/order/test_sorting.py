@@ -12,9 +12,9 @@ from hpctensor.sharding import cost
 from hpctensor.sharding.cache import CACHE
 from hpctensor_kernels.cpu import brackets
 from tests.ops.cases.scans import CASES
-from tests.ops.test_table import check
 from tests.support.memory import assert_scales
 from tests.support.oracle import assert_matches
+from tests.support.table import check
 
 pytestmark = pytest.mark.mpi
 
