@@ -207,7 +207,13 @@ class AxisGroup:
         """
         if expected is None:
             expected = self.swap(np.array(counts, np.int64)).tolist()
-        rest = tuple(slice(0, extent) for extent in rows.shape[1:])
+        received = backend_of(rows).empty((int(sum(expected)), *rows.shape[1:]), rows.dtype)
+        self.row_transfer(counts, expected, rows.shape[1:])(rows, received)
+        return received, list(expected)
+
+    def row_transfer(self, counts: Sequence[int], expected: Sequence[int], row: Shape) -> Transfer:
+        """Plan an ``all_to_all`` of rows with a shape, which can be started and waited for apart."""
+        rest = tuple(slice(0, extent) for extent in row)
 
         def pieces(lengths: Sequence[int]) -> list[Any]:
             ranges = pairwise(accumulate(map(int, lengths), initial=0))
@@ -217,10 +223,8 @@ class AxisGroup:
                 if a < b
             ]
 
-        received = backend_of(rows).empty((int(sum(expected)), *rows.shape[1:]), rows.dtype)
         kind = "all_to_all" if self.size > 1 else None
-        Transfer(self.mesh, Route(pieces(counts), pieces(expected)), kind)(rows, received)
-        return received, list(expected)
+        return Transfer(self.mesh, Route(pieces(counts), pieces(expected)), kind)
 
     def broadcast(self, block: Array, root: int) -> Array:
         """Overwrite every member's C-contiguous ``block`` with that of member ``root``."""

@@ -7,6 +7,8 @@ told once which they are. After that only the rows travel, in either direction.
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
+from hpctensor.comm.transfer import Transfer
+from hpctensor.layout.split import Shape
 from hpctensor_kernels import Array, backend_of
 from hpctensor_kernels.portable import portable
 
@@ -34,6 +36,11 @@ class IndexTransfer:
     def deliver(self, rows: Array) -> Array:
         """Give a row for each request, in ``order``, and return one for each that is ``asked`` for."""
         return self._group.all_to_all(rows, self._counts, self._asked_counts)[0]
+
+    def planned(self, row: Shape, *, delivers: bool) -> Transfer:
+        """Return what ``fetch`` or ``deliver`` does for rows of a shape, to overlap it with work."""
+        counts = self._asked_counts, self._counts
+        return self._group.row_transfer(counts[delivers], counts[not delivers], row)
 
 
 def _grouped(members: Array, size: int) -> tuple[Array, list[int]]:

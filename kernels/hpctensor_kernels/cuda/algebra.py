@@ -8,7 +8,8 @@ import cupy
 import cupyx
 import numpy as np
 
-from hpctensor_kernels.cpu import blas, solvers
+from hpctensor_kernels.cpu import blas, solvers, sparse
+from hpctensor_kernels.cuda.sparse import Product
 from hpctensor_kernels.cuda.ufuncs import Array
 
 
@@ -121,4 +122,5 @@ COUNTERPARTS: dict[Any, Callable[..., Any]] = {
     solvers.factor_panel: _factor_panel,
     solvers.swap_columns: _swap_columns,
     solvers.transform: _transform,
+    sparse.Product: Product,
 }
