@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-programs test-processors test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 lint format clean
+.PHONY: run test test-programs test-processors test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 test-petsc lint format clean
 .PHONY: test-cuda test-cuda-generated test-cuda-serial test-cuda-1 test-gpu
 .PHONY: bench bench-planning bench-growth bench-gpu
 
@@ -74,6 +74,22 @@ test-openmpi: $(VENV)/.test
 	mpirun.openmpi -n 3 $(PYTEST) --only-mpi tests/comm tests/core tests/autograd tests/test_hard_cases.py \
 		tests/pipeline tests/rpc tests/paramserver
 	mpirun.openmpi -n 4 $(PYTEST) --only-mpi tests/comm tests/test_hard_cases.py tests/test_random_programs.py
+
+# PETSc must share mpi4py's MPI, so both come from conda-forge, into an environment of their own.
+CONDA ?= micromamba
+PETSC := $(abspath $(VENV))/petsc
+$(VENV)/.petsc: $(VENV)/.run
+	$(CONDA) create --yes --quiet --prefix $(PETSC) --override-channels --channel conda-forge \
+		python=3.11 pip petsc4py "petsc=*=real*" mpich mpi4py "libblas=*=*openblas"
+	$(PETSC)/bin/python -m pip install --quiet --disable-pip-version-check --editable . pytest pytest-mpi
+	touch $@
+
+# The direct solves by MUMPS, and multigrid.
+test-petsc: $(VENV)/.petsc
+	set -e; for n in 1 2 3 4; do \
+		$(PETSC)/bin/mpirun -n $$n $(PETSC)/bin/python -m pytest --only-mpi \
+			tests/scipy/test_inverses.py tests/scipy/with_petsc.py $(ARGS); \
+	done
 
 # The tests that run with every mesh on GPUs.
 ON_DEVICE := $(addprefix tests/,cuda ops scipy fft linalg random jit comm core autograd io checkpoint inspection testing \
@@ -143,7 +159,7 @@ $(VENV)/.bench: $(VENV)/.run
 # Each side of a row gets a job and an environment of its own, without a pinned OpenBLAS core type.
 # ROWS=programs runs only the table of whole programs, and ROWS="first call" that of compile times.
 # ARGS="--table FILE.md --chart FILE.svg" saves the results.
-bench: $(VENV)/.test $(VENV)/.bench
+bench: $(VENV)/.test $(VENV)/.bench $(VENV)/.petsc
 	$(BIN)/python -m compileall -q hpctensor kernels
 	$(BIN)/python -m tests.benchmarks $(ROWS) $(ARGS)
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hpctensor.checkpoint import checksums, manifest, pending
+from hpctensor.checkpoint import checksums, manifest, pending, sparse
 from hpctensor.checkpoint.manifest import CheckpointError
 from hpctensor.checkpoint.tree import PLAIN, Place, decode, spell
 from hpctensor.comm.collectives import AxisGroup
@@ -92,8 +92,18 @@ def _load(group: AxisGroup, folder: Path, placements: Any, into: Any) -> Any:
         _check_keys(placements, decode(tree, lambda number, place: None), ())
         if isinstance(into, Mapping) and isinstance(tree, dict) and "dict" in tree:
             tree = {"dict": _wanted(tree["dict"], into, entries, folder)}
-        decode(tree, lambda number, place: numbers.update({place: number}))
+        saved: dict[Place, sparse.SavedMatrix] = {}
+        decode(
+            tree,
+            lambda number, place: numbers.update({place: number}),
+            lambda matrix, place: saved.update({place: matrix}),
+        )
         given = dict(_arrays(into, ()))
+        matrices = {place: given.pop(place) for place in [*given] if sparse.is_matrix(given[place])}
+        for place, target in matrices.items():
+            if place not in saved:
+                raise KeyError(f"nothing was loaded from {folder}: {spell(place)} is missing")
+            saved[place].require_fits(target, spell(place))
         # One object that was saved in two places comes back as one.
         loaded = {numbers[place]: array for place, array in given.items() if place in numbers}
         places = {number: place for place, number in reversed(numbers.items())}
@@ -118,7 +128,11 @@ def _load(group: AxisGroup, folder: Path, placements: Any, into: Any) -> Any:
             loaded[number] = loaded[number].reshard(spec)
         if entries[number].get("requires_grad"):
             loaded[number].requires_grad_()
-    return decode(tree, lambda number, place: given.get(place, loaded[number]))
+    return decode(
+        tree,
+        lambda number, place: given.get(place, loaded[number]),
+        lambda matrix, place: matrix.restore(matrices.get(place)),
+    )
 
 
 def _wanted(pairs: list[Any], into: Mapping[Any, Any], entries: list[Any], folder: Path) -> Any:
@@ -140,7 +154,7 @@ def _arrays(into: Any, place: Place) -> Iterator[tuple[Place, Any]]:
     if isinstance(into, Mapping | list | tuple):
         for key, inner in into.items() if isinstance(into, Mapping) else enumerate(into):
             yield from _arrays(inner, (*place, key))
-    elif isinstance(into, DTensor | np.ndarray):
+    elif isinstance(into, DTensor | np.ndarray) or sparse.is_matrix(into):
         if not isinstance(into, Scalar):
             yield place, into
     elif not isinstance(into, PLAIN):

@@ -18,7 +18,8 @@ from typing import Any
 from hpctensor.checkpoint.tree import Place, decode, spell
 from hpctensor.io.files import PathLike, as_path
 
-FORMAT, VERSION = "hpctensor-checkpoint", 1
+#: A checkpoint has the oldest version that can hold it, so that older readers open all that they can.
+FORMAT, VERSION = "hpctensor-checkpoint", 2
 MANIFEST, _DRAFT = "manifest.json", "manifest.partial"
 _ARRAYS = r"arrays-[0-9a-f]{16}"
 _ARRAY = r"[0-9]+\.npy"
@@ -125,9 +126,9 @@ def begin(folder: Path) -> str:
     return name
 
 
-def commit(folder: Path, name: str, arrays: list[dict[str, Any]], tree: Any) -> None:
+def commit(folder: Path, name: str, arrays: list[dict[str, Any]], tree: Any, version: int) -> None:
     """Make a subfolder's arrays, which are on the disk, the checkpoint, by one rename."""
-    manifest = {"format": FORMAT, "version": VERSION, "arrays": arrays, "state": tree}
+    manifest = {"format": FORMAT, "version": version, "arrays": arrays, "state": tree}
     draft = folder / name / _DRAFT
     draft.write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1) + "\n")
     for path in (draft, folder / name, folder):

@@ -37,8 +37,8 @@ def save(folder: PathLike, state: Any, *, mesh: ProcessMesh | None = None) -> No
     folder : str or path-like
         On a file system that all ranks share. It is made if need be. Other files in it are kept.
     state
-        Dicts, lists and tuples of tensors, NumPy arrays and scalars, numbers, text, bytes and
-        None. Whatever is no tensor must be the same on every rank.
+        Dicts, lists and tuples of tensors, sparse matrices, NumPy arrays and scalars, numbers,
+        text, bytes and None. Whatever is no tensor must be the same on every rank.
     mesh : ProcessMesh, optional
         The ranks that save together. By default the tensors' mesh (for a sub-mesh, its parent),
         or the default mesh if they have none or several.
@@ -66,6 +66,7 @@ class Snapshot:
         _require_one_state(group, encoding)
         self.folder = Path(group.share(folder.absolute())[0])
         self._tree, self._places = encoding.tree, [spell(place) for place, _ in encoding.arrays]
+        self._version = encoding.version
         self._parts = [Part.of(array, group.mesh) for _, array in encoding.arrays]
         self._facts = [_facts(array) for _, array in encoding.arrays]
         # Every rank has a copy of a NumPy array, and every row of a mesh has one of a tensor on a
@@ -99,7 +100,7 @@ class Snapshot:
                     raise OSError(errno.EIO, reason, str(paths[n]))
                 stored = {"file": files[n], "bytes": sizes[n], "crc32": crc}
                 entries.append({"place": place, **stored, **self._facts[n]})
-            led(group, manifest.commit, self.folder, name, entries, self._tree)
+            led(group, manifest.commit, self.folder, name, entries, self._tree, self._version)
         except Exception:
             manifest.abandon(
                 self.folder, name

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.checkpoint import sparse
 from hpctensor.core.tensor import DTensor
 
 #: The keys and indices that lead from the top of the state to a value.
@@ -38,6 +39,8 @@ class Encoding:
         #: Every place with what is there, to show where two states differ.
         self.leaves: list[tuple[str, Any]] = []
         self._numbers: dict[int, int] = {}
+        #: The oldest version of the format that can hold this state.
+        self.version = 1
         self.tree = self._encode(state, ())
 
     def _encode(self, value: Any, place: Place) -> Any:
@@ -57,6 +60,9 @@ class Encoding:
             node = {"array": self._numbers[id(value)]}
             self.leaves.append((spell(place), (kind is np.ndarray, value.shape, str(value.dtype))))
             return node
+        if sparse.is_matrix(value):
+            self.version, parts = 2, sparse.parts_of(value).items()
+            return {"sparse": {key: self._encode(part, (*place, key)) for key, part in parts}}
         self.leaves.append((spell(place), node := _plain(value, place)))
         return node
 
@@ -84,16 +90,27 @@ def _plain(value: Any, place: Place) -> Any:
     what = "an array of objects" if kind is np.ndarray else f"a {kind.__qualname__}"
     raise TypeError(
         f"can't save {what} at {spell(place)}: a checkpoint holds dicts, lists and tuples of tensors, "
-        "NumPy arrays and scalars, numbers, text, bytes and None"
+        "hpctensor's sparse matrices, NumPy arrays and scalars, numbers, text, bytes and None"
         + ". Save its .state_dict()"
         * hasattr(value, "state_dict")
     )
 
 
-def decode(node: Any, array: Callable[[int, Place], Any], place: Place = ()) -> Any:
-    """Return the state that a tree encodes, with ``array(number, place)`` for each array."""
+def decode(
+    tree: Any,
+    array: Callable[[int, Place], Any],
+    matrix: Callable[[sparse.SavedMatrix, Place], Any] = lambda saved, place: saved.parts,
+) -> Any:
+    """Return the state that a tree encodes, with ``array(number, place)`` for each array.
+
+    A sparse matrix is by default a dict of its parts.
+    """
+    return _decode(tree, array, matrix, ())
+
+
+def _decode(node: Any, array: Any, matrix: Any, place: Place) -> Any:
     if isinstance(node, list):
-        return [decode(item, array, (*place, i)) for i, item in enumerate(node)]
+        return [_decode(item, array, matrix, (*place, i)) for i, item in enumerate(node)]
     if not isinstance(node, dict):
         return node
     ((tag, body),) = node.items()
@@ -101,20 +118,23 @@ def decode(node: Any, array: Callable[[int, Place], Any], place: Place = ()) -> 
         case "array":
             return array(body, place)
         case "dict":
-            pairs = ((decode(key, array, place), item) for key, item in body)
-            return {key: decode(item, array, (*place, key)) for key, item in pairs}
+            pairs = ((_decode(key, array, matrix, place), item) for key, item in body)
+            return {key: _decode(item, array, matrix, (*place, key)) for key, item in pairs}
+        case "sparse":
+            parts = {key: _decode(item, array, matrix, (*place, key)) for key, item in body.items()}
+            return matrix(sparse.SavedMatrix(parts), place)
         case "tuple":
-            return tuple(decode(body, array, place))
+            return tuple(_decode(body, array, matrix, place))
         case "int":
             return int(body, 16)
         case "float":
             return struct.unpack(">d", bytes.fromhex(body))[0]
         case "complex":
-            return complex(*decode(body, array, place))
+            return complex(*_decode(body, array, matrix, place))
         case "bytes":
             return base64.b64decode(body, validate=True)
         case "str":
-            return decode(body, array, place).decode("utf-8", "surrogatepass")
+            return _decode(body, array, matrix, place).decode("utf-8", "surrogatepass")
         case "numpy":
             return np.frombuffer(bytes.fromhex(body[1]), body[0])[0]
     raise ValueError(f"unknown type {tag!r} at {spell(place)}")

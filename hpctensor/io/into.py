@@ -118,7 +118,8 @@ def group_for(state: Any, mesh: ProcessMesh | None) -> AxisGroup:
     """Return the ranks that save or load a state together, by default those of its tensors."""
     if mesh is None:
         with suppress(RecursionError):  # A state that contains itself is refused later.
-            meshes = {leaf.mesh for leaf in leaves(state) if isinstance(leaf, DTensor)}
+            homes = (getattr(leaf, "mesh", None) for leaf in leaves(state))
+            meshes = {m for m in homes if isinstance(m, ProcessMesh)}
             tops = {enclosing(m.parent[0] if m.parent else m) for m in meshes}
             mesh = tops.pop() if len(tops) == 1 else None
     return AxisGroup(mesh_for(mesh, None))

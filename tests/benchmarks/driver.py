@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.benchmarks.harness import EXTRA_PACKAGES, NOTES
+from tests.benchmarks.harness import EXTRA_PACKAGES, NOTES, PETSC_BIN
 from tests.support.jobs import MPIRUN, ROOT
 
 ROUNDS, FEWEST_ROUNDS, ROW_SECONDS, SAMPLE_SECONDS = 21, 7, 3, 0.03
@@ -40,7 +40,7 @@ class Line(NamedTuple):
     target: float | None
 
 
-def launch(*args, ranks=2, threads=1, tuned=False, variables=(), **options):
+def launch(*args, ranks=2, threads=1, tuned=False, petsc=False, variables=(), **options):
     """Start Python on ranks with cores of their own, and with no setting unless ``tuned``."""
     settings = ("MALLOC_", "OPENBLAS_", *THREADS)
     env = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
@@ -48,7 +48,9 @@ def launch(*args, ranks=2, threads=1, tuned=False, variables=(), **options):
     if tuned:
         env |= KEEP_MEMORY | JAX | dict.fromkeys((*THREADS, "JAX_NUM_CPU_DEVICES"), str(threads))
     env.update(variables)
-    command = [*MPIRUN, "-n", str(ranks), "-bind-to", f"core:{threads}", sys.executable, *args]
+    mpirun = [f"{PETSC_BIN}/mpirun"] if petsc else MPIRUN
+    python = f"{PETSC_BIN}/python" if petsc else sys.executable
+    command = [*mpirun, "-n", str(ranks), "-bind-to", f"core:{threads}", python, *args]
     return subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.DEVNULL, **options)
 
 
@@ -97,7 +99,7 @@ def started(side):
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address := f"{folder}/driver")
         listener.listen()
-        shape = {"ranks": side.ranks, "threads": side.threads, "tuned": side.tuned}
+        shape = {name: getattr(side, name) for name in ("ranks", "threads", "tuned", "petsc")}
         shape["variables"] = EXTRA if side.extra else {}
         # Under "-m mpi4py", an exception on one rank ends the others.
         process = launch("-m", "mpi4py", "-m", "tests.benchmarks.worker", address, **shape)

@@ -18,6 +18,8 @@ from mpi4py import MPI
 COMM = MPI.COMM_WORLD  # Only a side may use it: the driver, which imports the rows, has no MPI.
 #: Where the Makefile installs the ``bench`` extra, apart from our own dependencies.
 EXTRA_PACKAGES = sysconfig.get_path("purelib", "venv", {"base": f"{sys.prefix}/peers"})
+#: Where it puts the programs of the environment that has PETSc.
+PETSC_BIN = f"{sys.prefix}/petsc/bin"
 
 
 class Side(NamedTuple):
@@ -36,6 +38,8 @@ class Side(NamedTuple):
     check: Callable | None = None
     spins: bool = False
     extra: bool = False
+    #: Whether it runs in the environment that has PETSc, with that one's MPI.
+    petsc: bool = False
     #: In place of a target: the seconds that ours may take longer.
     allowance: float | None = None
 

@@ -51,5 +51,6 @@ def check(mesh, row, seed):
 
 def check_family(mesh, rows):
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        warnings.filterwarnings("ignore", module="scipy")  # Its advice on speed, when it is the oracle.
         for seed, row in enumerate(rows):
             check(mesh, row, seed)

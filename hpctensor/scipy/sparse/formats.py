@@ -1,5 +1,6 @@
 """What a sparse matrix holds, how it is made, and its changes of format."""
 
+import dataclasses
 import warnings
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from hpctensor.autograd.tape import wanted
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.op import GatherWarning
 from hpctensor.core.operands import mesh_of
@@ -79,6 +81,14 @@ def canonical(pattern: Pattern, data: DTensor) -> Csr:
     if pattern.canonical:
         return Csr(pattern, data)
     return Csr(pattern.sorting.pattern, pattern.sorting.values(data))
+
+
+def _changes_format(format: str) -> Any:
+    def method(self: "Storage", copy: bool = False) -> Any:
+        return self.asformat(format, copy)
+
+    method.__name__, method.__doc__ = f"to{format}", f"See ``asformat({format!r})``."
+    return method
 
 
 class Storage:
@@ -188,6 +198,25 @@ class Storage:
         data = reading.values_for(array, self.mesh, self._stored.structure.entries)
         self._stored = self._with(data)._stored
 
+    def _adopt(self, other: "Storage") -> None:
+        """Take another matrix's entries, in this one's format, dtype and layout. Collective."""
+        old, new = self._stored, other._stored
+        if (new.format, other.mesh) != (old.format, self.mesh):
+            new = type(self)(other, mesh=self.mesh)._stored
+        data, structure = new.data.astype(self.dtype, copy=False), new.structure
+        if self.format == "coo":
+            structure = dataclasses.replace(structure, rows=old.structure.rows)
+        elif (rows := old.structure.rows) is not structure.rows:
+            given = Csr(structure, lists.laid(data, structure.entries))
+            structure, data = algebra.rows_of(given, lists.numbers(self.mesh, rows), rows)
+        names = ("row", "col") if self.format == "coo" else ("indptr", "indices")
+        same = (np.array_equal(getattr(structure, x), getattr(old.structure, x)) for x in names)
+        if lists.anywhere(self.mesh, not all(same)):
+            self._stored = Stored(self.format, structure, data)
+        else:  # The plans stay, and whoever shares the values, such as an optimizer, sees the new.
+            with no_grad():
+                old.data[...] = data
+
     def _index_tensor(self, part: Any) -> DTensor:
         return read_only(lists.as_index(self.mesh, self._stored.structure.entries, part))
 
@@ -221,6 +250,9 @@ class Storage:
         if (kind := CLASSES.get((format, isinstance(self, spmatrix)))) is None:
             raise ValueError(f"the format {format!r} is unknown")
         return kind(self, copy=copy)
+
+    tocsr, tocsc, tocoo = map(_changes_format, ("csr", "csc", "coo"))
+    tolil, todok, todia = map(_changes_format, ("lil", "dok", "dia"))
 
     def transpose(self, axes: Any = None, copy: bool = False) -> Any:
         """Return the transpose, which shares the values. Nothing communicates."""
@@ -304,15 +336,3 @@ def _relaid(matrix: Storage, mesh: ProcessMesh | None, like: DTensor | None) -> 
     rows = reading.row_split(home, matrix.shape[0], like)
     whole = canonical(*converted(stored, "csr")[1:])
     return Stored("csr", *algebra.rows_of(whole, lists.numbers(home, rows), rows))
-
-
-def _changes_format(format: str) -> Any:
-    def method(self: Storage, copy: bool = False) -> Any:
-        return self.asformat(format, copy)
-
-    method.__name__, method.__doc__ = f"to{format}", f"See ``asformat({format!r})``."
-    return method
-
-
-for _format in ("csr", "csc", "coo", "lil", "dok", "dia"):
-    setattr(Storage, f"to{_format}", _changes_format(_format))
