@@ -21,7 +21,7 @@ JOB = """
 
 
 def test_four_ranks_need_less_than_two():
-    succeeds(run_script(1, JOB.format(n=4)))  # The product's kernel is then in the cache.
+    succeeds(run_script(1, JOB.format(n=20)))  # The product's kernel is then in the cache.
     on_two, on_four = (int(succeeds(run_script(ranks, JOB.format(n=100)))) for ranks in (2, 4))
     print(f"{on_two >> 10} MiB on 2 ranks, and {on_four >> 10} MiB on 4")
     assert on_four <= 0.65 * on_two
