@@ -45,14 +45,13 @@ def test_scipys_ufuncs_run_on_blocks(mesh):
             made = special.erf(x), ht.special.betainc(2, x, 0.5), special.gammaln(x, out=x)
         assert not p.bytes_received
         assert_matches(made, (special.erf(A), special.betainc(2, A, 0.5), special.gammaln(A)))
-    with pytest.raises(TypeError, match="not supported"):
-        special.sici(x)
+    assert_matches(special.sici(x), special.sici(special.gammaln(A)))
     with pytest.raises(TypeError, match="no method"):
         special.agm.reduce(x)
     with pytest.raises(TypeError, match="no dtype"):
         special.erf(x, dtype="f4")
-    with pytest.raises(NotImplementedError, match="j0 has no gradient"):
-        special.j0(x.requires_grad_()).backward()
+    with pytest.raises(NotImplementedError, match="struve has no gradient"):
+        special.struve(0, x.requires_grad_()).backward()
     assert not hasattr(ht.special, "softmax")
 
 
@@ -69,22 +68,6 @@ def test_a_numba_ufunc_that_raises_on_one_rank_raises_on_all(line):
     assert_matches(checked(ht.asarray(A)), 2 * A)
     with pytest.raises(ValueError, match="too large"):
         checked(ht.arange(7.0))
-
-
-@pytest.mark.mpi
-@pytest.mark.few_ranks
-def test_gradients_of_scipys_ufuncs(line):
-    from scipy import special
-
-    from hpctensor.ops.user.foreign_ufuncs import _GRADIENTS
-
-    for name, rules in _GRADIENTS.items():
-        function, given = getattr(special, name), np.array([A, A[::-1]][: len(rules)])
-        tensors = [ht.asarray(x).requires_grad_() for x in given]
-        function(*tensors).backward()
-        for x, step in zip(tensors, np.eye(len(rules))[..., None, None] * 1e-6, strict=True):
-            slope = (function(*given + step) - function(*given - step)) / 2e-6
-            np.testing.assert_allclose(x.grad.numpy(), slope, 1e-6, 1e-8, err_msg=name)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

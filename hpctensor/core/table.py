@@ -41,12 +41,12 @@ def counterpart(function: Any) -> Any:
         found = FUNCTIONS.get(f"{submodule}.{function.__name__}".lstrip("."))
         if found is None and function in TAKE_LIKE:  # Those that read files load on first use.
             found = getattr(importlib.import_module("hpctensor"), function.__name__, None)
-        if found is not None:
-            return found
-    elif (
-        getattr(function, "nout", 0) == 1 and function.signature is None
-    ):  # Numba's are no np.ufunc.
-        return SPECIALS["foreign ufunc"](function)
+    elif getattr(function, "nout", 0) and function.signature is None:  # Numba's are no np.ufunc.
+        found = SPECIALS["foreign ufunc"](function)
+    else:
+        found = None
+    if found is not None:
+        return found
     raise TypeError(
         f"{module}{'.' * (not module.endswith(' '))}{function.__name__} is not supported on distributed "
         "tensors. Apply it to t.numpy(), which gathers the tensor, or to each rank's t.local."

@@ -2,25 +2,49 @@
 
 The four-step algorithm views the dim as a matrix, and transforms its columns and then its rows.
 Bluestein's turns a length without suitable factors into a convolution of a length that has them.
+A cosine or sine transform is a Fourier transform of twice the length, between two twiddles.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from hpctensor.comm.moves import transfer
 from hpctensor.comm.steps import with_steps
-from hpctensor.fft.passes import Pass, Step
+from hpctensor.fft.passes import AnyPass, CosinePass, Pass, Step, recut
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor_kernels import Array
+from hpctensor_kernels.cosines import roots_of_unity
 
 
-def along_sharded_dim(x: DTensorSpec, work: Pass) -> Step:
+def along_sharded_dim(x: DTensorSpec, work: AnyPass) -> Step:
     """Plan a pass whose result has the spec ``work.result(x)``."""
+    return _fourier(x, work, work.result(x)) if isinstance(work, Pass) else _cosine(x, work)
+
+
+def _cosine(x: DTensorSpec, work: CosinePass) -> Step:
+    dim, dtype, xp = work.dim, np.result_type(x.dtype, 1j), x.mesh.backend.xp
+    result, loads = work.result(x), []
+    if x.shape[dim] > work.n:
+        cropped = recut(x, dim, x.splits[dim].axes, work.n)
+        x, loads = cropped, [_resized(x, cropped, dim, work.n)]
+    padded = Pass(dim, work.transform.period, "c2c", True, "backward")
+    fft = _fourier(x.replace(dtype=dtype), padded, result.replace(dtype=dtype))
+
+    def run(block: Array) -> Array:
+        for load in loads:
+            block = load(block)
+        inputs, outputs = xp.arange(*x.box[dim]), xp.arange(*result.box[dim])
+        return work.transform.through_fft(block, dim, fft, inputs, outputs)
+
+    return with_steps(run, *loads, *[fft] * (2 if x.dtype.kind == "c" else 1))
+
+
+def _fourier(x: DTensorSpec, work: Pass, result: DTensorSpec) -> Step:
+    """Plan a pass, and keep as many of its first entries as ``result`` has."""
     dim, n, axes = work.dim, work.n, x.splits[work.dim].axes
-    dtype, result = np.result_type(x.dtype, 1j), work.result(x)
+    dtype = np.result_type(x.dtype, 1j)
     rows = next(k for k in range(math.isqrt(n), 0, -1) if n % k == 0)
     start, transform, end = (
         _four_step(x.replace(dtype=dtype), dim, n, rows, work.forward)
@@ -29,7 +53,7 @@ def along_sharded_dim(x: DTensorSpec, work: Pass) -> Step:
     )
     used = n // 2 + 1 if work.kind == "c2r" else n
     load = _resized(x, start.replace(dtype=x.dtype), dim, used)
-    store = _resized(end.replace(dtype=result.dtype), result, dim, work.length)
+    store = _resized(end.replace(dtype=result.dtype), result, dim, result.shape[dim])
     real, first = np.finfo(dtype).dtype.type, start.box[dim][0]
     scaled = work.norm == ("forward" if work.forward else "backward")
     scale = 1 / np.sqrt(real(n)) if work.norm == "ortho" else 1 / real(n) if scaled else None
@@ -63,13 +87,6 @@ def _resized(have: DTensorSpec, want: DTensorSpec, dim: int, keep: int) -> Step:
     return with_steps(copy, carry.step(want.dtype))
 
 
-def _roots(powers: Array, order: int, forward: bool, dtype: "np.dtype[Any]") -> Array:
-    """Return powers of a root of unity, worked out in double precision at least."""
-    real = np.promote_types(np.finfo(dtype).dtype, float).type
-    turn = np.arctan(real(1)) * (-8 if forward else 8)
-    return np.exp(1j * (powers * (turn / order))).astype(dtype, copy=False)
-
-
 def _four_step(
     x: DTensorSpec, dim: int, n: int, rows: int, forward: bool
 ) -> tuple[DTensorSpec, Step, DTensorSpec]:
@@ -94,9 +111,9 @@ def _four_step(
     def twiddle(matrix: Array) -> None:
         # Each factor is a product of two, so that only a few rows of exponentials are needed.
         mine, band = mesh.backend.xp.arange(*some_columns.mine(mesh)), math.isqrt(rows)
-        near = _roots(mesh.backend.xp.arange(band)[:, None] * mine, n, forward, x.dtype)
+        near = roots_of_unity(mesh.backend.xp.arange(band)[:, None] * mine, n, forward, x.dtype)
         for top in range(0, rows, band):
-            factors = near[: rows - top] * _roots(top * mine, n, forward, x.dtype)
+            factors = near[: rows - top] * roots_of_unity(top * mine, n, forward, x.dtype)
             matrix[..., top : top + band, :] *= factors
 
     def run(block: Array) -> Array:
@@ -128,7 +145,7 @@ def _bluestein(
     def run(block: Array) -> Array:
         places = x.mesh.backend.xp.arange(*spec.box[dim])
         lags = np.minimum(places, m - places)
-        chirp = _roots(_square_modulo(lags, 2 * n), 2 * n, forward, x.dtype)
+        chirp = roots_of_unity(_square_modulo(lags, 2 * n), 2 * n, forward, x.dtype)
         response = transform_line(np.where(lags < n, chirp.conj() / m, 0))
         del places, lags
         np.moveaxis(block, dim, -1)[...] *= chirp

@@ -8,10 +8,9 @@ from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.fft.lines import along_sharded_dim
-from hpctensor.fft.passes import Pass, Step, recut
+from hpctensor.fft.passes import AnyPass, Step, recut
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.creation import arange
-from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.shape.joining import along
 from hpctensor.ops.shape.padding import pad
 from hpctensor_kernels import Array
@@ -21,7 +20,7 @@ TINY = 2048
 
 
 @operator("fft")
-def TRANSFORM(x: DTensorSpec, *, passes: tuple[Pass, ...]) -> Plan:
+def TRANSFORM(x: DTensorSpec, *, passes: tuple[AnyPass, ...]) -> Plan:
     """Run passes along distinct dims. An r2c pass goes first and a c2r pass last; the rest commute."""
     steps: list[Step] = []
     pending = list(passes)
@@ -54,44 +53,45 @@ def TRANSFORM(x: DTensorSpec, *, passes: tuple[Pass, ...]) -> Plan:
     return Plan(with_steps(kernel, *steps), x, order=lambda geometries: geometries[0].order)
 
 
-def _from_transform(g: Any, x_spec: DTensorSpec, passes: tuple[Pass, ...]) -> Any:
+def _from_transform(g: Any, x_spec: DTensorSpec, passes: tuple[AnyPass, ...]) -> Any:
     """Run the adjoint passes, and undo the cropping or padding that ``n`` asked for."""
     for work in passes:
-        if work.kind == "r2c":
-            g = g / _copies(g, work)
+        if (weights := _weights(g, work.adjoint)) is not None:
+            g = g / weights
     g = apply(TRANSFORM, g, passes=tuple(work.adjoint for work in reversed(passes)))
     for work in passes:
-        if work.kind == "c2r":
-            g = g * _copies(g, work)
+        if (weights := _weights(g, work)) is not None:
+            g = g * weights
         g = along(g, work.dim, 0, x_spec.shape[work.dim])
     missing = [(0, n - have) for n, have in zip(x_spec.shape, g.shape, strict=True)]
     return g if g.shape == x_spec.shape else pad(g, missing)
 
 
-def _copies(half: DTensor, work: Pass) -> Any:
-    """Return how many terms of the whole spectrum each of its first half stands for."""
-    k = arange(half.shape[work.dim], mesh=half.mesh)
-    counts = where((k > 0) & (2 * k < work.n), 2, 1).astype(half.real.dtype)
-    return counts[(..., *[None] * (half.ndim - 1 - work.dim))]
+def _weights(g: DTensor, work: AnyPass) -> Any:
+    """Return the weights of a pass's inputs, to broadcast against a tensor of them, or None."""
+    if work.weights(0) is None:
+        return None
+    weights = work.weights(arange(g.shape[work.dim], mesh=g.mesh)).astype(g.real.dtype)
+    return weights[(..., *[None] * (g.ndim - 1 - work.dim))]
 
 
 TRANSFORM.differentiate(x=_from_transform)
 
 
-def _tiny(x: DTensorSpec, work: Pass) -> bool:
+def _tiny(x: DTensorSpec, work: AnyPass) -> bool:
     return max(x.size, work.result(x).size) <= TINY
 
 
 def _transpose(
-    x: DTensorSpec, ready: list[Pass], pending: set[int]
-) -> tuple[Pass, DTensorSpec | None]:
+    x: DTensorSpec, ready: list[AnyPass], pending: set[int]
+) -> tuple[AnyPass, DTensorSpec | None]:
     """Choose the next pass, and the layout that frees its dim, unless none is even enough.
 
     A dim that awaits its own pass would cost another transpose. Among the others, taking the first
     free dim, from the nearest sharded one, makes the way back retrace the way there.
     """
 
-    def options() -> Iterator[tuple[tuple[int, ...], Pass, DTensorSpec]]:
+    def options() -> Iterator[tuple[tuple[int, ...], AnyPass, DTensorSpec]]:
         for work in ready:
             leaving = x.splits[work.dim].axes
             freed = recut(x, work.dim, (), x.shape[work.dim])
@@ -110,7 +110,7 @@ def _transpose(
     return (ready[0], None) if best is None else best[1:]
 
 
-def _gathered(x: DTensorSpec, work: Pass) -> list[Step]:
+def _gathered(x: DTensorSpec, work: AnyPass) -> list[Step]:
     whole = recut(x, work.dim, (), x.shape[work.dim])
     return [
         mover(x, whole, copy=True),

@@ -43,11 +43,16 @@ def silu_slope(x: Expr) -> Expr:
     return sigmoid(x) + x * sigmoid_slope(x)
 
 
+def scaled_tail(x: Expr) -> Expr:
+    """Return the standard normal distribution's tail beyond ``abs(x)``, times ``exp(x * x / 2)``."""
+    t = x.like(4) / (abs(x) + 4)
+    return t.call("fma", 2, -1).polynomial(_TAIL[x.dtype.itemsize]) * t
+
+
 def _normal(x: Expr) -> tuple[Expr, Expr]:
     """Return the standard normal distribution function, and ``exp(-x * x / 2)``."""
-    t = x.like(4) / (abs(x) + 4)
     bell = decay(x * x * -0.5)
-    tail = t.call("fma", 2, -1).polynomial(_TAIL[x.dtype.itemsize]) * t * bell
+    tail = scaled_tail(x) * bell
     return where(x > 0, -tail + 1, tail), bell
 
 

@@ -106,8 +106,8 @@ class Ufunc:
         """Declare the operator that applies ``function`` to blocks.
 
         ``scalar`` is the same arithmetic as an expression, for jit, valid for the dtype ``kinds``.
-        ``grad`` has a Derivative's function, or None for zero, for each of the operands ``a``, ``b``
-        and ``c``. They get complex values conjugated, so the real formula serves for both.
+        ``grad`` has a Derivative's function, None for zero, or NotImplemented, for each of the operands
+        ``a``, ``b`` and ``c``. They get complex values conjugated, so the real formula serves for both.
         If ``function`` is no NumPy ufunc, ``nin`` counts its operands, and ``loop`` gives the dtypes
         that it computes in. ``may_fail`` tells whether values can raise an error, on which ranks must
         then agree. Both take the result's dtype and the operands' specs or types.
@@ -133,9 +133,10 @@ class Ufunc:
 
         self.op = UfuncOp(self.__name__, plan, takes_partial=linear)
         for operand, derivative in zip("abc", grad, strict=False):
-            self.op.differentiate(
-                case=None, **{operand: _conjugating(derivative or (lambda g: None))}
-            )
+            if derivative is not NotImplemented:
+                self.op.differentiate(
+                    case=None, **{operand: _conjugating(derivative or (lambda g: None))}
+                )
         self._into = Op(self.__name__, plan_into)
         self._entry: Any = self._call
         if self.nin == 1:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor_kernels.cosines import CosineTransform
 from hpctensor_kernels.cpu import threads
 
 
@@ -12,6 +13,15 @@ def transform(name: str, block: Any, n: int, dim: int, norm: str, overwrite: boo
     import scipy.fft
 
     return getattr(scipy.fft, name)(block, n, dim, norm, overwrite, threads.count)
+
+
+def cosine_transform(work: CosineTransform, block: Any, dim: int, overwrite: bool) -> Any:
+    """Apply a 1-D discrete cosine or sine transform."""
+    import scipy.fft
+
+    return getattr(scipy.fft, work.name)(
+        block, work.type, work.n, dim, work.norm, overwrite, threads.count, work.orthogonalize
+    )
 
 
 def solve_triangular(

@@ -8,6 +8,7 @@ import cupy
 import cupyx
 import numpy as np
 
+from hpctensor_kernels.cosines import CosineTransform
 from hpctensor_kernels.cpu import blas, solvers
 from hpctensor_kernels.cuda.ufuncs import Array
 
@@ -106,6 +107,17 @@ def _transform(name: str, block: Array, n: int, dim: int, norm: str, overwrite: 
     return getattr(cupy.fft, name)(block, n, dim, norm)
 
 
+def _cosine_transform(work: CosineTransform, block: Array, dim: int, overwrite: bool) -> Array:
+    """CuPy has only types 2 and 3, and no ``orthogonalize``."""
+    kept = (*[slice(None)] * dim, slice(work.n))
+
+    def fft(terms: Array) -> Array:
+        return _transform("fft", terms, work.period, dim, "backward", True)[kept]
+
+    block = block[kept]
+    return work.through_fft(block, dim, fft, cupy.arange(block.shape[dim]), cupy.arange(work.n))
+
+
 COUNTERPARTS: dict[Any, Callable[..., Any]] = {
     np.matmul: _matmul,
     blas.add_product: _add_product,
@@ -121,4 +133,5 @@ COUNTERPARTS: dict[Any, Callable[..., Any]] = {
     solvers.factor_panel: _factor_panel,
     solvers.swap_columns: _swap_columns,
     solvers.transform: _transform,
+    solvers.cosine_transform: _cosine_transform,
 }
