@@ -7,7 +7,6 @@ A transform along a sharded dim moves the sharding to another dim, and the inver
 import operator
 import warnings
 from collections.abc import Callable
-from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,7 @@ _MANY = "One all-to-all for each sharded axis."
 
 def _integers(name: str, what: str, values: Any) -> list[int]:
     try:
-        return [operator.index(v) for v in ([values] if isinstance(values, Number) else values)]
+        return [operator.index(v) for v in (values if np.iterable(values) else [values])]
     except TypeError:
         raise ValueError(f"{name}: {what} must be a scalar or iterable of integers") from None
 
@@ -84,7 +83,7 @@ def _checked_norm(name: str, norm: str | None, workers: int | None) -> str:
 def _fourier(name: str, x: DTensor, points: Points, norm: Any, workers: Any, plan: Any) -> DTensor:
     if plan is not None:
         refuse(name, "plan", "leave it out, since plans are cached")
-    norm, passes = _checked_norm(name, norm, workers), []
+    norm, passes = _checked_norm(name, norm, workers), list[Pass]()
     kinds: dict[str, Kind] = {"rf": "r2c", "ih": "r2c", "ir": "c2r", "hf": "c2r"}
     last = kinds.get(name[:2], "c2c")
     if last == "r2c" and x.dtype.kind == "c":
@@ -95,6 +94,7 @@ def _fourier(name: str, x: DTensor, points: Points, norm: Any, workers: Any, pla
         kind = last if len(passes) == len(points) - 1 else "c2c"
         n = _count(name, n, 2 * (x.shape[dim] - 1) if kind == "c2r" else x.shape[dim])
         passes.append(Pass(dim, n, kind, not name.startswith("i"), norm))
+    x = x.astype(np.float32) if x.dtype == np.float16 and passes else x
     ordered = passes if last == "c2r" else passes[::-1]
     return as_tensor(apply(TRANSFORM, x, passes=tuple(ordered))) if passes else x
 

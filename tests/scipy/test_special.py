@@ -7,6 +7,7 @@ import scipy.special
 import hpctensor as ht
 from hpctensor.ops.user.special_gradients import GRADIENTS, SLOPES
 from hpctensor.scipy import special
+from hpctensor_kernels import cuda
 from hpctensor_kernels.special import EXPRESSIONS
 
 pytestmark = pytest.mark.mpi
@@ -84,3 +85,14 @@ def test_short_functions_fuse(line):
 
 def test_logsumexp_keeps_small_terms(line):
     assert float(special.logsumexp(ht.asarray([0, -40.0]))) == pytest.approx(np.exp(-40), 1e-14, 0)
+
+
+@pytest.mark.few_ranks
+@pytest.mark.standin
+def test_only_what_cupy_lacks_goes_through_the_host(line, monkeypatch):
+    x, fetched = ht.asarray(X, mesh=line.on("cuda")), []
+    monkeypatch.setattr(cuda, "to_host", lambda block: fetched.append(block) or block.get())
+    special.erf(x), special.betainc(2, 3, x)
+    assert not fetched
+    special.erf(x * 1j), special.struve(1, x)
+    assert len(fetched) == 2

@@ -80,7 +80,7 @@ class Host:
     def tensor(self, states: Any, dim: int = 0) -> Any:
         """Return states, whose components lie along ``dim``, sharded as the initial state is."""
         if self._spec is None or np.ndim(states) <= dim:
-            return as_tensor(states, self._spec and self._spec.mesh)
+            return as_tensor(states, None if self._spec is None else self._spec.mesh)
         splits = [Split.whole(extent) for extent in states.shape]
         splits[dim] = self._spec.splits[0]
         return shard_tensor(
@@ -93,7 +93,7 @@ class Host:
         def call(*args: Any) -> Any:
             t, y = args[1 - state_at], np.asarray(args[state_at])
             self._require_in_step(t, y)
-            state = y if self._spec is None else self.tensor(y)
+            state: Any = y if self._spec is None else self.tensor(y)
             result = self.array(function(*args[:state_at], state, *args[state_at + 1 :]))
             if state is not y and state._buffer.changed:  # As by a boundary condition.
                 y[...] = self.array(state)
@@ -112,7 +112,7 @@ class Host:
         """Raise on every rank if their solvers have rounded differently, before that can hang them."""
         if self._group is None or self._group.size == 1:
             return
-        checksum = zlib.crc32(y.tobytes(), zlib.crc32(np.float64(t)))
+        checksum = zlib.crc32(np.float64(t).tobytes() + y.tobytes())
         if len(set(self._group.all_gather(np.array(checksum), "status").tolist())) > 1:
             raise RuntimeError(
                 f"{self._name}: SciPy's solver took different steps on different ranks. The function "

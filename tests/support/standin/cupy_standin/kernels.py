@@ -90,6 +90,8 @@ def _elementwise(name):
         return getattr(np, short)
     import scipy.special
 
+    # CuPy has given each of these two kernels the other's name.
+    short = {"ellipk": "ellipkm1", "ellipkm1": "ellipk"}.get(short, short)
     if not isinstance(getattr(scipy.special, short, None), np.ufunc):
         raise MissingKernel(name)
     return getattr(scipy.special, short)
