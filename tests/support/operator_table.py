@@ -76,6 +76,7 @@ def section(title, prefix, module):
             rows.append(f"| {', '.join(shown)} | {summary(value)} |")
         else:
             others += shown
+    owner = "SciPy" if prefix.startswith("scipy") else "NumPy"
     head = ["| function | what it does and communicates |", "|---|---|"]
     return [
         f"## {title}",
@@ -84,7 +85,7 @@ def section(title, prefix, module):
         * bool(fused or unfused),
         *listing("Ufuncs that fuse under `ht.jit`, for the dtypes that compile", fused),
         *listing("Ufuncs that don't fuse", unfused),
-        *listing("NumPy's own, which never communicate", others),
+        *listing(f"{owner}'s own, which never communicate", others),
         *["\n".join(head + rows)] * bool(rows),
     ]
 

@@ -115,9 +115,13 @@ class Storage:
             mesh = mesh or mesh_of(arg1, like)
             mesh.require_member("making a sparse matrix")
             stored = reading.read(arg1, self.format, shape, mesh, like)
+        if hasattr(
+            arg1, "format"
+        ):  # As in SciPy, only the repeats of bare triplets are cast first.
+            stored = converted(stored, self.format)
         data = stored.data.astype(reading.checked_dtype(dtype or stored.data.dtype), copy=False)
         self._stored = converted(stored._replace(data=data), self.format)
-        if copy and self.data is stored.data:
+        if copy:
             self.data = self.data.copy()
         if shape is not None and reading.as_shape(shape) != self.shape:
             raise ValueError(f"the shape {shape} doesn't fit a matrix of shape {self.shape}")
@@ -234,11 +238,10 @@ class Storage:
         raise TypeError("a sparse matrix can't be pickled: pickle A.scipy(), or use ht.checkpoint")
 
     def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> Self:
-        """Return the matrix with another dtype. Repeated entries are summed first."""
+        """Return the matrix with another dtype. Repeated entries are then summed."""
         if np.dtype(dtype) == self.dtype:
             return self.copy() if copy else self
-        summed = self._summed()
-        return summed._with(summed.data.astype(dtype, casting=casting))
+        return self._with(self.data.astype(dtype, casting=casting))._summed()
 
     def asformat(self, format: str | None, copy: bool = False) -> Any:
         """Return the matrix in a format. "dia" and "bsr" give "csr". Collective."""
@@ -251,8 +254,12 @@ class Storage:
             raise ValueError(f"the format {format!r} is unknown")
         return kind(self, copy=copy)
 
-    tocsr, tocsc, tocoo = map(_changes_format, ("csr", "csc", "coo"))
-    tolil, todok, todia = map(_changes_format, ("lil", "dok", "dia"))
+    tocsr, tocsc, todia = map(_changes_format, ("csr", "csc", "dia"))
+    tolil, todok = map(_changes_format, ("lil", "dok"))
+
+    def tocoo(self, copy: bool | None = None) -> Any:
+        """Return the triplets. By default they share their values only with other triplets."""
+        return self.asformat("coo", self.format != "coo" if copy is None else copy)
 
     def transpose(self, axes: Any = None, copy: bool = False) -> Any:
         """Return the transpose, which shares the values. Nothing communicates."""

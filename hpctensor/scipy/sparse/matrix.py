@@ -76,14 +76,11 @@ class Matrix(Storage):
 
     def maximum(self, other: Any) -> Any:
         """Return the elementwise maximum."""
-        return self._bounded(np.maximum, other)
+        return self._elementwise(np.maximum, other)
 
     def minimum(self, other: Any) -> Any:
         """Return the elementwise minimum."""
-        return self._bounded(np.minimum, other)
-
-    def _bounded(self, function: np.ufunc, other: Any) -> Any:
-        return self._elementwise(function, other if _is_scalar(other) else self._sparse(other))
+        return self._elementwise(np.minimum, other)
 
     def multiply(self, other: Any) -> Any:
         """Return the elementwise product with a scalar, a sparse matrix, or a dense one that broadcasts."""
@@ -119,7 +116,7 @@ class Matrix(Storage):
     def __truediv__(self, other: Any) -> Any:
         if issparse(other):
             refuse("divide", "dividing by a sparse matrix", _DENSE)
-        wide = self.dtype if self.dtype.kind in "fc" else np.dtype(float)
+        wide = float if self.dtype.kind != "c" and _is_scalar(other) else self.dtype
         return self._with(self.data.astype(wide, copy=False))._scaled(np.divide, other)
 
     def __imul__(self, other: Any) -> Any:
@@ -190,9 +187,10 @@ class Matrix(Storage):
             return NotImplemented
         x = as_tensor(other, self.mesh)
         self._require_inner(x.shape)
-        format, pattern, data = (
-            self._stored if self.format != "coo" else converted(self._stored, "csr")
-        )
+        format, pattern, data = self._stored
+        if format == "coo":  # Repeats add up in the result's dtype, in which they may not wrap.
+            wide = data.astype(np.result_type(data.dtype, x.dtype), copy=False)
+            format, pattern, data = converted(Stored(format, pattern, wide), "csr")
         return product.multiply(pattern, lists.laid(data, pattern.entries), x, format == "csc")
 
     def _require_inner(self, shape: tuple[int, ...]) -> None:

@@ -56,6 +56,7 @@ CASES = [
     case(given("put(L, (0, 1), a[2]), put(L, np.s_[2, :], a), L.setdiag(5), put(D, (1, 1), L[0, 1]), L @ a, " + seen("L", "L[1:]", "2 * D", "L.tocsr().todok()", "S.lil_array(L.T)", "S.dok_matrix(D)"), L="S.lil_matrix((3, 3))", D="S.dok_array((2, 2))"), floats(3)),
     # New values on a kept pattern.
     case(given("A.tocsr().data, put(a, np.s_[:], 2 * a), A.tocsr().data, setattr(A, 'data', a ** 2), A.tocsr() @ a[:4]", A="S.coo_array((a, (b, c)), shape=(3, 4))"), V, ROW, COL),
+    case(given("put(A.tocoo().data, 0, 5), put(A.T.data, 1, 6), put(A[:].data, 2, 7), (A / 2).data, A.toarray()", **CSR), WIDE.astype("f4")),
     # Errors.
     case(given("S.coo_array((a, (b, b)), shape=(3, 3))"), floats(4), [0, 1, 2, 3], raises=ValueError),
     case(given("S.csr_array((a, (b, -b)), shape=(9, 9))"), floats(4), [0, 0, 0, 3], raises=ValueError),
