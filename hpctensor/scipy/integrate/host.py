@@ -60,6 +60,8 @@ class Host:
         """Return a copy of a value, with its tensors gathered. It may be a buffer that is used again."""
         if isinstance(value, list | tuple):
             return [self.array(item) for item in value]
+        if hasattr(value, "tocsr") and hasattr(value, "scipy"):  # One of our sparse matrices.
+            return value.scipy()
         if not isinstance(value, DTensor):
             return value.copy() if isinstance(value, np.ndarray) else value
         large = value.size > SMALL and not value.spec.is_replicated

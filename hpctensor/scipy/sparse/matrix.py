@@ -224,7 +224,7 @@ class Matrix(Storage):
     def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
         """Return the mean of all elements, or of each column or row."""
         count = self.shape[0] * self.shape[1] if axis is None else self.shape[axis]
-        return (self / count).sum(axis, dtype, out)
+        return self._with(self.data / count).sum(axis, dtype, out)
 
     def max(self, axis: None = None) -> DTensor:
         """Return the largest element."""
