@@ -58,6 +58,22 @@ class Halo:
                     source = mode and (*lead, MODES[mode](np.arange(a, b), n) - start)
                     self._rims.append(((*lead, slice(a - start, b - start)), source))
 
+    @classmethod
+    def around(
+        cls, spec: DTensorSpec, reach: Sequence[int], periodic: Collection[int] = ()
+    ) -> "Halo":
+        """Plan a halo of ``reach`` on both sides of each sharded dim, which ends at open boundaries.
+
+        A function that applies its own boundary condition to such a window is right on the block:
+        an end of the window is the tensor's, or else out of the block's reach.
+        """
+        splits = list(spec.splits)
+        for d, (split, by) in enumerate(zip(spec.splits, reach, strict=True)):
+            if len(split.ascending) > 1:
+                wide = split.widened(by, by)
+                splits[d] = wide if d in periodic else wide.clipped(spec.shape[d])
+        return cls(spec, splits, periodic)
+
     def __call__(self, block: Array) -> Array:
         """Return a new array with all that any rank holds of this rank's ranges. Collective."""
         return self.carry(block, self._empty(self.shape, block.dtype))

@@ -25,6 +25,7 @@ _NAMESPACES = {
     "cupy.fft": "numpy.fft",
     "cupy.linalg": "numpy.linalg",
     "cupyx.scipy.linalg": "scipy.linalg",
+    "cupyx.scipy.ndimage": "scipy.ndimage",
 }
 _METHODS = """
     __matmul__ __imatmul__ argpartition argsort choose compress cumprod cumsum dot mean nonzero partition

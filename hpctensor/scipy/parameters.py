@@ -1,0 +1,27 @@
+"""Reading the small arguments that SciPy needs whole and on the host, such as grids and footprints."""
+
+from typing import Any
+
+from hpctensor.core.op import gathers, warn_of_gather
+from hpctensor.core.operands import first_tensor
+from hpctensor.core.state import STATE
+from hpctensor.core.tensor import DTensor
+from hpctensor.layout.spec import DTensorSpec
+from hpctensor.scipy.unsupported import refuse
+from hpctensor_kernels import cpu, on_gpu
+
+
+def host_value(function: str, name: str, value: Any) -> Any:
+    """Return an argument with NumPy's arrays in place of its tensors. Collective if any is sharded.
+
+    Gathering a large tensor warns. One that needs a gradient raises, since it would get none.
+    """
+    if isinstance(value, list | tuple) and first_tensor(value) is not None:
+        return [host_value(function, name, item) for item in value]
+    if not isinstance(value, DTensor):
+        return cpu.bring(value) if on_gpu(value) else value
+    if value.requires_grad and STATE.recording:
+        refuse(function, f"a gradient with respect to {name}", "pass its .detach()")
+    if gathers(value.spec, DTensorSpec.replicated(value.mesh, value.shape, value.dtype)):
+        warn_of_gather(function, value.spec)
+    return value.numpy()[()]
