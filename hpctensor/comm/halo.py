@@ -7,9 +7,9 @@ import numpy as np
 
 from hpctensor.comm.moves import kind_of
 from hpctensor.comm.transfer import Transfer
-from hpctensor.layout.routes import route
+from hpctensor.layout.routes import Route, route
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.layout.split import Split, Tiling, box_shape
+from hpctensor.layout.split import Box, Split, Tiling, box_shape
 from hpctensor_kernels import Array
 
 
@@ -25,11 +25,33 @@ MODES: dict[str, Callable[[Array, int], Array]] = {
 }
 
 
+def _hollowed(
+    pieces: Route, me: int, block: Box, window: Box, dims: list[int], depth: int
+) -> Route:
+    """Replace the copy of a whole block into its window by copies of its ends along some dims."""
+
+    def within(part: Box, outer: Box) -> tuple[slice, ...]:
+        return tuple(slice(a - at, b - at) for (a, b), (at, _) in zip(part, outer, strict=True))
+
+    given, taken = ([index for peer, index in side if peer == me] for side in pieces)
+    kept = [pair for pair in zip(given, taken, strict=True) if pair[1] != within(block, window)]
+    for d in dims if len(kept) < len(given) else ():
+        start, stop = block[d]
+        for end in (start, min(start + depth, stop)), (max(stop - depth, start), stop):
+            part = (*block[:d], end, *block[d + 1 :])
+            kept.append((within(part, block), within(part, window)))
+    sends, receives = ([piece for piece in side if piece[0] != me] for side in pieces)
+    return Route(sends + [(me, a) for a, _ in kept], receives + [(me, b) for _, b in kept])
+
+
 class Halo:
     """Fetches the ranges in ``splits``, which may overlap and reach outside the tensor.
 
     There the ``periodic`` dims wrap around. The others take a constant, or what ``mode`` reads,
     which must lie within those ranges. Planning is local.
+
+    With a ``shell``, only that many slices at each end of the block's widened dims are copied. The
+    rest is left unset, for a reader that takes it from the block itself.
     """
 
     def __init__(
@@ -38,6 +60,7 @@ class Halo:
         splits: Sequence[Split],
         periodic: Collection[int] = (),
         mode: str | None = None,
+        shell: int | None = None,
     ) -> None:
         mesh, want = spec.mesh, Tiling(spec.mesh, tuple(splits))
         wraps = any(
@@ -46,7 +69,11 @@ class Halo:
         inside = map(Split.clipped, splits, spec.shape)
         kind = "halo" if wraps else kind_of(spec.tiling, Tiling(mesh, tuple(inside)))
         periods = {d: spec.shape[d] for d in periodic}
-        self.carry = Transfer(mesh, route(spec.tiling, want, periods=periods), kind)
+        pieces = route(spec.tiling, want, periods=periods)
+        if shell is not None:
+            widened = [d for d, split in enumerate(spec.splits) if len(split.ascending) > 1]
+            pieces = _hollowed(pieces, mesh.me, spec.box, want.box, widened, shell)
+        self.carry = Transfer(mesh, pieces, kind)
         self._empty, self.steps = mesh.backend.empty, (self.carry.step(spec.dtype),)
         self.box, self.shape = want.box, box_shape(want.box)
         #: The index of each part beyond an open boundary, and that of what a mode copies into it.
@@ -60,7 +87,11 @@ class Halo:
 
     @classmethod
     def around(
-        cls, spec: DTensorSpec, reach: Sequence[int], periodic: Collection[int] = ()
+        cls,
+        spec: DTensorSpec,
+        reach: Sequence[int],
+        periodic: Collection[int] = (),
+        shell: int | None = None,
     ) -> "Halo":
         """Plan a halo of ``reach`` on both sides of each sharded dim, which ends at open boundaries.
 
@@ -72,7 +103,7 @@ class Halo:
             if len(split.ascending) > 1:
                 wide = split.widened(by, by)
                 splits[d] = wide if d in periodic else wide.clipped(spec.shape[d])
-        return cls(spec, splits, periodic)
+        return cls(spec, splits, periodic, shell=shell)
 
     def __call__(self, block: Array) -> Array:
         """Return a new array with all that any rank holds of this rank's ranges. Collective."""

@@ -17,7 +17,8 @@ def host_value(function: str, name: str, value: Any) -> Any:
     Gathering a large tensor warns. One that needs a gradient raises, since it would get none.
     """
     if isinstance(value, list | tuple) and first_tensor(value) is not None:
-        return [host_value(function, name, item) for item in value]
+        items = [host_value(function, name, item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     if not isinstance(value, DTensor):
         return cpu.bring(value) if on_gpu(value) else value
     if value.requires_grad and STATE.recording:

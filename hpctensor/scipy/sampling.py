@@ -1,7 +1,8 @@
 """Evaluating a field on a grid at arbitrary points, where both may be sharded.
 
-The field stays where it is, and gains a halo. A point whose cell is on another rank travels there,
-and its value travels back. A ``Sampler`` says how to interpolate, and which cell a point is in.
+The field stays where it is. A point whose cell is on another rank travels there, and its value
+travels back. Only points near a block's edge read a halo, so the block is never copied. A
+``Sampler`` says how to interpolate, and which cell a point is in.
 """
 
 import math
@@ -9,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import reduce
 from itertools import product
+from operator import and_, mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ import numpy as np
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.halo import Halo
 from hpctensor.comm.index_transfer import IndexTransfer
-from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
+from hpctensor.core.op import Plan, operator, with_steps
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Box, Split
@@ -86,6 +88,66 @@ def _layouts(field: DTensorSpec, points: DTensorSpec) -> tuple[DTensorSpec, DTen
     return field, points.replace(splits=points.tiling.replace(longest, cut).splits)
 
 
+class _Exchange:
+    """Gets the values of a rank's points, wherever their cells are. Planning is local."""
+
+    def __init__(self, field: DTensorSpec, ndim: int, reach: int, periodic: bool) -> None:
+        self.field, self.ndim, self.reach, self.backend = field, ndim, reach, field.mesh.backend
+        self.owners = AxisGroup(field.mesh, field.tiling.axes)
+        wrapped = range(ndim) if periodic else ()
+        self.halo = Halo.around(field, [reach] * field.ndim, wrapped, shell=2 * reach)
+
+    def fill(self, out: Array, sampler: Sampler, block: Array, edges: Array, points: Array) -> None:
+        """Interpolate into ``out``, given the block and what ``halo`` made of it. Collective."""
+        if self.owners.size == 1:
+            if points.size:
+                out[...] = sampler.evaluate(block, self.field.box, points)
+            return
+        others = self._fill_inner(out, sampler, block, points)
+        leaving = points[:, others]
+        transfer = IndexTransfer(self.owners, self._owner(sampler, leaving), leaving.T)
+        asked = transfer.asked.T
+        answers = self.backend.empty((asked.shape[1], *out.shape[1:]), out.dtype)
+        if len(near_edge := self._fill_inner(answers, sampler, block, asked)):
+            answers[near_edge] = sampler.evaluate(edges, self.halo.box, asked[:, near_edge])
+        out[others[transfer.order]] = transfer.fetch(answers)
+
+    def _fill_inner(self, out: Array, sampler: Sampler, block: Array, points: Array) -> Array:
+        """Interpolate at the points that read only this rank's block, and return which are left."""
+        inner = self.backend.xp.full(points.shape[1], block.size > 0)
+        for dim, (start, stop) in enumerate(self.field.box[: self.ndim]):
+            if stop - start == self.field.shape[dim]:
+                continue
+            if stop - start < 2 * self.reach:
+                inner[...] = False
+                break
+            ends = np.array([start + self.reach - 1, stop - self.reach])
+            low, high = sampler.coordinates(dim, ends).tolist()
+            inner &= points[dim] >= low
+            inner &= points[dim] < high
+        others = np.flatnonzero(~inner)
+        if 8 * len(others) < len(
+            inner
+        ):  # Picking the inner ones would cost more than these few do.
+            out[...] = sampler.evaluate(block, self.field.box, points)
+        elif len(chosen := np.flatnonzero(inner)):
+            out[chosen] = sampler.evaluate(block, self.field.box, points.take(chosen, 1))
+        return others
+
+    def _owner(self, sampler: Sampler, points: Array) -> Array:
+        """Fold points into the grid, in place, and return the member of ``owners`` for each."""
+        bring, members = self.backend.bring, self.backend.xp.zeros(points.shape[1], np.intp)
+        for dim, split in enumerate(self.field.splits):
+            if split.axes and points.size:
+                points[dim] = sampler.folded(dim, points[dim])
+                bounds = sampler.coordinates(dim, split.table[split.ascending[1:], 0]).astype(float)
+                part = np.searchsorted(bring(bounds), points[dim], "right")
+                members *= len(split.table)
+                members += bring(np.array(split.ascending)).take(part)
+        # NumPy sorts short integers by radix.
+        return members.astype(np.min_scalar_type(self.owners.size))
+
+
 @operator("interpolate")
 def SAMPLE(
     sampler: type,
@@ -99,78 +161,31 @@ def SAMPLE(
 ) -> Plan:
     """Interpolate over a field's leading dims, at points whose coordinates lie along dim 0.
 
-    A value depends on at most ``reach`` nodes on either side of the one at or below its point.
+    A value depends on at most ``reach`` nodes on either side of its point. With ``checked``, the
+    ranks first agree on the sampler's ``check``.
     """
     field, points = _layouts(field, points)
-    mesh, ndim, backend = field.mesh, points.shape[0], field.mesh.backend
-    components = field.shape[ndim:]
+    mesh, ndim = field.mesh, points.shape[0]
     result = DTensorSpec.of(mesh, (*points.splits[1:], *field.splits[ndim:]), dtype)
-    cut = [dim for dim, split in enumerate(field.splits) if split.axes]
-    owners, askers = AxisGroup(mesh, field.tiling.axes), AxisGroup(mesh, points.tiling.axes)
-    halo = Halo.around(field, [reach] * field.ndim, cut if periodic else ())
+    exchange, askers = _Exchange(field, ndim, reach, periodic), AxisGroup(mesh, points.tiling.axes)
+    sharded = exchange.owners.size > 1
     count, most = math.prod(points.local_shape[1:]), points.largest_block // ndim
-
-    def owner(sampler: Sampler, chosen: Array) -> Array:
-        """Fold points into the grid, in place, and return the member of ``owners`` for each."""
-        members = backend.xp.zeros(chosen.shape[1], np.intp)
-        for dim in cut:
-            split = field.splits[dim]
-            chosen[dim] = sampler.folded(dim, chosen[dim])
-            bounds = sampler.coordinates(dim, split.table[split.ascending[1:], 0]).astype(float)
-            part = np.searchsorted(backend.bring(bounds), chosen[dim], "right")
-            members *= len(split.table)
-            members += backend.bring(np.array(split.ascending)).take(part)
-        return members.astype(np.min_scalar_type(mesh.size))  # NumPy sorts short integers by radix.
-
-    def at_home(sampler: Sampler, some: Array) -> Array:
-        """Tell which points surely lie in this rank's cells."""
-        home = backend.xp.full(some.shape[1], 0 not in field.local_shape[:ndim])
-        for dim in cut if 0 not in field.local_shape[:ndim] else ():
-            start, stop = field.box[dim]
-            low, high = sampler.coordinates(dim, np.array([start, min(stop, field.shape[dim] - 1)]))
-            home &= some[dim] >= low
-            home &= some[dim] < high
-        return home
-
-    def one_round(sampler: Sampler, window: Array, some: Array, out: Array) -> None:
-        def evaluate(chosen: Array) -> Array:
-            if not chosen.size:
-                return backend.empty((0, *components), dtype)
-            return sampler.evaluate(window, halo.box, chosen)
-
-        if owners.size == 1:
-            out[...] = evaluate(some)
-            return
-        home = at_home(sampler, some)
-        away = np.flatnonzero(~home)
-        leaving = some.take(away, 1)
-        transfer = IndexTransfer(owners, owner(sampler, leaving), leaving.T)
-        if 8 * len(away) < len(home):  # Picking the others out would cost more than these few do.
-            out[...] = evaluate(some)
-        else:
-            staying = np.flatnonzero(home)
-            out[staying] = evaluate(some.take(staying, 1))
-        out[away[transfer.order]] = transfer.fetch(evaluate(transfer.asked.T))
 
     def kernel(sampler: Sampler, block: Array, given: Array) -> Array:
         flat = given.astype(float, copy=False).reshape(ndim, count)
         if checked:
             with askers.agreement():
                 sampler.check(flat)
-        window = halo(block) if owners.size > 1 else block
-        out = backend.empty(result.local_shape, dtype)
-        rows = out.reshape(count, *components)
+        edges = exchange.halo(block) if sharded else None
+        out = mesh.backend.empty(result.local_shape, dtype)
+        rows = out.reshape(count, *field.shape[ndim:])
         for start in range(0, most if result.size else 0, ROUND_POINTS):
             turn = slice(start, start + ROUND_POINTS)
-            one_round(sampler, window, flat[:, turn], rows[turn])
+            exchange.fill(rows[turn], sampler, block, edges, flat[:, turn])
         return out
 
-    with_steps(kernel, *[askers] * checked, *([halo, owners] if owners.size > 1 else [LAUNCH]))
+    with_steps(kernel, *[askers] * checked, *[exchange.halo] * sharded, exchange.owners)
     return Plan(kernel, result, (field, points), scalar=False, trusted=True)
-
-
-def _product(factors: Sequence[Any]) -> Any:
-    return reduce(lambda a, b: a * b, factors, 1.0)
 
 
 def _gradients(
@@ -184,14 +199,19 @@ def _gradients(
     to_points: list[Any] = [0.0] * len(nodes)
     for corner in product(*nodes):
         index, weights = tuple(node.position for node in corner), [node.weight for node in corner]
-        exists = reduce(lambda a, b: a & b, (node.exists for node in corner), depends)[spread]
+        exists = reduce(and_, (node.exists for node in corner), depends)[spread]
         if needs[0]:
-            np.add.at(to_field, index, where(exists, g * _product(weights)[spread], 0))
+            np.add.at(to_field, index, where(exists, g * reduce(mul, weights)[spread], 0))
         if needs[1]:
             gain = (g.conj() * where(exists, field[index], corner[0].fill)).real.sum(components)
             for dim, node in enumerate(corner):
-                to_points[dim] += gain * _product([*weights[:dim], node.slope, *weights[dim + 1 :]])
-    return [to_field if needs[0] else None, where(depends, stack(to_points), 0) if needs[1] else None]
+                to_points[dim] += gain * math.prod(
+                    [*weights[:dim], node.slope, *weights[dim + 1 :]]
+                )
+    return [
+        to_field if needs[0] else None,
+        where(depends, stack(to_points), 0) if needs[1] else None,
+    ]
 
 
 SAMPLE.differentiate_jointly(_gradients, "field", "points")

@@ -1,7 +1,10 @@
 """Interpolation on a rectilinear grid, whose spacing may be uneven."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import product
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,7 @@ from hpctensor.ops.shape.joining import stack
 from hpctensor.scipy.interpolate.tables import LOOK_UP
 from hpctensor.scipy.parameters import host_value
 from hpctensor.scipy.sampling import SAMPLE, Node, Sampler
-from hpctensor_kernels import Array, cpu, cuda, on_gpu
+from hpctensor_kernels import Array, cuda, on_gpu
 
 #: The methods that read only the corners of a point's cell. The others fit a spline to all values.
 _LOCAL_METHODS = ("linear", "nearest")
@@ -33,15 +36,26 @@ class _Cells(Sampler):
 
     def evaluate(self, window: Array, box: Box, points: Array) -> Array:
         grid = [line[start:stop] for line, (start, stop) in zip(self.grid, box, strict=False)]
-        module = scipy.interpolate
         if on_gpu(window):
-            if 1 in map(len, grid) or np.ndim(self.fill_value):  # CuPy takes neither.
-                return cuda.bring(self.evaluate(cpu.bring(window), box, cpu.bring(points)))
-            import cupyx.scipy.interpolate as module
+            return self._evaluate_on_gpu(window, grid, points)
+        interpolant = scipy.interpolate.RegularGridInterpolator(
+            grid, window, self.method, False, self.fill_value
+        )
+        with np.errstate(all="ignore"):  # The values of points in other cells are thrown away.
+            return interpolant(points.T)
 
-            grid = [cuda.bring(line) for line in grid]
-        interpolant = module.RegularGridInterpolator(grid, window, self.method, False, self.fill_value)
-        return interpolant(points.T)
+    def _evaluate_on_gpu(self, window: Array, grid: list[Any], points: Array) -> Array:
+        """CuPy's interpolator fails on values with components, and rounds unlike SciPy's."""
+        nodes, inside = self._nodes(grid, cuda.bring, points)
+        spread = (..., *[None] * (window.ndim - len(grid)))
+        total: Any = sum(
+            window[tuple(node.position for node in corner)]
+            * reduce(mul, [node.weight for node in corner])[spread]
+            for corner in product(*nodes)
+        )
+        if self.fill_value is not None:
+            total = np.where(inside[spread], total, cuda.xp.asarray(self.fill_value))
+        return np.where(np.isnan(points).any(0)[spread], np.nan, total)
 
     def check(self, points: Array) -> None:
         for dim, (line, x) in enumerate(zip(self.grid, points, strict=True)):
@@ -52,10 +66,16 @@ class _Cells(Sampler):
         return self.grid[dim][nodes]
 
     def stencil(self, points: DTensor) -> tuple[list[list[Node]], Any]:
+        return self._nodes(self.grid, lambda line: replicated(line, points.mesh), points)
+
+    def _nodes(
+        self, grid: Sequence[Any], bring: Callable[[Any], Any], points: Any
+    ) -> tuple[list[list[Node]], Any]:
+        """Find the stencil for points in a tensor or a block. ``bring`` makes the like of an array."""
         depends: Any = ~np.isnan(points).any(0)
         nodes = []
-        for dim, line in enumerate(self.grid):
-            x, table = points[dim], replicated(line, points.mesh)
+        for dim, line in enumerate(grid):
+            x, table = points[dim], bring(line)
             if self.fill_value is not None:
                 depends = depends & (x >= line[0]) & (x <= line[-1])
             below = np.clip(np.searchsorted(table, x, "right") - 1, 0, max(len(line) - 2, 0))
@@ -87,7 +107,7 @@ def _read_points(xi: Any, ndim: int, mesh: Any) -> DTensor:
             f"The requested sample points xi have dimension {points.shape[0]}, but the grid has "
             f"dimension {ndim}"
         )
-    return points.astype(float) if points.dtype.kind == "c" else points
+    return points.astype(float, copy=False)
 
 
 class RegularGridInterpolator:
@@ -114,7 +134,9 @@ class RegularGridInterpolator:
         self.method, self.bounds_error = method, bounds_error
         self.fill_value = read("fill_value", fill_value)
         # Values that are no tensor stay an array, and go to the mesh of each call's points.
-        values = np.asarray(values) if first_tensor(values) is None and not on_gpu(values) else values
+        values = (
+            np.asarray(values) if first_tensor(values) is None and not on_gpu(values) else values
+        )
         values = as_tensors(values)[0] if isinstance(values, list | tuple) else values
         values = values if values.dtype.kind in "fc" else values.astype(float)
         # SciPy checks the arguments, on a stand-in for the values that takes no memory.
@@ -190,7 +212,9 @@ def interpn(
     if method != "splinef2d":
         return RegularGridInterpolator(points, values, method, bounds_error, fill_value)(xi)
     mesh = mesh_of(values, xi)
-    grid, table, fill = (host_value("interpn", "the table", x) for x in (points, values, fill_value))
+    grid, table, fill = (
+        host_value("interpn", "the table", x) for x in (points, values, fill_value)
+    )
 
     def fitted(rows: Any) -> Any:
         return scipy.interpolate.interpn(grid, table, rows, method, bounds_error, fill)

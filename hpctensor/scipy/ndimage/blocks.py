@@ -10,17 +10,22 @@ from hpctensor.comm.halo import Halo
 from hpctensor.comm.steps import Planned
 from hpctensor.core.op import LAUNCH, with_steps
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Shape
 from hpctensor_kernels import Array, cpu, cuda, on_gpu
 
 
-def run(name: str, block: Array, dtype: "np.dtype[Any]", **arguments: Any) -> Array:
-    """Call a function of ndimage on a block's device, for a result of this dtype.
+def run(
+    name: str, block: Array, dtype: "np.dtype[Any]", shape: Shape | None = None, **arguments: Any
+) -> Array:
+    """Call a function of ndimage on a block's device. By default the result has the block's shape.
 
     CuPy's are for floating-point data and a real ``cval``. Otherwise their rounding is not SciPy's,
     so the block goes through the host.
     """
     if not on_gpu(block):
-        return getattr(scipy.ndimage, name)(block, output=dtype, **arguments)
+        output = cpu.empty(block.shape if shape is None else shape, dtype)
+        getattr(scipy.ndimage, name)(block, output=output, **arguments)
+        return output
     floating = block.dtype == dtype and dtype.char in "fdFD"
     native = floating and not isinstance(arguments.get("cval"), complex)
     backend = cuda if native else cpu
@@ -28,7 +33,7 @@ def run(name: str, block: Array, dtype: "np.dtype[Any]", **arguments: Any) -> Ar
         if isinstance(value, np.ndarray) or on_gpu(value):
             arguments[key] = backend.bring(value)
     if not native:
-        return cuda.bring(run(name, cpu.bring(block), dtype, **arguments))
+        return cuda.bring(run(name, cpu.bring(block), dtype, shape, **arguments))
     import cupyx.scipy.ndimage
 
     return getattr(cupyx.scipy.ndimage, name)(block, output=dtype, **arguments)

@@ -81,7 +81,8 @@ def input_gradient(
             for start, stop in (-before, 0), (n, n + after):
                 sources = MODES[PAD_MODES[mode]](np.arange(start, stop), n)
                 margin = along(total, dim, before + start, before + stop)
-                np.add.at(inner, (*[slice(None)] * dim, sources), margin)
+                index: Any = (*[slice(None)] * dim, sources)
+                np.add.at(inner, index, margin)
             total = inner
     return total
 
@@ -93,7 +94,7 @@ def _weights_gradient(
     origins: tuple[int, ...],
     mode: str,
     cval: complex,
-) -> DTensor | None:
+) -> Any:
     """Take, for each weight, the inner product of the gradient with what that weight multiplied."""
     if not x.size:
         return None

@@ -43,12 +43,15 @@ class _Spline(Sampler):
         if any(starts := [start for start, _ in box]):
             points = points - backend_of(points).bring(np.array(starts, float)[:, None])
         options = {"order": self.order, "mode": self.mode, "cval": self.fill, "prefilter": False}
-        return run("map_coordinates", window, self.dtype, coordinates=points, **options)
+        shape = points.shape[1:]
+        return run("map_coordinates", window, self.dtype, shape, coordinates=points, **options)
 
     def folded(self, dim: int, x: Any) -> Any:
         """Where two images are equally good, this takes SciPy's, since order 0 tells them apart."""
         n, mode = self.shape[dim], self.mode
-        if mode in ("constant", "grid-constant", "nearest") or n == 1:
+        if mode == "nearest":  # SciPy reads the first element for a coordinate that is not finite.
+            return np.where(np.isfinite(x), x, -np.inf)
+        if mode in ("constant", "grid-constant") or n == 1:
             return x
         with np.errstate(invalid="ignore"):
             if mode == "mirror":
@@ -95,10 +98,10 @@ class _Spline(Sampler):
         return Node(position.astype(np.intp), weight, slope, exists, self.fill)
 
 
-@lru_cache(maxsize=64)
-def _check_types(field: "np.dtype[Any]", result: "np.dtype[Any]", cval: type) -> None:
+@lru_cache(maxsize=64, typed=True)
+def _check_types(field: "np.dtype[Any]", result: "np.dtype[Any]", cval: complex) -> None:
     """Have SciPy raise for types that it doesn't take, also on ranks that have no points."""
-    scipy.ndimage.map_coordinates(np.ones(1, field), [[0.0]], result, order=1, cval=cval())
+    scipy.ndimage.map_coordinates(np.ones(1, field), [[0.0]], result, order=1, cval=cval)
 
 
 def _interpolated(
@@ -107,7 +110,7 @@ def _interpolated(
     name, cval = out.function, read_cval(out.function, cval)
     basic = filter_mode(name, mode)
     mode = basic if mode == "grid-mirror" else mode
-    _check_types(x.dtype, out.dtype, type(cval))
+    _check_types(x.dtype, out.dtype, type(cval)(0))
     if not x.size and points.size:
         raise ValueError(f"{name}: an input of shape {x.shape} has no values to interpolate")
     if prefilter and order > 1 and x.size:

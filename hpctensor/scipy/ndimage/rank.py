@@ -15,13 +15,19 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.scipy.ndimage.arguments import Output, filter_mode, per_axis, read_axes, read_cval
 from hpctensor.scipy.ndimage.blocks import on_halos, run
 from hpctensor.scipy.parameters import host_value
+from hpctensor_kernels import Array
+
+#: The filters that may take a rank other than the least and the greatest.
+_SELECTING = ("median_filter", "percentile_filter", "rank_filter")
 
 
 @operator("rank_filter")
 def RANK(x: DTensorSpec, *, name: str, arguments: dict[str, Any], dtype: "np.dtype[Any]") -> Plan:
     """Run one of SciPy's rank filters with its keyword arguments, of which ``axes`` is a tuple."""
     # The plan outlives the caller's arrays.
-    kept = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
+    kept: dict[str, Any] = {
+        k: v.copy() if isinstance(v, np.ndarray) else v for k, v in arguments.items()
+    }
     dims = kept["axes"]
     shapes = [kept[key].shape for key in ("footprint", "structure") if key in kept]
     sizes = shapes[0] if shapes else kept.get("size", (1,) * len(dims))
@@ -34,13 +40,19 @@ def RANK(x: DTensorSpec, *, name: str, arguments: dict[str, Any], dtype: "np.dty
         sizes, origins = [max(sizes)] * len(dims), [max(origins)] * len(dims)
     reach = {d: max(int(n), 0) // 2 + by for d, n, by in zip(dims, sizes, origins, strict=True)}
     modes = per_axis(name, "mode", kept["mode"], len(dims))
-    kernel = on_halos(
-        x,
-        dtype,
-        [reach.get(d, 0) for d in range(x.ndim)],
-        [d for d, mode in zip(dims, modes, strict=True) if mode == "wrap"],
-        lambda window: run(name, window, dtype, **kept),
-    )
+    periodic = [d for d, mode in zip(dims, modes, strict=True) if mode == "wrap"]
+    selects = x.ndim == len(dims) == 1 and name in _SELECTING and isinstance(kept["mode"], str)
+    if selects:  # So that a window is shorter than the footprint only if the whole vector is.
+        reach[0] = max(reach[0], sizes[0])
+
+    def chosen(window: Array) -> Array:
+        footprint = kept.get("footprint", np.True_)
+        if selects and (len(window) < sizes[0] or not footprint.all()):
+            # SciPy's algorithm for vectors gets both of these wrong, so this takes its general one.
+            return run(name, window[None], dtype, **{**kept, "axes": (1,)})[0]
+        return run(name, window, dtype, **kept)
+
+    kernel = on_halos(x, dtype, [reach.get(d, 0) for d in range(x.ndim)], periodic, chosen)
     return Plan(kernel, x.replace(dtype=dtype), scalar=False)
 
 
