@@ -106,6 +106,8 @@ def test_the_answer_is_right_where_scipy_slips(line):
     row, holes = np.array([5, 1, 9, 3, 7, 2, 8.0]), [1, 0, 0, 1, 1]
     expected = scipy.ndimage.median_filter(row[None], footprint=[holes])[0]
     assert_matches(ndimage.median_filter(ht.asarray(row), footprint=holes), expected)
+    expected = scipy.ndimage.median_filter(row, 3).astype("f4")
+    assert_matches(ndimage.median_filter(ht.asarray(row), 3, output="f4"), expected)
     x = ht.asarray(FIELD)
     assert_matches(ndimage.laplace(x, output=x), scipy.ndimage.laplace(FIELD))
     row[1] = np.nan

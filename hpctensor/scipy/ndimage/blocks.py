@@ -1,6 +1,7 @@
 """Running one of SciPy's filters on each block and its halo."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from hpctensor.comm.steps import Planned
 from hpctensor.core.op import LAUNCH, with_steps
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Shape
-from hpctensor_kernels import Array, cpu, cuda, on_gpu
+from hpctensor_kernels import Array, Backend, cpu, cuda, on_gpu
 
 
 def run(
@@ -27,16 +28,21 @@ def run(
         getattr(scipy.ndimage, name)(block, output=output, **arguments)
         return output
     floating = block.dtype == dtype and dtype.char in "fdFD"
-    native = floating and not isinstance(arguments.get("cval"), complex)
-    backend = cuda if native else cpu
-    for key, value in arguments.items():
-        if isinstance(value, np.ndarray) or on_gpu(value):
-            arguments[key] = backend.bring(value)
-    if not native:
-        return cuda.bring(run(name, cpu.bring(block), dtype, shape, **arguments))
-    import cupyx.scipy.ndimage
+    if floating and not isinstance(arguments.get("cval"), complex):
+        import cupyx.scipy.ndimage
 
-    return getattr(cupyx.scipy.ndimage, name)(block, output=dtype, **arguments)
+        # CuPy refuses some arguments that SciPy has accepted, such as a NaN for a rank filter's cval.
+        with suppress(NotImplementedError, ValueError):
+            function = getattr(cupyx.scipy.ndimage, name)
+            return function(block, output=dtype, **_brought(arguments, cuda))
+    return cuda.bring(run(name, cpu.bring(block), dtype, shape, **_brought(arguments, cpu)))
+
+
+def _brought(arguments: dict[str, Any], backend: Backend) -> dict[str, Any]:
+    return {
+        key: backend.bring(value) if isinstance(value, np.ndarray) or on_gpu(value) else value
+        for key, value in arguments.items()
+    }
 
 
 def on_halos(

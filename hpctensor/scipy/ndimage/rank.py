@@ -33,7 +33,7 @@ def RANK(x: DTensorSpec, *, name: str, arguments: dict[str, Any], dtype: "np.dty
     sizes = shapes[0] if shapes else kept.get("size", (1,) * len(dims))
     if len(sizes) != len(dims) or len(set(shapes)) > 1:
         raise RuntimeError(f"{name}: a footprint of shape {shapes} doesn't fit the axes {dims}")
-    if "structure" in kept and not kept.get("footprint", np.True_).any():  # SciPy would crash.
+    if "structure" in kept and not kept["footprint"].any():  # SciPy would crash.
         raise ValueError(f"{name}: an all-zero footprint is not supported")
     origins = list(map(abs, kept["origin"]))
     if list(dims) != sorted(dims):  # Which dim SciPy then pairs each with depends on the footprint.
@@ -45,10 +45,13 @@ def RANK(x: DTensorSpec, *, name: str, arguments: dict[str, Any], dtype: "np.dty
     if selects:  # So that a window is shorter than the footprint only if the whole vector is.
         reach[0] = max(reach[0], sizes[0])
 
+    # SciPy's algorithm for vectors ignores a footprint's holes, reads beyond a vector shorter than the
+    # footprint, and writes these dtypes into an output of any other. Its general one is right.
+    holes = not kept.get("footprint", np.True_).all()
+    general = holes or (x.dtype.char in "lqfd" and dtype != x.dtype)
+
     def chosen(window: Array) -> Array:
-        footprint = kept.get("footprint", np.True_)
-        if selects and (len(window) < sizes[0] or not footprint.all()):
-            # SciPy's algorithm for vectors gets both of these wrong, so this takes its general one.
+        if selects and (general or len(window) < sizes[0]):
             return run(name, window[None], dtype, **{**kept, "axes": (1,)})[0]
         return run(name, window, dtype, **kept)
 
@@ -70,6 +73,9 @@ def _chosen(
     if "size" in arguments and "footprint" in arguments:
         warnings.warn("ignoring size because footprint is set", stacklevel=user_frame()[1])
         del arguments["size"]
+    if "structure" in arguments:  # SciPy implies this, and CuPy needs it said.
+        arguments.setdefault("footprint", np.ones(arguments["structure"].shape, bool))
+        arguments.pop("size", None)
     if "size" in arguments:
         arguments["size"] = tuple(per_axis(name, "size", arguments["size"], len(dims)))
     modes = tuple(filter_mode(name, each) for each in per_axis(name, "mode", mode, len(dims)))

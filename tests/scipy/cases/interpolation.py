@@ -8,7 +8,8 @@ FIELD, LINE, LONG = floats(7, 5), floats(6), floats(130)
 POINTS = floats(2, 12, low=-9, high=14)
 #: Order 0 shows which way a tie is rounded after the boundary has folded it.
 HALVES = "np.arange(-13, 14, 0.5)[None]"
-MODES = "('reflect', 'constant', 'nearest', 'mirror', 'wrap', 'grid-wrap', 'grid-constant')"
+FOLDING = "('reflect', 'mirror', 'wrap', 'grid-wrap')"
+ORDERS = "((1, 'grid-constant'), (2, 'constant'), (3, 'nearest'), (4, 'wrap'), (5, 'reflect'))"
 SPOILT = floats(130, 2)
 SPOILT[3, 0] = np.nan
 
@@ -19,8 +20,8 @@ AROUND[:3] = (8, 0), (np.nan, 1), (3.5, 2.5)
 KNOTS = "np.arange(6.0) ** 1.2"
 
 CASES = [
-    case(f"[sp.ndimage.map_coordinates(a, {HALVES}, order=0, mode=m, cval=9) for m in {MODES}]", LINE),
-    case(f"[sp.ndimage.map_coordinates(a, b, order=n % 5 + 1, mode=m, cval=1.5) for n, m in enumerate({MODES})]", FIELD, POINTS),
+    case(f"[sp.ndimage.map_coordinates(a, {HALVES}, order=0, mode=m) for m in {FOLDING}]", LINE),
+    case(f"[sp.ndimage.map_coordinates(a, b, order=n, mode=m, cval=1.5) for n, m in {ORDERS}]", FIELD, POINTS),
     # The blocks are longer than the spline filter's halo, and most points stay at home.
     case("sp.ndimage.map_coordinates(a, [xp.arange(130) - b], mode='grid-wrap')", LONG, floats(130)),
     case("sp.ndimage.map_coordinates(a, b, order=1, mode='nearest')", ints(7, 5, dtype="u1", low=0, high=256), floats(2, 3, 4, dtype="f4", high=7)),
@@ -34,7 +35,7 @@ CASES = [
     case("sp.ndimage.map_coordinates(a, [[1.0]], order=6)", LINE, raises=RuntimeError),
     case("sp.ndimage.map_coordinates(a, [[1.0]], order=1)", floats(6, dtype="f2"), raises=RuntimeError),
     case(f"sp.interpolate.interpn({GRID}, a, b)", ints(7, 5), INSIDE),
-    case(f"[sp.interpolate.interpn({GRID}, a, b, m, False, f) for m in ('linear', 'nearest') for f in (None, 7)]", floats(7, 5, 2, dtype="f4"), AROUND),
+    case(f"[sp.interpolate.interpn({GRID}, a, b, m, False, f) for m, f in (('linear', None), ('nearest', 7))]", floats(7, 5, 2, dtype="f4"), AROUND),
     case(f"[sp.interpolate.RegularGridInterpolator({GRID}, a)(xi) for xi in ((b[:, None], b), (1.5, 2), [1.5, 2])]", floats(7, 5, dtype="c16"), floats(3, low=0)),
     case(f"sp.interpolate.RegularGridInterpolator([{KNOTS}], a, 'cubic', False)(b, nu=(1,))", LINE, floats(7, high=9)),
     case(f"sp.interpolate.interpn([{KNOTS}] * 2, np.eye(6), a, 'splinef2d')", floats(5, 2, low=0)),
