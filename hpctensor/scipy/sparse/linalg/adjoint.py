@@ -18,21 +18,24 @@ from hpctensor.scipy.sparse.linalg.pullback import Product, history_of
 def with_adjoint(
     name: str, x: DTensor, product: Product, b: DTensor, adjoint_solver: Callable[[], Product]
 ) -> DTensor:
-    """Give the new tensor ``x``, which was solved for under ``no_grad``, its history. Return it.
+    """Return ``x``, which was solved for under ``no_grad``, with the history of a solution.
 
     ``product(x)`` is ``A @ x``, of ``b``'s shape. If any gradient is wanted, ``adjoint_solver()`` is
     called now. It returns the function that backward calls, which solves ``A.H @ y == g`` for ``y``
     or raises. That must solve with ``A`` as it is now, although the program may change it meanwhile.
+
+    If ``x`` has a history already, that is of unknowns which are given, and which ``y`` leaves out.
     """
     if not STATE.recording:
         return x
-    edges = [edge_of(b), history_of(product(detach(x)))]
+    edges = [edge_of(b), history_of(product(x)), edge_of(x)]
     if any(edges):
         solve = adjoint_solver()
 
         def backward(gradient: DTensor) -> list[Any]:
             y = solve(gradient)
-            return [y, None if edges[1] is None else -y]
+            return [y, None if edges[1] is None else -y, gradient]
 
+        x = detach(x)
         attach(name, [x], edges, backward)
     return x

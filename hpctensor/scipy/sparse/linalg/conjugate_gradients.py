@@ -1,14 +1,11 @@
 """The iterations of conjugate gradients, and of BiCGSTAB. Vector work is fused, and done in place."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit import jit
-from hpctensor.scipy.sparse.linalg.system import System, inner, root
-
-Callback = Callable[[Any], object] | None
+from hpctensor.scipy.sparse.linalg.system import Callback, System, inner, root
 
 
 @jit
@@ -28,7 +25,8 @@ def _advance(x: DTensor, r: DTensor, p: DTensor, q: DTensor, rho: DTensor) -> An
 def iterate_cg(system: System, callback: Callback = None) -> int:
     """Run preconditioned conjugate gradients."""
     x, r = system.x, system.residual()
-    square, p, rho = inner(r, r), None, None
+    p, square = None, inner(r, r)
+    rho = square
     for _ in range(system.maxiter):
         size = root(square)
         if size < system.goal or not size:

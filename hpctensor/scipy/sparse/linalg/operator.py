@@ -397,14 +397,16 @@ class MatrixOperator(LinearOperator):
     def _matvec(self, x: DTensor) -> Any:
         return self.A @ x
 
-    _matmat = _matvec
+    def _matmat(self, X: DTensor) -> Any:
+        return self.A @ X
 
     def _rmatvec(self, x: DTensor) -> Any:
         if not hasattr(self.A, "T"):
             return self._from_autograd(x) if x.ndim == 1 else _by_columns(self.rmatvec, x)
         return conjugated(as_tensor(self.A.T @ conjugated(x), x.mesh))
 
-    _rmatmat = _rmatvec
+    def _rmatmat(self, X: DTensor) -> Any:
+        return self._rmatvec(X)
 
     def _adjoint(self) -> LinearOperator:
         if not hasattr(self.A, "T"):

@@ -74,7 +74,7 @@ class Pullback:
     @property
     def rounding(self) -> float:
         """The mismatch that rounding can explain."""
-        return float(np.finfo(self.vector.dtype).eps) ** (2 / 3)
+        return math.pow(np.finfo(self.vector.dtype).eps, 2 / 3)
 
     @no_grad()
     def mismatch(self, adjoint: Product) -> float:
