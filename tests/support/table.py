@@ -51,6 +51,8 @@ def check(mesh, row, seed):
 
 def check_family(mesh, rows):
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        warnings.filterwarnings("ignore", module="scipy")  # Its advice on speed, when it is the oracle.
+        warnings.filterwarnings(
+            "ignore", module="scipy"
+        )  # Its advice on speed, when it is the oracle.
         for seed, row in enumerate(rows):
             check(mesh, row, seed)

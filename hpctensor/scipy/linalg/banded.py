@@ -13,7 +13,7 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import LAUNCH, Plan, gathers, operator, warn_of_gather, with_steps
-from hpctensor.core.operands import as_operands, as_tensor, mesh_of
+from hpctensor.core.operands import as_operands, as_tensor, as_tensors, mesh_of
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -225,7 +225,8 @@ def solve_banded(
     check_finite : bool, optional
     """
     lower, upper = map(index, l_and_u)
-    ab, b = lapack_operands("solve_banded", check_finite, ab, b)
+    inexact = (x if x.dtype.kind in "fc" else x.astype(float) for x in as_tensors(ab, b))
+    ab, b = lapack_operands("solve_banded", check_finite, *inexact)
     rows = _diagonals("solve_banded", ab, b)
     if min(lower, upper) < 0 or len(rows) != lower + upper + 1:
         raise ValueError(

@@ -19,47 +19,17 @@ _THREAD_ELEMENTS = 1 << 16
 # three diagonals and the right-hand side. Elimination leaves the row of U there, with its second
 # superdiagonal in the first slot. The pivot is selected and not branched on, so the loops vectorise.
 # `layout` has six numbers for each dim, the solved one last: its extent, and each array's stride.
+# `lanes` is LINES again, for loops that LLVM would unroll, and not vectorise, if it knew their length.
 _SOURCE = f"""
-import numba
 import numpy as np
 
-W, ROW = {LINES}, {4 * LINES}
-
-@numba.njit(inline="always")
-def spacing(starts, slot):
-    gap = starts[slot * W + 1] - starts[slot * W]
-    for w in range(2, W):
-        if starts[slot * W + w] - starts[slot * W + w - 1] != gap:
-            return -1
-    return gap
-
-@numba.njit(inline="always")
-def fill(tile, slot, source, starts, step, n):
-    start, gap = starts[slot * W], spacing(starts, slot)
-    if gap == 0:
-        for i in range(n):
-            value = source[start + i * step]
-            for w in range(W):
-                tile[i * ROW + slot * W + w] = value
-    elif gap == 1:
-        for i in range(n):
-            for w in range(W):
-                tile[i * ROW + slot * W + w] = source[start + i * step + w]
-    elif step == 1:
-        for w in range(W):
-            start = starts[slot * W + w]
-            for i in range(n):
-                tile[i * ROW + slot * W + w] = source[start + i]
-    else:
-        for i in range(n):
-            for w in range(W):
-                tile[i * ROW + slot * W + w] = source[starts[slot * W + w] + i * step]
+W, ROW, RUN = {LINES}, {4 * LINES}, 32
 
 def kernel(lower, diagonal, upper, b, x, tile, layout, starts, singular, dims, lanes, first, last):
     along, zeros = 6 * (dims - 1), 0
     n = layout[along]
     for line in range(first, last, W):
-        for w in range(W):
+        for w in range(lanes):
             rest = min(line + w, last - 1)  # A short tile repeats its last line.
             for k in range(5):
                 starts[k * W + w] = 0
@@ -67,10 +37,28 @@ def kernel(lower, diagonal, upper, b, x, tile, layout, starts, singular, dims, l
                 rest, at = divmod(rest, layout[6 * dim])
                 for k in range(5):
                     starts[k * W + w] += at * layout[6 * dim + 1 + k]
-        fill(tile, 0, lower, starts, layout[along + 1], n)
-        fill(tile, 1, diagonal, starts, layout[along + 2], n)
-        fill(tile, 2, upper, starts, layout[along + 3], n)
-        fill(tile, 3, b, starts, layout[along + 4], n)
+        for slot in range(4):
+            source = lower if slot == 0 else diagonal if slot == 1 else upper if slot == 2 else b
+            step, to = layout[along + 1 + slot], slot * W
+            start, gap = starts[to], starts[to + 1] - starts[to]  # Or -1, if lines are unevenly spaced.
+            for w in range(2, lanes):
+                if starts[to + w] - starts[to + w - 1] != gap:
+                    gap = -1
+            if gap == 0:
+                for i in range(n):
+                    value = source[start + i * step]
+                    for w in range(W):
+                        tile[i * ROW + to + w] = value
+            elif gap == 1:
+                for i in range(n):
+                    for w in range(lanes):
+                        tile[i * ROW + to + w] = source[start + i * step + w]
+            else:
+                for run in range(0, n, RUN):
+                    for w in range(lanes):
+                        start = starts[to + w]
+                        for i in range(run, min(run + RUN, n)):
+                            tile[i * ROW + to + w] = source[start + i * step]
         end = (n - 1) * ROW
         for w in range(W):
             tile[end + 2 * W + w] = 0
@@ -91,19 +79,20 @@ def kernel(lower, diagonal, upper, b, x, tile, layout, starts, singular, dims, l
             zeros += tile[end + W + w] == 0
             tile[end + w] = tile[end + ROW + 3 * W + w] = tile[end + 2 * ROW + 3 * W + w] = 0
         for row in range(end, -1, -ROW):
-            for w in range(lanes):  # With a constant, LLVM would unroll this and not vectorise it.
+            for w in range(lanes):
                 at = row + w
                 known = tile[at + 2 * W] * tile[at + ROW + 3 * W] + tile[at] * tile[at + 2 * ROW + 3 * W]
                 tile[at + 3 * W] = np.divide(tile[at + 3 * W] - known, tile[at + W])
         step = layout[along + 5]
         if step == 1:
-            for w in range(W):
-                start = starts[4 * W + w]
-                for i in range(n):
-                    x[start + i] = tile[i * ROW + 3 * W + w]
+            for run in range(0, n, RUN):
+                for w in range(lanes):
+                    start = starts[4 * W + w]
+                    for i in range(run, min(run + RUN, n)):
+                        x[start + i] = tile[i * ROW + 3 * W + w]
         else:
             for i in range(n):
-                for w in range(W):
+                for w in range(lanes):
                     x[starts[4 * W + w] + i * step] = tile[i * ROW + 3 * W + w]
     singular[0] = zeros
 """

@@ -17,9 +17,12 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.linalg import inv
 from hpctensor.ops.create.creation import zeros_like
 from hpctensor.ops.shape.axes import moveaxis
+from hpctensor.ops.shape.diagonals import eye
 from hpctensor.random import default_rng
+from hpctensor.scipy import sparse
 from hpctensor.scipy.linalg import eigh
 from hpctensor.scipy.sparse.linalg.basis import Small
+from hpctensor.scipy.sparse.linalg.direct import splu
 from hpctensor.scipy.sparse.linalg.lanczos import Lanczos, ranked
 from hpctensor.scipy.sparse.linalg.minimal_residuals import iterate_minres
 from hpctensor.scipy.sparse.linalg.operator import (
@@ -90,7 +93,7 @@ def eigsh(
     return_eigenvectors : bool, optional
     Minv, OPinv : matrix or LinearOperator, optional
         The inverse of ``M``, or with ``sigma`` that of ``A - sigma * M``. By default a dense matrix
-        is inverted, and anything else is solved with MINRES in each step.
+        is inverted, a sparse one goes to ``splu``, and an operator is solved by MINRES in each step.
     mode : {"normal", "buckling", "cayley"}, optional
         SciPy's transformations for ``sigma``.
     rng : seed or generator, optional
@@ -173,18 +176,20 @@ def _all_pairs(A: Any, M: Any, mesh: Any, vectors: bool) -> Any:
 
 
 def _inverse(A: Any, M: Any, sigma: float | None, spec: DTensorSpec) -> LinearOperator | None:
-    """Return the inverse that the problem needs, if its matrices are dense."""
-    if sigma is None:
-        dense = M is not None and _is_dense(M)
-        return aslinearoperator(inv(as_tensor(M, spec.mesh))) if dense else None
-    if not _is_dense(A, M):
-        return None
-    shifted = as_tensor(A, spec.mesh).astype(spec.dtype)
-    if M is None:
-        shifted[np.diag_indices(spec.size)] -= sigma
-    else:
-        shifted -= sigma * as_tensor(M, spec.mesh)
-    return aslinearoperator(inv(shifted))
+    """Return the inverse of ``M`` or of ``A - sigma * M``, if those are all dense or all sparse."""
+    mesh, parts = spec.mesh, [x for x in (None if sigma is None else A, M) if x is not None]
+    if parts and all(map(sparse.issparse, parts)):
+        first, *mass = (sparse.csr_array(x, mesh=mesh).astype(spec.dtype) for x in parts)
+        if sigma:
+            with mesh:
+                first = first - sigma * (mass or [sparse.eye_array(spec.size, dtype=spec.dtype)])[0]
+        return splu(first)
+    if parts and _is_dense(*parts):
+        first, *mass = (as_tensor(x, mesh).astype(spec.dtype) for x in parts)
+        if sigma:
+            first -= sigma * (mass or [eye(spec.size, dtype=spec.dtype, mesh=mesh)])[0]
+        return aslinearoperator(inv(first))
+    return None
 
 
 def _transformed(
