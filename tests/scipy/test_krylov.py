@@ -8,7 +8,7 @@ import scipy.sparse.linalg
 import hpctensor as ht
 from hpctensor.scipy.sparse import linalg
 from hpctensor.scipy.sparse.linalg import LinearOperator
-from tests.scipy.matrices import uneven
+from tests.scipy.matrices import laplacian, uneven
 
 pytestmark = pytest.mark.mpi
 
@@ -91,6 +91,16 @@ def test_an_iteration_sends_only_its_all_reduces(line, name, each):
             getattr(linalg, name)(A, ht.ones(12), **options)
         counts.append(profile.collectives)
     assert counts[1] - counts[0] == ({"all_reduce": each} if line.size > 1 else {})
+
+
+def test_cg_fuses_the_jacobi_preconditioner(line):
+    matrix = laplacian(3) + scipy.sparse.diags_array(np.arange(9.0))
+    A, b = ht.scipy.sparse.csr_array(matrix), np.ones(9)
+    M = linalg.jacobi(A)
+    with ht.profile() as profile:
+        x, _ = linalg.cg(A, b, M=M, maxiter=3)
+    close(x, scipy.sparse.linalg.cg(matrix, b, M=np.diag(1 / matrix.diagonal()), maxiter=3)[0])
+    assert profile.operators["multiply"].calls == 1
 
 
 def test_a_nan_ends_the_iteration_as_a_failure(line):

@@ -90,8 +90,8 @@ def BANDED(b: DTensorSpec, *diagonals: DTensorSpec, band: Band, axis: int) -> Pl
     crowded = crowded[:1] if work.largest_block == work.size else []
 
     def kernel(given: Array, *blocks: Array) -> Array:
-        for x in crowded:
-            warn_of_gather("solve_banded", x)
+        for spec in crowded:
+            warn_of_gather("solve_banded", spec)
         given = np.broadcast_to(backend.to_host(given), work.local_shape)
         x: Any = lines.solve([backend.to_host(block) for block in blocks], given, shared)
         if everyone.all_gather(np.asarray(x is None), "status").any():

@@ -147,7 +147,7 @@ class Lines:
                 left[:, :upper] = np.roll(left[:, :upper], steps, 1)
         parts = self._split.ascending
         gathered = group.all_gather(np.append(left, sizes))[parts]
-        smallest, largest, scale = gathered[:, -3].real.min(), *gathered[:, -2:].real.max(0)
+        smallest, (largest, scale) = gathered[:, -3].real.min(), gathered[:, -2:].real.max(0)
         stack = gathered[:, :-3].reshape(len(parts), *left.shape)
         separators, least = _separators(self._band, stack, scale)
         doubtful = max(self._split.extent, 1000) * np.finfo(float).eps * scale

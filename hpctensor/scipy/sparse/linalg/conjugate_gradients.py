@@ -22,6 +22,18 @@ def _advance(x: DTensor, r: DTensor, p: DTensor, q: DTensor, rho: DTensor) -> An
     return (r.conj() * r).sum()
 
 
+@jit
+def _scaled_step(x: DTensor, r: DTensor, p: DTensor, q: DTensor, rho: DTensor, scale: Any) -> Any:
+    """Advance and turn, with a diagonal preconditioner. It makes 12 passes over vectors, for 16."""
+    alpha = rho / (p.conj() * q).sum()
+    r -= alpha * q
+    following = (r.conj() * scale * r).sum()
+    beta = following / rho
+    x += alpha * p
+    p[...] = scale * r + beta * p
+    return following, (r.conj() * r).sum()
+
+
 def iterate_cg(system: System, callback: Callback = None) -> int:
     """Run preconditioned conjugate gradients."""
     x, r = system.x, system.residual()
@@ -33,14 +45,18 @@ def iterate_cg(system: System, callback: Callback = None) -> int:
             return 0
         if not math.isfinite(size):
             break
-        z = system.precondition(r)
-        rho_before, rho = rho, square if z is r else inner(r, z)
-        if p is None:
-            p = z.copy()
+        if p is None or system.scale is None:
+            z = system.precondition(r)
+            rho_before, rho = rho, square if z is r else inner(r, z)
+            if p is None:
+                p = z.copy()
+            else:
+                _turn(p, z, rho, rho_before)
+            del z  # The product can have its memory.
+        if system.scale is None:
+            square = _advance(x, r, p, system.A(p), rho)
         else:
-            _turn(p, z, rho, rho_before)
-        del z  # The product can have its memory.
-        square = _advance(x, r, p, system.A(p), rho)
+            rho, square = _scaled_step(x, r, p, system.A(p), rho, system.scale)
         if callback is not None:
             callback(x)
     return system.maxiter

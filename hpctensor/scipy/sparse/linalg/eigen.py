@@ -142,7 +142,8 @@ def eigsh(
                 raise ArpackError(-9, {-9: "the starting vector is zero"})
             inverse = _inverse(*given, sigma, spec) if (Minv or OPinv) is None else Minv or OPinv
             problem = _transformed(A, M, inverse, sigma, mode, spec, float(tol))
-            generator = default_rng(0 if rng is None else rng)
+            seed = rng.bit_generator if isinstance(rng, np.random.Generator) else rng
+            generator = default_rng(0 if seed is None else seed)
             search = Lanczos(
                 *problem[:2], spec, k, which, ncv, float(tol), generator, sigma is not None
             )
@@ -185,10 +186,10 @@ def _inverse(A: Any, M: Any, sigma: float | None, spec: DTensorSpec) -> LinearOp
                 first = first - sigma * (mass or [sparse.eye_array(spec.size, dtype=spec.dtype)])[0]
         return splu(first)
     if parts and _is_dense(*parts):
-        first, *mass = (as_tensor(x, mesh).astype(spec.dtype) for x in parts)
+        dense, *rest = (as_tensor(x, mesh).astype(spec.dtype) for x in parts)
         if sigma:
-            first -= sigma * (mass or [eye(spec.size, dtype=spec.dtype, mesh=mesh)])[0]
-        return aslinearoperator(inv(first))
+            dense -= sigma * (rest or [eye(spec.size, dtype=spec.dtype, mesh=mesh)])[0]
+        return aslinearoperator(inv(dense))
     return None
 
 

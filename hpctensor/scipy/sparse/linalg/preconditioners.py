@@ -9,10 +9,10 @@ from numpy.linalg import LinAlgError
 
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.tensor import DTensor
-from hpctensor.ops.contract.products import conjugated
 from hpctensor.scipy.sparse import algebra
 from hpctensor.scipy.sparse.algebra import Csr
 from hpctensor.scipy.sparse.linalg import petsc
+from hpctensor.scipy.sparse.linalg.diagonal import Diagonal
 from hpctensor.scipy.sparse.linalg.direct import superlu
 from hpctensor.scipy.sparse.linalg.inverse import Inverse, square_rows
 from hpctensor.scipy.sparse.linalg.operator import LinearOperator
@@ -38,16 +38,7 @@ def _require_diagonal(name: str, a: Csr) -> DTensor:
 def jacobi(A: Any) -> LinearOperator:
     """Return the operator that divides by a matrix's diagonal. Applying it sends nothing."""
     a = square_rows("jacobi", A)
-    scale = 1 / _require_diagonal("jacobi", a)
-    make: Any = LinearOperator
-    made: LinearOperator = make(
-        a.pattern.shape,
-        scale.__mul__,
-        conjugated(scale).__mul__,
-        dtype=scale.dtype,
-        mesh=scale.mesh,
-    )
-    return made
+    return Diagonal(1 / _require_diagonal("jacobi", a))
 
 
 def _own_block(a: Csr) -> Any:

@@ -17,6 +17,7 @@ from hpctensor.ops.create.creation import zeros, zeros_like
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.random import Generator
 from hpctensor.scipy.sparse.linalg.adjoint import with_adjoint
+from hpctensor.scipy.sparse.linalg.diagonal import Diagonal
 from hpctensor.scipy.sparse.linalg.operator import (
     LinearOperator,
     aslinearoperator,
@@ -109,6 +110,8 @@ class Solver:
         products = product_in(A, spec), None if M is None else product_in(M, spec)
         x = zeros(spec.shape, spec.dtype, placements=spec)
         system = System(*products, b, x, True, float(self.rtol), float(self.atol), maxiter)
+        if isinstance(M, Diagonal) and M.scale.spec is spec:
+            system.scale = M.scale
         if x0 is not None and system.b_norm:
             x[...] = system.precondition(b) if isinstance(x0, str) else x0
             system.starts_at_zero = False

@@ -97,6 +97,8 @@ class System:
     rtol: float
     atol: float
     maxiter: int
+    #: If the preconditioner only multiplies each element: by what.
+    scale: DTensor | None = None
     #: Set by a method that reports success for an ``x`` that is not a solution.
     is_unsolved: bool = False
 
