@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+# Nothing here may raise, as a range with a variable step can: such a kernel is not kept on disk.
 _ELIMINATE = """
 import numpy as np
 
@@ -20,13 +21,14 @@ def kernel(rows, sizes, systems, count, width, band, coefficients, steps, depth,
     for system in range(systems):
         for j in range(steps):
             top = (system * count + j) * width
-            end = top + (min(depth, count - 1 - j) + 1) * width
+            candidates = min(depth, count - 1 - j) + 1
             pivot, size = top, -1.0
             if fixed >= 0:
                 pivot = top + fixed * width
                 size = rows[pivot].real
             else:
-                for at in range(top, end, width):
+                for row in range(candidates):
+                    at = top + row * width
                     value = abs(rows[at].real) + abs(rows[at].imag)
                     if not value <= size:
                         pivot, size = at, value
@@ -37,7 +39,8 @@ def kernel(rows, sizes, systems, count, width, band, coefficients, steps, depth,
                     rows[top + c], rows[pivot + c] = rows[pivot + c], rows[top + c]
             for c in range(band, coefficients):
                 largest = max(largest, abs(rows[top + c].real) + abs(rows[top + c].imag))
-            for at in range(top + width, end, width):
+            for row in range(1, candidates):
+                at = top + row * width
                 factor = np.divide(rows[at], rows[top])
                 for c in range(1, band):
                     rows[at + c - 1] = rows[at + c] - factor * rows[top + c]

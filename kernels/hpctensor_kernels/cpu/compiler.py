@@ -101,6 +101,9 @@ def _module(name: str, texts: str | list[str]) -> Any:
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
+    if len(parts) > 1:
+        # This drops the way that Numba's C wrapper reports errors, if the kernel raises none.
+        passes.add_ipsccp_pass()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module

@@ -34,7 +34,7 @@ def kernel(lower, diagonal, upper, b, x, tile, layout, starts, singular, dims, l
             for k in range(5):
                 starts[k * W + w] = 0
             for dim in range(dims - 2, -1, -1):
-                rest, at = divmod(rest, layout[6 * dim])
+                rest, at = rest // layout[6 * dim], rest % layout[6 * dim]
                 for k in range(5):
                     starts[k * W + w] += at * layout[6 * dim + 1 + k]
         for slot in range(4):
