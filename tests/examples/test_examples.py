@@ -18,6 +18,8 @@ def run(name, ranks, *args):
         ("inverse_heat", 2, "--size 17 --steps 4 --iterations 80"),
         ("poisson", 1, "--size 24"),
         ("poisson", 4, "--size 23"),
+        ("fem", 1, "--rings 4 --preconditioner jacobi"),
+        ("fem", 4, "--rings 21"),
         ("cavity", 3, "--size 24"),
         ("embed", None, "--size 10 --steps 7"),
         ("embed", 2, "--size 10 --steps 7"),
@@ -34,6 +36,11 @@ def test_cavity_saves_a_picture_and_a_series(tmp_path):
     assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
     flow = xr.load_dataset(tmp_path / "flow.vtkhdf")
     assert not flow.psi[0].any() and -0.22 < flow.u[-1].sel(x=0.5).min() < -0.19
+
+
+def test_fem_saves_a_picture(tmp_path):
+    succeeds(run("fem", 3, "--rings", 9, "--plot", tmp_path / "u.png"))
+    assert (tmp_path / "u.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_heat_writes_a_series(tmp_path):

@@ -1,7 +1,6 @@
 """Every row of the SciPy table matches SciPy over layouts, and every function has a row."""
 
 import importlib
-import importlib.util
 import re
 
 import pytest
@@ -22,8 +21,6 @@ def test_family_matches_scipy(mesh, family):
 
 @pytest.mark.parametrize("name", SCIPY)
 def test_every_public_function_has_a_row(name):
-    if importlib.util.find_spec(f"hpctensor.{name}") is None:
-        return
     module = importlib.import_module(f"hpctensor.{name}")
     text = " ".join(row.text for rows in TABLE.values() for row in rows if not row.raises)
     used = re.findall(rf"\bsp{re.escape(name.removeprefix('scipy'))}\.(\w+)", text)
