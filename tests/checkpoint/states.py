@@ -8,6 +8,8 @@ import hpctensor as ht
 from tests.support.device import on_host
 
 VERSION_1 = Path(__file__).with_name("version1")
+#: Three sparse matrices, saved on two ranks.
+VERSION_2 = Path(__file__).with_name("version2")
 FIELD = np.arange(35.0).reshape(5, 7) / 3
 PLAIN = {
     "numbers": [None, True, 1, 1.0, -0.0, 0.1, 2**53, -(7**40), complex(1, float("inf"))],

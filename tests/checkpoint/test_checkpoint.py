@@ -12,7 +12,7 @@ import pytest
 import hpctensor as ht
 from hpctensor.checkpoint import CheckpointError, Manager, manifest, writing
 from hpctensor.io import tiles
-from tests.checkpoint.states import FIELD, VERSION_1, assert_is_fixture, fixture_state
+from tests.checkpoint.states import FIELD, VERSION_1, VERSION_2, assert_is_fixture, fixture_state
 from tests.support.device import on_host
 from tests.support.files import contents, no_room_past, once, raises_everywhere, shared_folder
 from tests.support.layouts import place, specs_for
@@ -56,7 +56,16 @@ def test_version_1_loads_and_is_still_what_is_written(mesh, folder):
     old, new = manifest.read(VERSION_1), manifest.read(folder)
     for entry in old["arrays"] + new["arrays"]:
         entry.update(file=None, mesh=None)
-    assert (old["arrays"], old["state"]) == (new["arrays"], new["state"])
+    assert (old["arrays"], old["state"], 1) == (new["arrays"], new["state"], new["version"])
+
+
+def test_version_2_loads(mesh):
+    state = ht.checkpoint.load(VERSION_2)
+    matrices = [state["triplets"], *state["compressed"]]
+    kinds = [(type(matrix).__name__, matrix.nnz) for matrix in matrices]
+    assert kinds == [("coo_array", 4), ("csr_array", 3), ("csc_matrix", 3)]
+    for matrix in matrices:
+        assert matrix.toarray().tolist() == [[0, 2, 0, 0, 0], [0] * 5, [-3, 0, 0, 5.5, 0]]
 
 
 def test_files_and_checksums_do_not_depend_on_the_layout(mesh, folder, monkeypatch):

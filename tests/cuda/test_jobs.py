@@ -106,6 +106,7 @@ def test_the_doctor_tries_the_gpus():
 EXAMPLES = {
     "heat": "--size 24 --steps 10",
     "poisson": "--size 12",
+    "fem": "--rings 4",
     "cavity": "--size 17",
     "inverse_heat": "--size 16 --steps 4 --iterations 80",
     "restart": "--size 24 --steps 8 --every 3",
