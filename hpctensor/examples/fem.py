@@ -86,7 +86,7 @@ def main() -> None:
         picture, axes = console.figure("-Δu = f by linear finite elements")
         picture.colorbar(axes.tripcolor(*points.T, triangles, values, shading="gouraud"), label="u")
         axes.triplot(*points.T, triangles, color="white", linewidth=min(6 / args.rings, 0.5))
-        axes.set_aspect("equal")
+        axes.set_aspect("equal", adjustable="datalim")
         picture.savefig(args.plot)
     # Linear elements converge with the square of their size.
     worst = float("inf") if info else float(abs(u - exact).max())
