@@ -10,6 +10,7 @@ from hpctensor.scipy.unsupported import missing as _missing
 
 if _typing.TYPE_CHECKING:
     from hpctensor.scipy import fft as fft
+    from hpctensor.scipy import fftpack as fftpack
     from hpctensor.scipy import integrate as integrate
     from hpctensor.scipy import interpolate as interpolate
     from hpctensor.scipy import linalg as linalg
@@ -17,7 +18,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.scipy import sparse as sparse
     from hpctensor.scipy import special as special
 
-__all__ = ["fft", "integrate", "interpolate", "linalg", "ndimage", "sparse", "special"]
+__all__ = ["fft", "fftpack", "integrate", "interpolate", "linalg", "ndimage", "sparse", "special"]
 
 
 def __getattr__(name: str) -> _typing.Any:

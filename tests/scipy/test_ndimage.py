@@ -6,6 +6,7 @@ import scipy
 
 import hpctensor as ht
 from hpctensor.scipy import interpolate, ndimage, sampling
+from tests.support.memory import assert_scales
 from tests.support.oracle import assert_matches
 
 pytestmark = pytest.mark.mpi
@@ -67,6 +68,11 @@ def test_points_near_their_own_nodes_send_only_edges(line):
     # Two rows of halo, a row of points and one of values, and the counts.
     assert p.bytes_received <= 5 * 80 * 8 + 8 * line.size
     assert_matches(made, np.ones(x.shape))
+
+
+@pytest.mark.mpi(min_size=4)
+def test_a_rank_makes_only_its_own_points_for_a_zoom():
+    assert_scales(lambda: [ht.ones(100_000)], lambda x: ndimage.zoom(x, 2, order=1))
 
 
 def test_a_replicated_field_sends_nothing(line):

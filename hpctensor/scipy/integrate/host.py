@@ -12,11 +12,11 @@ import numpy as np
 from hpctensor.autograd.tape import wanted
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.distribute import shard_tensor
-from hpctensor.core.op import gathers, warn_of_gather
 from hpctensor.core.operands import as_tensor, first_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
+from hpctensor.scipy.parameters import host_value
 from hpctensor_kernels import on_gpu
 
 #: A state of up to this many elements is gathered: tensors' overhead would be all of a step's time.
@@ -54,7 +54,7 @@ class Host:
         self._spec = y0.spec.replace(partial=()) if isinstance(y0, DTensor) else None
         sharded = self._spec is not None and not self._spec.is_replicated
         self._group = AxisGroup(y0.mesh) if sharded else None
-        self._warned = False
+        self._gathered: set[DTensorSpec] = set()
 
     def array(self, value: Any) -> Any:
         """Return a copy of a value, with its tensors gathered. It may be a buffer that is used again."""
@@ -67,17 +67,10 @@ class Host:
         large = value.size > SMALL and not value.spec.is_replicated
         if wanted(value) or (large and not self._may_gather):
             raise NeedsTensors(value)
-        whole = DTensorSpec.replicated(value.mesh, value.shape, value.dtype)
-        if large and not self._warned and gathers(value.spec, whole):
-            self._warned = True
-            warn_of_gather(self._name, value.spec)
-        return value.numpy()
-
-    def constant(self, value: Any) -> Any:
-        """Return an option, such as a tolerance, as SciPy takes it."""
-        if not isinstance(value, DTensor):
-            return value
-        return value.numpy()[()]
+        if value.spec in self._gathered:  # One GatherWarning is enough.
+            return value.numpy()
+        self._gathered.add(value.spec)
+        return np.asarray(host_value(self._name, "the state", value))
 
     def tensor(self, states: Any, dim: int = 0) -> Any:
         """Return states, whose components lie along ``dim``, sharded as the initial state is."""

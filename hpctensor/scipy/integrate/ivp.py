@@ -22,6 +22,7 @@ from hpctensor.scipy.integrate.runge_kutta import (
     as_derivative,
     times_of,
 )
+from hpctensor.scipy.parameters import host_value
 from hpctensor.scipy.unsupported import refuse
 
 _OPTIONS = ("rtol", "atol", "first_step", "max_step")
@@ -100,7 +101,9 @@ def _by_scipy(
     def converted(name: str, value: Any) -> Any:
         if name == "jac" and callable(value):
             return host.callback(value)
-        return host.array(value) if name in ("jac", "jac_sparsity") else host.constant(value)
+        if name in ("jac", "jac_sparsity"):
+            return host.array(value)
+        return host_value("solve_ivp", name, value)
 
     result = scipy.integrate.solve_ivp(
         host.callback(fun),

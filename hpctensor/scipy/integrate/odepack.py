@@ -18,6 +18,7 @@ from hpctensor.ops.shape.axes import broadcast_to
 from hpctensor.ops.shape.joining import concatenate
 from hpctensor.scipy.integrate.host import Host, NeedsTensors, initial_state, suits_scipy
 from hpctensor.scipy.integrate.runge_kutta import RungeKutta, as_derivative, times_of
+from hpctensor.scipy.parameters import host_value
 
 #: LSODA's defaults: both tolerances, and the most steps from one output to the next.
 _TOLERANCE, _LSODA_STEPS = 1.49012e-8, 500
@@ -79,8 +80,8 @@ def odeint(
         slope, jacobian = (f and host.callback(f, int(bool(tfirst))) for f in (func, Dfun))
         made = scipy.integrate.odeint(
             slope, host.array(y0), times, args, jacobian, col_deriv, full_output, ml, mu,
-            host.constant(rtol), host.constant(atol), tcrit, h0, hmax, hmin, ixpr, mxstep, mxhnil,
-            mxordn, mxords, printmessg, tfirst,
+            *host_value("odeint", "the tolerances", (rtol, atol)), tcrit, h0, hmax, hmin, ixpr,
+            mxstep, mxhnil, mxordn, mxords, printmessg, tfirst,
         )  # fmt: skip
         host.finish()
         return (host.tensor(made[0], 1), made[1]) if full_output else host.tensor(made, 1)

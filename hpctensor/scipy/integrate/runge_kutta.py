@@ -14,7 +14,6 @@ import numpy as np
 import scipy.integrate
 from scipy.integrate import DOP853, RK23, RK45
 
-from hpctensor.autograd.tape import wanted
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import user_frame
@@ -22,7 +21,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.jit import jit
 from hpctensor.ops.elementwise.operators import maximum
 from hpctensor.ops.shape.axes import broadcast_to
-from hpctensor.scipy.unsupported import refuse
+from hpctensor.scipy.parameters import host_value
 
 METHODS = (RK23, RK45, DOP853)
 EPS = float(np.finfo(float).eps)
@@ -121,13 +120,7 @@ class Solution(scipy.integrate.OdeSolution):  # type: ignore[misc]
 
 def times_of(name: str, t: Any) -> Any:
     """Return times, which may be in a tensor, as a NumPy array on every rank."""
-    if isinstance(t, list | tuple):
-        return np.array([times_of(name, x) if isinstance(x, DTensor) else x for x in t])
-    if isinstance(t, DTensor) and wanted(t):
-        refuse(
-            name, "a gradient with respect to times", "detach them, or rescale time in the equation"
-        )
-    return t.numpy() if isinstance(t, DTensor) else np.asarray(t)
+    return np.asarray(host_value(name, "times", t))
 
 
 def as_derivative(value: Any, y: DTensor) -> DTensor:

@@ -7,12 +7,12 @@ from hpctensor.scipy.interpolate.curves import (
     PchipInterpolator,
     interp1d,
 )
-from hpctensor.scipy.interpolate.grids import RegularGridInterpolator, interpn
+from hpctensor.scipy.interpolate.grids import RectBivariateSpline, RegularGridInterpolator, interpn
 from hpctensor.scipy.unsupported import missing
 
 __all__ = [
     "Akima1DInterpolator", "CubicHermiteSpline", "CubicSpline", "PchipInterpolator",
-    "RegularGridInterpolator", "interp1d", "interpn",
+    "RectBivariateSpline", "RegularGridInterpolator", "interp1d", "interpn",
 ]  # fmt: skip
 
 __getattr__ = missing(__name__)

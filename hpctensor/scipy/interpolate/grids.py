@@ -200,6 +200,29 @@ def _looked_up(function: Any, grid: Any, points: DTensor, checked: bool) -> DTen
     return made
 
 
+class RectBivariateSpline(scipy.interpolate.RectBivariateSpline):  # type: ignore[misc]
+    """A spline of two variables, through a table that every rank gets. A call sends nothing, but to
+    align the two coordinates.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        read = partial(host_value, "RectBivariateSpline", "the table")
+        super().__init__(*map(read, args), **{key: read(value) for key, value in kwargs.items()})
+
+    def __call__(self, x: Any, y: Any, dx: int = 0, dy: int = 0, grid: bool = True) -> Any:
+        """Evaluate on a grid, or at pairs of coordinates. Without a tensor, the result is SciPy's."""
+        inherited = super().__call__
+        if first_tensor((x, y)) is None:
+            return inherited(x, y, dx, dy, grid)
+        x, y = as_tensors(x, y)
+        points = _read_points((x.reshape(-1, 1), y.reshape(1, -1)) if grid else (x, y), 2, x.mesh)
+
+        def at(rows: Any) -> Any:
+            return inherited(rows[..., 0], rows[..., 1], dx, dy, False)
+
+        return _looked_up(at, self.get_knots(), points, False)
+
+
 def interpn(
     points: Any,
     values: Any,

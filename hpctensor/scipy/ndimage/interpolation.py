@@ -14,9 +14,10 @@ from hpctensor.core.dispatch import apply
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
 from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
-from hpctensor.layout.spec import as_shape
+from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.layout.split import Box, Shape, Split
-from hpctensor.ops.shape.joining import allocate
+from hpctensor.ops.create.creation import arange
+from hpctensor.ops.shape.joining import allocate, on_dim
 from hpctensor.ops.shape.padding import pad
 from hpctensor.scipy.ndimage.arguments import PAD_MODES, Output, filter_mode, per_axis, read_cval
 from hpctensor.scipy.ndimage.blocks import run
@@ -157,12 +158,17 @@ def map_coordinates(
     return _interpolated(x, points, out, order, mode, cval, prefilter)
 
 
-def _grid(x: DTensor, lines: list[Any]) -> DTensor:
-    """Return the points with these coordinates along each dim, in a layout like that of ``x``."""
+def _grid(x: DTensor, shape: Shape, maps: list[tuple[float, float, float]]) -> DTensor:
+    """Return a grid of points, in a layout like that of ``x``.
+
+    For each dim, ``maps`` has ``(a, scale, b)``, and node ``i`` is at ``(i + a) * scale + b``.
+    """
     model = x.spec.replace(splits=(Split.whole(x.ndim), *x.spec.splits), partial=())
-    points = allocate(model, (x.ndim, *map(len, lines)), float)
-    for dim, line in enumerate(lines):
-        assign(points[dim], line.reshape(-1, *[1] * (x.ndim - 1 - dim)))
+    points = allocate(model, (x.ndim, *shape), float)
+    for dim, (a, scale, b) in enumerate(maps):
+        spec = DTensorSpec.of(x.mesh, [points.spec.splits[1 + dim]], points.dtype)
+        nodes = arange(shape[dim], dtype=float, placements=spec)
+        assign(points[dim], on_dim((nodes + a) * scale + b, dim, x.ndim))
     return points
 
 
@@ -185,8 +191,8 @@ def shift(
     """Shift by any distance along each dim. It communicates as :func:`map_coordinates` does."""
     order, x = read_order("shift", order), _read_input("shift", input, output)
     out, shifts = Output.read("shift", output, x), per_axis("shift", "shift", shift, x.ndim)
-    lines = [np.arange(n) - float(by) for n, by in zip(x.shape, shifts, strict=True)]
-    return _interpolated(x, _grid(x, lines), out, order, mode, cval, prefilter)
+    maps = [(0.0, 1.0, -float(by)) for by in shifts]
+    return _interpolated(x, _grid(x, x.shape, maps), out, order, mode, cval, prefilter)
 
 
 def zoom(
@@ -211,10 +217,8 @@ def zoom(
         message = f"It is recommended to use mode = grid-{mode} instead of {mode} with grid_mode"
         warnings.warn(message, stacklevel=user_frame()[1])
     # The two grids share their outer edges in grid mode, and otherwise their outer centres.
-    lines = [
-        (np.arange(m) + 0.5) * (n / max(m, 1)) - 0.5
-        if grid_mode
-        else np.arange(m) * ((n - 1) / max(m - 1, 1))
+    maps = [
+        (0.5, n / max(m, 1), -0.5) if grid_mode else (0.0, (n - 1) / max(m - 1, 1), 0.0)
         for n, m in zip(x.shape, shape, strict=True)
     ]
-    return _interpolated(x, _grid(x, lines), out, order, mode, cval, prefilter)
+    return _interpolated(x, _grid(x, shape, maps), out, order, mode, cval, prefilter)

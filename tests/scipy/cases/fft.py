@@ -28,4 +28,11 @@ CASES = [
     case("sp.fft.dst(a, axis=2)", REAL, raises=IndexError),
     case("sp.fft.dctn(a, s=(2,), axes=(0, 1))", REAL, raises=ValueError),
     case("sp.fft.idct(a, norm='unitary')", REAL, raises=ValueError),
+    case("sp.fftpack.fft(a, 7, 0), sp.fftpack.ifft(a), sp.fftpack.fft2(a, shape=(4, 7)), sp.fftpack.ifft2(a)", REAL),
+    case("sp.fftpack.fftn(a, (2, 3)), sp.fftpack.ifftn(a, axes=0), sp.fftpack.dctn(a), sp.fftpack.dstn(a, 1)", REAL),
+    case("sp.fftpack.dct(a), sp.fftpack.dst(a), sp.fftpack.idct(a, axis=0), sp.fftpack.idst(a, 3, norm='ortho')", REAL),
+    case("sp.fftpack.idctn(a, 1), sp.fftpack.idstn(a, shape=(4, 7))", REAL),
+    case("sp.fftpack.fftshift(a), sp.fftpack.ifftshift(a), sp.fftpack.fftfreq(5, 0.5)", REAL),
+    case("[sp.fftpack.diff(x, k, 3.0) for x, k in ((a, 2), (a, -1), (a[1:] * 1j, 3))]", floats(6)),
+    case("sp.fftpack.fftn(a, (3,))", REAL, raises=ValueError),
 ]  # fmt: skip

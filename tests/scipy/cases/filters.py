@@ -44,4 +44,7 @@ CASES = [
     case("sp.ndimage.uniform_filter1d(a, 3, origin=2)", floats(1), raises=ValueError),
     case("sp.ndimage.rank_filter(a, 3, 3)", floats(1), raises=RuntimeError),
     case("sp.ndimage.median_filter(a, 3)", floats(3, dtype="c16"), raises=TypeError),
+    case("sp.ndimage.binary_erosion(a > 60, np.ones((2, 3)), border_value=1), sp.ndimage.binary_dilation(a > 230, iterations=2)", IMAGE),
+    case("sp.ndimage.binary_dilation(a > 230, [[1, 1]], -1, mask=a > 60)", IMAGE),
+    case("sp.ndimage.binary_erosion(a, mask=a[1:])", IMAGE, raises=RuntimeError),
 ]  # fmt: skip

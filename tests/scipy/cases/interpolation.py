@@ -47,4 +47,5 @@ CASES = [
     case(f"sp.interpolate.CubicSpline({KNOTS}, np.eye(6)[:2], axis=1).derivative()(a, 1)", floats(3, 4)),
     case(f"sp.interpolate.PchipInterpolator({KNOTS}, a)(a), sp.interpolate.Akima1DInterpolator({KNOTS}, a)(a), sp.interpolate.CubicHermiteSpline({KNOTS}, a, a)(a)", LINE),
     case("sp.interpolate.interp1d([0, 5], [1, 2])(a)", [1.0, 2, 3, 99], raises=ValueError),
+    case("(f := sp.interpolate.RectBivariateSpline(xp.arange(7), xp.arange(5), a)).ev(b[0], b[1], dy=1), f(xp.arange(3), 0.5)", FIELD, POINTS),
 ]  # fmt: skip
