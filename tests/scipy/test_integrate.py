@@ -141,16 +141,23 @@ def test_odeint_on_a_sharded_state(line):
 
 
 @pytest.mark.few_ranks
+def test_stiffness_is_noticed_between_close_times(line):
+    times, options = np.linspace(0, 1, 100), {"ml": 0, "mu": 0, "rtol": 1e-3, "atol": 1e-3}
+    _, info = odeint(lambda y, t: -1e4 * y, ht.asarray(START), times, full_output=True, **options)
+    assert info["mused"][-1] == 2 and info["nst"][-1] < 200  # RK45 would take 3,000 steps.
+
+
+@pytest.mark.few_ranks
 def test_a_stiff_problem_goes_to_lsoda_or_fails_aloud(line, monkeypatch):
     def stiff(y, t):
         return (1 - y) * 1e6
 
     options = {"ml": 0, "mu": 0, "rtol": 1e-3, "atol": 1e-3}
     monkeypatch.setattr(odepack, "_LSODA_STEPS", 5)
-    monkeypatch.setattr(odepack, "_EXPLICIT_STEPS", 8)
+    monkeypatch.setattr(odepack, "_EXPLICIT_STEPS", 2)
     assert_close(odeint(stiff, ht.asarray(START), [0, 1], **options)[1], np.ones(37), 1e-3)
     monkeypatch.setattr(odepack, "_JACOBIAN_SIZE", 36)
-    with pytest.warns(ODEintWarning, match=r"Excess work.*\(8 steps\).*stiff"):
+    with pytest.warns(ODEintWarning, match=r"Excess work.*\(10 steps\).*stiff"):
         assert ht.isnan(odeint(stiff, ht.asarray(START), [0, 1], **options)[1]).all()
 
 

@@ -22,8 +22,12 @@ from hpctensor.scipy.parameters import host_value
 
 #: LSODA's defaults: both tolerances, and the most steps from one output to the next.
 _TOLERANCE, _LSODA_STEPS = 1.49012e-8, 500
-#: Where LSODA can't take over, short steps must make up for it, so many more are allowed.
-_EXPLICIT_STEPS = 50_000
+#: Where LSODA can't take over, short steps must make up for it: this many for each of its own.
+_EXPLICIT_STEPS = 100
+#: Stiffness is tested once in this many steps.
+_TEST_EVERY = 25
+#: LSODA's Jacobians cost about as much as this many of RK45's steps for each of their bands.
+_STEPS_PER_BAND = 5
 #: LSODA takes over if its Jacobian, which every rank holds, has no more elements than this.
 _JACOBIAN_SIZE = 1 << 22
 _SUCCESS = "Integration successful."
@@ -110,11 +114,12 @@ def odeint(
     )  # fmt: skip
     run = _Run(solver, times, tcrit)
     bands = y0.size if ml is None and mu is None else 2 * (ml or 0) + (mu or 0) + 1
-    if not run.advance(mxstep or _LSODA_STEPS):
-        if y0.size * bands <= _JACOBIAN_SIZE and not wanted(solver.y):
+    limit, fits = mxstep or _LSODA_STEPS, y0.size * bands <= _JACOBIAN_SIZE
+    if not run.advance(limit, _LSODA_STEPS + _STEPS_PER_BAND * bands if fits else math.inf):
+        if fits and not wanted(solver.y):
             with suppress(NeedsTensors):
                 return by_lsoda(may_gather=True)
-        run.advance(mxstep or _EXPLICIT_STEPS)
+        run.advance(limit * _EXPLICIT_STEPS)
     if run.message != _SUCCESS or printmessg:
         warnings.warn(run.message, scipy.integrate.ODEintWarning, stacklevel=user_frame()[1])
     return (run.states(), run.information()) if full_output else run.states()
@@ -135,8 +140,11 @@ class _Run:
         self._counts: list[tuple[float, float, int, int]] = []
         self._steps = self._steps_at_output = 0
 
-    def advance(self, limit: int) -> bool:
-        """Take at most ``limit`` steps from one time to the next, and tell whether all were reached."""
+    def advance(self, limit: int, stiff_limit: float = math.inf) -> bool:
+        """Take at most ``limit`` steps from one time to the next, and tell whether all were reached.
+
+        It also stops if the problem is stiff, and would take more than ``stiff_limit`` further steps.
+        """
         solver = self._solver
         while (done := 1 + len(self._counts)) < len(self._times):
             if self._steps - self._steps_at_output >= limit:
@@ -160,6 +168,10 @@ class _Run:
                 counts = solver.t - solver.t_old, solver.t, self._steps, solver.nfev
                 self._counts += [counts] * (reached - done)
                 self._steps_at_output = self._steps
+            if not self._steps % _TEST_EVERY:
+                left = (self._times[-1] - solver.t) / (solver.t - solver.t_old)
+                if left > stiff_limit and solver.is_stiff():
+                    return False
         self.message = _SUCCESS
         return True
 

@@ -27,6 +27,8 @@ METHODS = (RK23, RK45, DOP853)
 EPS = float(np.finfo(float).eps)
 #: A new step is this fraction of the longest that is expected to pass, within these ratios to the last.
 _SAFETY, _LEAST_GROWTH, _MOST_GROWTH = 0.9, 0.2, 10.0
+#: RK45 is stable until a step times an eigenvalue is about 3.3. Accuracy keeps it well below this.
+_STIFF = 2.0
 
 #: A weighted sum: the weights, and the tensors.
 Terms = tuple[tuple[Any, ...], tuple[DTensor, ...]]
@@ -279,6 +281,17 @@ class RungeKutta:
                 return True
             length, most = abs(h) * max(_LEAST_GROWTH, growth), 1.0
         return False
+
+    def is_stiff(self) -> bool:
+        """Tell whether stability, and not accuracy, kept RK45's last step short. Two all-reduces.
+
+        Its last two stages are at the same time, so their differences estimate the step's length times
+        the Jacobian's largest eigenvalue. See Hairer and Wanner, Solving Ordinary Differential
+        Equations II, section IV.2.
+        """
+        stages, weights = self._stages, RK45.B - np.append(RK45.A[-1], 0)
+        slopes = self._norm(((1.0, -1.0), (stages[-1], stages[-2])), self.y)
+        return bool(slopes > _STIFF * self._norm(_terms(weights, stages), self.y))
 
     def interpolant(self) -> Interpolant:
         """Return the state within the last step, as a function of time."""
