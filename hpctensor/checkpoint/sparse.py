@@ -18,8 +18,7 @@ def parts_of(matrix: Any) -> dict[str, Any]:
     """Return the name of a matrix's class, its shape, and its arrays. Nothing communicates."""
     if matrix.format not in _ARRAYS:
         raise TypeError(f"a checkpoint can't hold a {type(matrix).__name__}: use its .tocsr()")
-    arrays = {name: getattr(matrix, name) for name in _ARRAYS[matrix.format]}
-    return {"class": type(matrix).__name__, "shape": matrix.shape, **arrays}
+    return {"class": type(matrix).__name__, "shape": matrix.shape, **matrix._arrays()}
 
 
 @dataclass

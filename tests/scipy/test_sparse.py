@@ -1,5 +1,8 @@
 """What SciPy can't check of sparse matrices: their messages, memory, gradients and checkpoints."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -7,6 +10,7 @@ import scipy.sparse
 import hpctensor as ht
 from hpctensor.comm.transfer import Transfer
 from hpctensor.scipy import sparse
+from hpctensor.scipy.sparse import lists
 from hpctensor_kernels.cpu import sparse as kernels
 from hpctensor_kernels.cpu import threads
 from tests.scipy.matrices import laplacian, scattered, uneven
@@ -91,6 +95,30 @@ def test_new_values_keep_the_pattern_and_its_plans(line):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="SciPy's rows are on the host")
+def test_a_loop_leaves_no_chain_of_patterns(line):
+    first, one = sparse.csr_array(laplacian(3)), sparse.eye_array(9)
+    for total in first + one, one + first:
+        assert total._stored.structure is first._stored.structure
+        assert_matches(total.toarray(), laplacian(3).toarray() + np.eye(9))
+    later = first
+    for _ in range(3):
+        later = later.tocsc().tocsr()
+    pattern = weakref.ref(later._stored.structure)
+    del later
+    gc.collect()
+    assert pattern() is None
+
+
+def test_index_arrays_are_made_once_for_each_pattern(line, monkeypatch):
+    matrix = sparse.eye_array(5, format="csr")
+    assert_matches([matrix.indptr, matrix.indices], [np.arange(6), np.arange(5)])
+    with monkeypatch.context() as patch:
+        patch.delattr(lists, "listed")
+        assert matrix.indices[matrix.indptr[3]] == 3
+    matrix[0, 4] = 1
+    assert matrix.indices[matrix.indptr[3]] == 3 and matrix.indptr[3] == 4
+
+
 def test_each_ranks_rows_are_wrapped_without_a_copy(mesh):
     whole = scattered(9, 7) @ scattered(7, 7)  # Its indices are not sorted.
     rows = uneven(mesh, 9).local_slices[0]
@@ -173,6 +201,8 @@ def test_a_checkpoint_holds_sparse_matrices(line, tmp_path):
     ("call", "error", "text"),
     [
         (lambda a: a[0], NotImplementedError, r"as A\[\[i\], :\]"),
+        (lambda a: (2 * sparse.eye(3)).data[0], NotImplementedError, "setdiag"),
+        (lambda a: sparse.eye(3).data.__setitem__((0, 1), 2), NotImplementedError, "setdiag"),
         (lambda a: a == a, NotImplementedError, "fill every entry"),
         (lambda a: a.reshape(1, 81), AttributeError, "not supported"),
         (lambda a: a.astype("f2"), ValueError, "float16"),

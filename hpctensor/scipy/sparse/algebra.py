@@ -85,7 +85,8 @@ def combined(function: Callable[[DTensor, DTensor], DTensor], a: Csr, b: Csr) ->
 
 def transposed(a: Csr) -> Csr:
     """Return the transpose, in which the entries move to the owners of their columns."""
-    return Csr(a.pattern.transposition.pattern, a.pattern.transposition.values(a.data))
+    turned = a.pattern.transposition()
+    return Csr(turned.pattern, turned.values(a.data))
 
 
 def rows_of(a: Csr, chosen: Array, rows: Split | None = None) -> Csr:

@@ -4,6 +4,7 @@ A Python loop over elements is serial anyway, and this way it sends nothing. Wha
 of such a matrix is done by its ``tocsr()``, which shards it.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -28,6 +29,8 @@ from hpctensor.scipy.unsupported import refuse
 _SERIAL = frozenset({
     "data", "dtype", "get", "items", "keys", "ndim", "nnz", "resize", "rows", "shape", "size", "values",
 })  # fmt: skip
+#: With a scalar these keep the format, since a loop often goes on to fill their result.
+_SCALINGS = "__mul__", "__rmul__", "__truediv__"
 
 
 class _Builder:
@@ -54,7 +57,7 @@ class _Builder:
         if isinstance(value, _Builder):
             return value._serial
         if isinstance(value, Storage):
-            data = value.data
+            data = value._stored.data
         elif first_tensor(value) is not None:
             data = value = as_tensor(value)
         else:
@@ -77,6 +80,28 @@ class _Builder:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._serial[self._whole(key)] = self._whole(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SERIAL:
+            setattr(self._serial, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __neg__(self) -> Any:
+        return self._wrapped(-self._serial)
+
+    def __iadd__(self, other: Any) -> Any:
+        return self._updated(operator.iadd, other)
+
+    def __isub__(self, other: Any) -> Any:
+        return self._updated(operator.isub, other)
+
+    def _updated(self, update: Callable[[Any, Any], Any], other: Any) -> Any:
+        """SciPy adds to a "lil" matrix in place, and makes a new one for "dok"."""
+        if self.format != "lil":
+            return NotImplemented
+        update(self._serial, self._whole(other))
+        return self
 
     def __imul__(self, other: Any) -> Any:
         if not isinstance(factor := self._whole(other), SCALARS):
@@ -119,12 +144,21 @@ class _Builder:
         )
 
 
+def _is_constant(x: Any) -> bool:
+    return isinstance(x, SCALARS) or (isinstance(x, DTensor) and not x.ndim and not wanted(x))
+
+
 def _sharded(name: str) -> Callable[..., Any]:
-    return lambda self, *others: getattr(self.tocsr(), name)(*others)
+    def method(self: _Builder, *others: Any) -> Any:
+        if name in _SCALINGS and _is_constant(others[0]):
+            return self._wrapped(getattr(self._serial, name)(self._whole(others[0])))
+        return getattr(self.tocsr(), name)(*others)
+
+    return method
 
 
 for _name in (
-    "abs", "add", "eq", "ge", "gt", "le", "len", "lt", "matmul", "mul", "ne", "neg", "pow", "radd",
+    "abs", "add", "eq", "ge", "gt", "le", "len", "lt", "matmul", "mul", "ne", "pow", "radd",
     "rmatmul", "rmul", "rsub", "sub", "truediv",
 ):  # fmt: skip
     setattr(_Builder, f"__{_name}__", _sharded(f"__{_name}__"))

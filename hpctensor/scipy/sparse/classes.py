@@ -9,10 +9,8 @@ from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core import distribute
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.views import read_only
 from hpctensor.io.staging import require_same
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.layout.split import Split
 from hpctensor.scipy.sparse import lists, reading
 from hpctensor.scipy.sparse.formats import register, sparray, spmatrix
 from hpctensor.scipy.sparse.matrix import Matrix
@@ -24,18 +22,12 @@ class _Compressed(Matrix):
     @property
     def indices(self) -> DTensor:
         """Each entry's column, or in "csc" its row. It is read-only."""
-        return self._index_tensor(self._stored.structure.indices)
+        return self._index_tensor("indices")
 
     @property
     def indptr(self) -> DTensor:
         """Where each row's entries start, or in "csc" each column's. It is read-only."""
-        pattern, first = self._stored.structure, self.mesh.rank == 0
-        lengths = pattern.rows.lengths.tolist()
-        split = Split.from_lengths(pattern.rows.axes, [lengths[0] + 1, *lengths[1:]])
-        part = pattern.indptr[not first :].astype(np.intp)
-        return read_only(
-            lists.listed(self.mesh, split, part + lists.start_of(self.mesh, pattern.entries))
-        )
+        return self._index_tensor("indptr")
 
     @property
     def has_canonical_format(self) -> bool:
@@ -65,12 +57,14 @@ class _Rows(_Compressed):
     def local(self) -> Any:
         """This rank's rows as SciPy's ``csr_array``, which shares their values. Nothing communicates."""
         pattern = self._stored.structure
-        if self.data.spec is not DTensorSpec.of(self.mesh.on("cpu"), [pattern.entries], self.dtype):
+        if self._stored.data.spec is not DTensorSpec.of(
+            self.mesh.on("cpu"), [pattern.entries], self.dtype
+        ):
             raise ValueError(
                 ".local needs the values on the host, on the ranks that have their rows: use "
                 'csr_array(A, mesh=A.mesh.on("cpu")).copy() first'
             )
-        return pattern.block(self.data.local)
+        return pattern.block(self._stored.data.local)
 
 
 class _Columns(_Compressed):
@@ -83,12 +77,12 @@ class _Coordinates(Matrix):
     @property
     def row(self) -> DTensor:
         """Each entry's row. It is read-only."""
-        return self._index_tensor(self._stored.structure.row)
+        return self._index_tensor("row")
 
     @property
     def col(self) -> DTensor:
         """Each entry's column. It is read-only."""
-        return self._index_tensor(self._stored.structure.col)
+        return self._index_tensor("col")
 
     @property
     def coords(self) -> tuple[DTensor, DTensor]:
@@ -115,7 +109,7 @@ class _Legacy(spmatrix):
         """Return the number of stored entries, in all or in each column or row."""
         if axis is None:
             return self.nnz
-        return csr_array(self._with(np.ones_like(self.data, np.intp))).sum(axis)
+        return csr_array(self._with(np.ones_like(self._stored.data, np.intp))).sum(axis)
 
     def asfptype(self: Any) -> Any:
         """Return the matrix in a floating-point dtype."""

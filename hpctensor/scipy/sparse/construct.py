@@ -22,9 +22,11 @@ from hpctensor.scipy.sparse.reading import Stored
 _FLOATING: Any = object()
 
 
-def _made(result: Csr, legacy: bool, format: str | None) -> Any:
+def _made(result: Csr, legacy: bool, format: str | None, default: str = "coo") -> Any:
+    """Return a matrix in a format. Without one it is "csr", and stands for SciPy's default."""
     matrix = object.__new__(CLASSES["csr", legacy])
     matrix._stored = Stored("csr", *result)
+    matrix._stands_for = None if format else default
     return matrix.asformat(format)
 
 
@@ -40,10 +42,7 @@ def _mesh_of(*operands: Any) -> ProcessMesh:
 def _as_matrix(value: Any, mesh: ProcessMesh) -> Any:
     if isinstance(value, Storage) and value.mesh is mesh:
         return value
-    if not hasattr(value, "tocsr"):
-        value = lists.as_array(value, mesh)
-        value = value.reshape(1, -1) if value.ndim < 2 else value
-    return csr_array(value, mesh=mesh)
+    return csr_array(reading.as_rows(value, mesh), mesh=mesh)
 
 
 def diags_array(
@@ -83,7 +82,7 @@ def diags_array(
         values = lists.values_of(np.broadcast_to(vector[:length], (length,)), mesh, split)
         parts.append((at - min(k, 0), at + max(k, 0), values))
     made = algebra.from_parts(mesh, (m, n), parts, reading.checked_dtype(dtype))
-    return _made(algebra.pruned(made), False, format)
+    return _made(algebra.pruned(made), False, format, "dia")
 
 
 def diags(
@@ -95,12 +94,12 @@ def diags(
 ) -> Any:
     """As ``diags_array``, for a ``csr_matrix``."""
     made = diags_array(diagonals, offsets=offsets, shape=shape, dtype=dtype)
-    return _made(made._csr(), True, format)
+    return _made(made._csr(), True, format, "dia")
 
 
 def dia_array(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
     """Return a ``csr_array`` from ``(data, offsets)``, where ``data[k, j]`` is in column ``j``."""
-    if not isinstance(arg1, tuple) or all(isinstance(x, int | np.integer) for x in arg1):
+    if not isinstance(arg1, tuple) or reading.is_shape(arg1):
         return csr_array(arg1, shape, dtype, copy)
     if shape is None:
         raise ValueError("a matrix that is made from (data, offsets) needs a shape")
@@ -121,7 +120,7 @@ def dia_array(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = Fals
 
 def dia_matrix(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
     """As ``dia_array``, for a ``csr_matrix``."""
-    return _made(dia_array(arg1, shape, dtype, copy)._csr(), True, None)
+    return _made(dia_array(arg1, shape, dtype, copy)._csr(), True, None, "dia")
 
 
 def spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: str | None = None) -> Any:
@@ -148,7 +147,7 @@ def eye(
     m: int, n: int | None = None, k: int = 0, dtype: Any = float, format: str | None = None
 ) -> Any:
     """As ``eye_array``, for a ``csr_matrix``."""
-    return _made(eye_array(m, n, k=k, dtype=dtype)._csr(), True, format)
+    return _made(eye_array(m, n, k=k, dtype=dtype)._csr(), True, format, "dia")
 
 
 def identity(n: int, dtype: Any = "d", format: str | None = None) -> Any:

@@ -43,6 +43,25 @@ class spmatrix:
     __slots__ = ()
 
 
+class _DiagonalValues(DTensor):
+    """The values of a matrix that is "dia" in SciPy, where ``data[k]`` is a whole diagonal."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._checked(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(self._checked(key), value)
+
+    @staticmethod
+    def _checked(key: Any) -> Any:
+        if isinstance(key[0] if isinstance(key, tuple) and key else key, int | np.integer):
+            advice = "use A.diagonal(k) and A.setdiag(values, k), or A.tocsr().data"
+            refuse("sparse", "data[k] of a matrix that is made from diagonals", advice)
+        return key
+
+
 def register(kind: Any) -> Any:
     """Enter a class in ``CLASSES``."""
     CLASSES[kind.format, issubclass(kind, spmatrix)] = kind
@@ -65,7 +84,7 @@ def converted(stored: Stored, format: str) -> Stored:
         return turned(converted(turned(stored), _TRANSPOSED[format]))
     if format == "coo":
         return Stored(format, structure.triplets(), data)
-    assembly = structure.assembly if have == "coo" else structure.transposition
+    assembly = structure.assembly if have == "coo" else structure.transposition()
     return Stored(format, assembly.pattern, assembly.values(lists.laid(data, structure.entries)))
 
 
@@ -97,6 +116,11 @@ class Storage:
     format: ClassVar[str]
     ndim = 2
     _stored: Stored
+    #: The format that SciPy would hold this matrix in, such as "dia", if that is not ours.
+    #: Converting it then copies the values, so that a write to ``A.tocsr()`` doesn't reach ``A``.
+    _stands_for: str | None = None
+    #: A structure, and those of its index arrays that were asked for as tensors.
+    _index_tensors: tuple[Any, dict[str, DTensor]] | None = None
 
     def __init__(
         self,
@@ -110,32 +134,38 @@ class Storage:
     ) -> None:
         if isinstance(arg1, sparray | spmatrix):
             given: Any = arg1
+            copy = copy or (isinstance(given, Storage) and bool(given._stands_for))
             stored = _relaid(given if isinstance(given, Storage) else given.tocsr(), mesh, like)
         else:
             mesh = mesh or mesh_of(arg1, like)
             mesh.require_member("making a sparse matrix")
+            if isinstance(self, spmatrix) and not (isinstance(arg1, tuple) or np.isscalar(arg1)):
+                arg1 = reading.as_rows(arg1, mesh)
             stored = reading.read(arg1, self.format, shape, mesh, like)
-        if hasattr(
-            arg1, "format"
-        ):  # As in SciPy, only the repeats of bare triplets are cast first.
+        # As in SciPy, only the repeats of bare triplets are cast first.
+        if hasattr(arg1, "format"):
             stored = converted(stored, self.format)
         data = stored.data.astype(reading.checked_dtype(dtype or stored.data.dtype), copy=False)
         self._stored = converted(stored._replace(data=data), self.format)
         if copy:
-            self.data = self.data.copy()
+            self.data = self._stored.data.copy()
         if shape is not None and reading.as_shape(shape) != self.shape:
             raise ValueError(f"the shape {shape} doesn't fit a matrix of shape {self.shape}")
 
     def _new(self, stored: Stored) -> Any:
         """Return a matrix of this kind, array or matrix, in the format of its contents."""
         made = object.__new__(CLASSES[stored.format, isinstance(self, spmatrix)])
-        made._stored = stored
+        made._stored, made._stands_for = stored, self._stands_for
         return made
 
-    def _from(self, result: Csr) -> Any:
+    def _from(self, result: Csr, other: Any = None) -> Any:
         """Return the result of an operation: by columns if this matrix is, and else by rows."""
-        made = Stored("csr", *result)
-        return self._new(converted(made, "csc") if self.format == "csc" else made)
+        stored = Stored("csr", *result)
+        made = self._new(converted(stored, "csc") if self.format == "csc" else stored)
+        made._stands_for = self._stands_for and getattr(other, "_stands_for", None)
+        if made._stands_for and made._stands_for != self._stands_for:
+            made._stands_for = "coo"
+        return made
 
     def _with(self, data: DTensor) -> Self:
         """Return this pattern with other values."""
@@ -173,24 +203,27 @@ class Storage:
     @property
     def mesh(self) -> ProcessMesh:
         """The mesh, over all of whose ranks the rows are sharded."""
-        return self.data.mesh
+        return self._stored.data.mesh
 
     @property
     def dtype(self) -> "np.dtype[Any]":
         """The type of the values."""
-        return self.data.dtype
+        return self._stored.data.dtype
 
     @property
     def nnz(self) -> int:
         """The number of stored entries on all ranks."""
-        return self.data.size
+        return self._stored.data.size
 
     size = nnz
 
     @property
     def data(self) -> DTensor:
         """The stored values. Writing or replacing them keeps the pattern, and all that is planned for it."""
-        return self._stored.data
+        data = self._stored.data
+        if self._stands_for == "dia" and type(data) is DTensor:
+            data.__class__ = _DiagonalValues
+        return data
 
     @data.setter
     def data(self, values: Any) -> None:
@@ -200,6 +233,8 @@ class Storage:
                 f"the matrix has {self.nnz} entries, but data has the shape {array.shape}"
             )
         data = reading.values_for(array, self.mesh, self._stored.structure.entries)
+        if self._stands_for and data is not self._stored.data:
+            self._stands_for = "coo"  # These are known to be a list, and may be the user's tensor.
         self._stored = self._with(data)._stored
 
     def _adopt(self, other: "Storage") -> None:
@@ -221,18 +256,33 @@ class Storage:
             with no_grad():
                 old.data[...] = data
 
-    def _index_tensor(self, part: Any) -> DTensor:
-        return read_only(lists.as_index(self.mesh, self._stored.structure.entries, part))
+    def _index_tensor(self, name: str) -> DTensor:
+        """Return an index array. It is kept, since a loop over rows asks for it in every turn."""
+        structure = self._stored.structure
+        if self._index_tensors is None or self._index_tensors[0] is not structure:
+            self._index_tensors = structure, {}
+        if name not in (kept := self._index_tensors[1]):
+            if name == "indptr":
+                kept[name] = structure.global_indptr()
+            else:
+                kept[name] = lists.as_index(self.mesh, structure.entries, getattr(structure, name))
+        return read_only(kept[name])
+
+    def _arrays(self) -> dict[str, DTensor]:
+        """Return the arrays of the format by their names, without keeping the index tensors."""
+        names = ("row", "col") if self.format == "coo" else ("indices", "indptr")
+        twin = self._new(self._stored)
+        return {"data": self._stored.data} | {name: getattr(twin, name) for name in names}
 
     def copy(self) -> Self:
         """Return a matrix with a copy of the values, on the same pattern."""
-        values = lists.laid(self.data, self._stored.structure.entries)
-        return self._with(values.copy() if values is self.data else values)
+        values = lists.laid(self._stored.data, self._stored.structure.entries)
+        return self._with(values.copy() if values is self._stored.data else values)
 
     __copy__ = copy
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self._with(self.data.__deepcopy__(memo))
+        return self._with(self._stored.data.__deepcopy__(memo))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a sparse matrix can't be pickled: pickle A.scipy(), or use ht.checkpoint")
@@ -241,12 +291,15 @@ class Storage:
         """Return the matrix with another dtype. Repeated entries are then summed."""
         if np.dtype(dtype) == self.dtype:
             return self.copy() if copy else self
-        return self._with(self.data.astype(dtype, casting=casting))._summed()
+        return self._with(self._stored.data.astype(dtype, casting=casting))._summed()
 
     def asformat(self, format: str | None, copy: bool = False) -> Any:
         """Return the matrix in a format. "dia" and "bsr" give "csr". Collective."""
-        format = "csr" if format in ("dia", "bsr") else format or self.format
-        if format == self.format:
+        if format in ("dia", "bsr"):
+            made = self.asformat("csr", copy=True)
+            made._stands_for = format
+            return made
+        if not format or (format == self.format and not self._stands_for):
             return self.copy() if copy else self
         if format == "array":
             return self.toarray()
@@ -258,8 +311,8 @@ class Storage:
     tolil, todok = map(_changes_format, ("lil", "dok"))
 
     def tocoo(self, copy: bool | None = None) -> Any:
-        """Return the triplets. By default they share their values only with other triplets."""
-        return self.asformat("coo", self.format != "coo" if copy is None else copy)
+        """Return the triplets. By default they share the values, unless those are by columns."""
+        return self.asformat("coo", self.format == "csc" if copy is None else copy)
 
     def transpose(self, axes: Any = None, copy: bool = False) -> Any:
         """Return the transpose, which shares the values. Nothing communicates."""
@@ -299,8 +352,7 @@ class Storage:
 
     def scipy(self, root: int | None = None) -> Any:
         """Assemble SciPy's own matrix, on every rank or only on ``root``. Collective."""
-        names = ("row", "col") if self.format == "coo" else ("indices", "indptr")
-        data, *index = (getattr(self, name).numpy(root) for name in ("data", *names))
+        data, *index = (array.numpy(root) for array in self._arrays().values())
         if data is None:
             return None
         arrays = (data, index) if self.format == "coo" else (data, *index)
@@ -318,7 +370,7 @@ class Storage:
             keep = lists.part_of(data != 0, self.mesh, triplets.entries)
             self._stored = Stored(format, *algebra.sifted(triplets, data, keep))
             return
-        data = lists.laid(self.data, structure.entries)
+        data = lists.laid(self._stored.data, structure.entries)
         if (kept := algebra.nonzeros(Csr(structure, data))).pattern is not structure:
             self._stored = Stored(format, *kept)
 

@@ -46,7 +46,8 @@ class Matrix(Storage):
     def _combined(self, function: Callable[..., Any], other: Any) -> Any:
         if self.shape != other.shape:
             raise ValueError(f"matrices of the shapes {self.shape} and {other.shape} don't fit")
-        return self._from(algebra.combined(function, self._csr(), self._sparse(other)._csr()))
+        made = algebra.combined(function, self._csr(), self._sparse(other)._csr())
+        return self._from(made, other)
 
     def _elementwise(self, function: Callable[..., Any], other: Any) -> Any:
         """Apply a function whose result is sparse only if it gives zero for a zero."""
@@ -88,7 +89,7 @@ class Matrix(Storage):
 
     def _scaled(self, function: np.ufunc, other: Any) -> Any:
         if _is_scalar(other):
-            return self._with(function(self.data, other))
+            return self._with(function(self._stored.data, other))
         if issparse(other):
             if other.shape == self.shape or 1 not in other.shape:
                 return self._combined(function, other)
@@ -117,7 +118,7 @@ class Matrix(Storage):
         if issparse(other):
             refuse("divide", "dividing by a sparse matrix", _DENSE)
         wide = float if self.dtype.kind != "c" and _is_scalar(other) else self.dtype
-        return self._with(self.data.astype(wide, copy=False))._scaled(np.divide, other)
+        return self._with(self._stored.data.astype(wide, copy=False))._scaled(np.divide, other)
 
     def __imul__(self, other: Any) -> Any:
         if not _is_scalar(other):
@@ -132,19 +133,19 @@ class Matrix(Storage):
         return self
 
     def __neg__(self) -> Self:
-        return self._with(-self.data)
+        return self._with(-self._stored.data)
 
     def __abs__(self) -> Self:
         return self._mapped(abs)
 
     def _mapped(self, function: Callable[[DTensor], Any]) -> Self:
         summed = self._summed()
-        return summed._with(function(summed.data))
+        return summed._with(function(summed._stored.data))
 
     def conjugate(self, copy: bool = True) -> Self:
         """Return the complex conjugate."""
         if self.dtype.kind == "c":
-            return self._with(self.data.conj())
+            return self._with(self._stored.data.conj())
         return self.copy() if copy else self
 
     conj = conjugate
@@ -152,12 +153,12 @@ class Matrix(Storage):
     @property
     def real(self) -> Self:
         """The real part."""
-        return self._with(self.data.real)
+        return self._with(self._stored.data.real)
 
     @property
     def imag(self) -> Self:
         """The imaginary part."""
-        return self._with(self.data.imag)
+        return self._with(self._stored.data.imag)
 
     def power(self, n: Any, dtype: Any = None) -> Self:
         """Return the elementwise power, for a scalar exponent that is not 0."""
@@ -182,7 +183,7 @@ class Matrix(Storage):
     def __matmul__(self, other: Any) -> Any:
         if issparse(other):
             self._require_inner(other.shape)
-            return self._from(algebra.product(self._csr(), self._sparse(other)._csr()))
+            return self._from(algebra.product(self._csr(), self._sparse(other)._csr()), other)
         if not is_operand(other):
             return NotImplemented
         x = as_tensor(other, self.mesh)
@@ -214,17 +215,17 @@ class Matrix(Storage):
         if out is not None:
             refuse("sum", "out=", "assign the result")
         if axis is None:
-            return self.data.sum(dtype=dtype)
+            return self._stored.data.sum(dtype=dtype)
         axis = np.lib.array_utils.normalize_axis_index(axis, 2)
         dtype = np.zeros(0, self.dtype).sum(dtype=dtype).dtype
-        matrix = self._with(self.data.astype(dtype, copy=False))
+        matrix = self._with(self._stored.data.astype(dtype, copy=False))
         sums = (matrix if axis else matrix.T) @ ones(self.shape[axis], dtype, mesh=self.mesh)
         return self._dense(sums[:, None] if axis and isinstance(self, spmatrix) else sums)
 
     def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
         """Return the mean of all elements, or of each column or row."""
         count = self.shape[0] * self.shape[1] if axis is None else self.shape[axis]
-        return self._with(self.data / count).sum(axis, dtype, out)
+        return self._with(self._stored.data / count).sum(axis, dtype, out)
 
     def max(self, axis: None = None) -> DTensor:
         """Return the largest element."""
@@ -237,7 +238,7 @@ class Matrix(Storage):
     def _extreme(self, name: str, axis: None) -> DTensor:
         if axis is not None:
             refuse(name, "an axis, which gives a sparse vector,", "use .toarray()")
-        data = self._summed().data
+        data = self._summed()._stored.data
         zeros = {"initial": self.dtype.type(0)} if data.size < self.shape[0] * self.shape[1] else {}
         found: DTensor = getattr(data, name)(**zeros)
         return found

@@ -23,6 +23,10 @@ from hpctensor.layout.split import Split
 from hpctensor.scipy.sparse import lists
 from hpctensor_kernels import Array
 
+#: How many transpositions in a row are kept. A loop that goes on changing a matrix's format would
+#: otherwise leave a chain of all its patterns, for as long as the first one lives.
+_MOST_TURNS = 4
+
 
 @dataclass(eq=False)
 class Triplets:
@@ -60,9 +64,13 @@ class Pattern:
     indices: Array
     #: Whether on all ranks each row's columns ascend, without repeats.
     canonical: bool
-    #: What products have planned, and the unions with other patterns.
+    #: What products have planned, and the unions with other patterns. A union that is one of the
+    #: two has None as its pattern, so that it keeps neither alive.
     products: dict[Any, Any] = field(default_factory=dict)
-    unions: "WeakKeyDictionary[Pattern, Assembly]" = field(default_factory=WeakKeyDictionary)
+    unions: "WeakKeyDictionary[Pattern, Any]" = field(default_factory=WeakKeyDictionary)
+    #: How many kept transpositions lead to this pattern, and its own.
+    turns: int = 0
+    _transposition: "Assembly | None" = None
 
     @classmethod
     def of(
@@ -98,10 +106,19 @@ class Pattern:
         block.data, block.indices, block.indptr = values, self.indices, self.indptr
         return block
 
-    @cached_property
+    def global_indptr(self) -> DTensor:
+        """Return where each row of the whole matrix starts, and where the last one ends."""
+        first, *others = self.rows.lengths.tolist()
+        split = Split.from_lengths(self.rows.axes, [first + 1, *others])
+        part = self.indptr[self.mesh.rank != 0 :].astype(np.intp)
+        return lists.listed(self.mesh, split, part + lists.start_of(self.mesh, self.entries))
+
     def transposition(self) -> "Assembly":
-        """The canonical pattern of the transposed matrix. Collective."""
-        return self.triplets().T.assembly
+        """Return the canonical pattern of the transposed matrix. Collective."""
+        made = self._transposition or self.triplets().T.assembly
+        if self.turns < _MOST_TURNS:
+            self._transposition, made.pattern.turns = made, self.turns + 1
+        return made
 
     @cached_property
     def sorting(self) -> "Assembly":
@@ -109,11 +126,15 @@ class Pattern:
         return self.triplets().assembly
 
     def union(self, other: "Pattern") -> "Assembly":
-        """Return the canonical pattern that has the entries of both. Collective."""
+        """Return the pattern that has the entries of two canonical ones, which is one of them if
+        that has them all. So ``A = A + B`` in a loop makes no new pattern. Collective."""
         if other not in self.unions:
             parts = [(both.row, both.col) for both in (self.triplets(), other.triplets())]
-            self.unions[other] = assemble(self.mesh, self.shape, self.rows, parts)
-        return self.unions[other]
+            made, positions = assemble(self.mesh, self.shape, self.rows, parts)
+            is_old = any(x.rows is made.rows and x.entries is made.entries for x in (self, other))
+            self.unions[other] = None if is_old else made, positions
+        new, positions = self.unions[other]
+        return Assembly(new or max(self, other, key=lambda x: x.entries.extent), positions)
 
     @cached_property
     def _bounds(self) -> DTensor:

@@ -39,6 +39,19 @@ def as_shape(shape: Any) -> tuple[int, int]:
     return extents[0], extents[1]
 
 
+def is_shape(given: tuple[Any, ...]) -> bool:
+    """Tell a shape, whose extents may be tensors such as ``cells.max() + 1``, from a tuple of arrays."""
+    return all(isinstance(x, int) or getattr(x, "ndim", 1) == 0 for x in given)
+
+
+def as_rows(given: Any, mesh: ProcessMesh) -> Any:
+    """Return a matrix as it is, and a dense vector or a scalar as one row."""
+    if hasattr(given, "tocsr"):
+        return given
+    array = lists.as_array(given, mesh)
+    return array.reshape(1, -1) if array.ndim < 2 else array
+
+
 def checked_dtype(dtype: Any) -> "np.dtype[Any]":
     """Return a dtype that a sparse matrix can hold."""
     if (found := np.dtype(dtype)).char not in "?bhilqBHILQfdFD":
@@ -72,7 +85,7 @@ def read(given: Any, format: str, shape: Any, mesh: ProcessMesh, like: DTensor |
         return _compressed(given.format, given.data, given.indices, given.indptr, shape, mesh, like)
     if not isinstance(given, tuple):
         return _dense(lists.as_array(given, mesh), mesh, like)
-    if all(isinstance(item, int | np.integer) for item in given):
+    if is_shape(given):
         nothing = np.empty(0, int)
         return _triplets(np.empty(0), nothing, nothing, as_shape(given), mesh, like)
     shape = None if shape is None else as_shape(shape)

@@ -54,6 +54,11 @@ CASES = [
     case(given("put(A, (b, slice(None)), 0), put(A, (b, b), 1), put(A, (0, 1), 7), A.setdiag(a[0], -2), put(A, np.s_[3:, :2], a[:2, :2]), A.eliminate_zeros(), " + seen("A"), **CSR), A, [1, 3]),
     case(given("put(A, np.s_[:3, 1:4], B[2:, :]), put(A, np.s_[:, 0], 0), put(A, ([4], [0, 2]), b[0, :2]), A.toarray()", A="S.csc_array(a)", B="S.csr_array(b)"), A, Z.real),
     case(given("put(L, (0, 1), a[2]), put(L, np.s_[2, :], a), L.setdiag(5), put(D, (1, 1), L[0, 1]), L @ a, " + seen("L", "L[1:]", "2 * D", "L.tocsr().todok()", "S.lil_array(L.T)", "S.dok_matrix(D)"), L="S.lil_matrix((3, 3))", D="S.dok_array((2, 2))"), floats(3)),
+    case(given("L.__iadd__(S.eye(3)) is L, L.__isub__(S.diags(a)) is L, [m.format for m in (L / 2, a[0] * L, -L)], setattr(L, 'data', (2 * L).data), " + seen("L", "L / a[1]"), L="S.eye(3, k=1).tolil()"), floats(3)),
+    # SciPy holds these in other formats, so converting them copies.
+    case(given("[(put(convert(m).data, 0, 9), m.toarray()) for m in (D, 2 * D - D.T, S.kron(D, D), S.csr_array(D).todia()) for convert in (S.csr_matrix, lambda m: m.tocsr())], put(D.T.tocsc().data, 0, 9), D.toarray()", D="S.diags(a, 1)"), floats(2)),
+    case(given("[(put(m.tocsr().data, 0, 9), m.toarray()) for m in (D.tocsr(), D + D.tocsr(), S.eye(3, format='csr'))]", D="S.diags(a, 1)"), floats(2)),
+    case(given(seen("S.csr_matrix(a)", "S.coo_matrix([1, 0, 2])", "S.csr_array((b.max() + 1, b.max()))")), V, [1, 3]),
     # New values on a kept pattern.
     case(given("A.tocsr().data, put(a, np.s_[:], 2 * a), A.tocsr().data, setattr(A, 'data', a ** 2), A.tocsr() @ a[:4]", A="S.coo_array((a, (b, c)), shape=(3, 4))"), V, ROW, COL),
     case(given("put(A.tocoo().data, 0, 5), put(A.T.data, 1, 6), put(A[:].data, 2, 7), (A / 2).data, A.toarray()", **CSR), WIDE.astype("f4")),
