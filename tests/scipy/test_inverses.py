@@ -47,7 +47,9 @@ def test_a_solves_gradient_is_that_of_the_dense_solve(mesh, dtype):
         gradients(linalg.block_ilu(matrix) @ b[:, 0])
 
 
-@pytest.mark.parametrize("dense", [[[1.0, 2, 0], [2, 4, 0], [0, 0, 1]], np.diag([1.0, 1, 0])])
+@pytest.mark.parametrize(
+    "dense", [[[1.0, 2, 0], [2, 4, 0], [0, 0, 1]], np.diag([1.0, 1, 0]), np.zeros((3, 3))]
+)
 def test_a_singular_matrix_says_so_on_every_rank(line, dense):
     with pytest.warns(linalg.MatrixRankWarning):
         assert ht.isnan(linalg.spsolve(sparse.csr_array(dense), ht.ones(3))).all()

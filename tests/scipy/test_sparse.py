@@ -94,7 +94,6 @@ def test_new_values_keep_the_pattern_and_its_plans(line):
     assert_matches(product, 2 * scipy.sparse.coo_array((VALUES[::-1], (ROW, COL)), (9, 9)) @ X)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="SciPy's rows are on the host")
 def test_a_loop_leaves_no_chain_of_patterns(line):
     first, one = sparse.csr_array(laplacian(3)), sparse.eye_array(9)
     for total in first + one, one + first:
@@ -119,6 +118,7 @@ def test_index_arrays_are_made_once_for_each_pattern(line, monkeypatch):
     assert matrix.indices[matrix.indptr[3]] == 3 and matrix.indptr[3] == 4
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="SciPy's rows are on the host")
 def test_each_ranks_rows_are_wrapped_without_a_copy(mesh):
     whole = scattered(9, 7) @ scattered(7, 7)  # Its indices are not sorted.
     rows = uneven(mesh, 9).local_slices[0]

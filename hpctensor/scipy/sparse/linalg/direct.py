@@ -18,6 +18,7 @@ from hpctensor.scipy.sparse.algebra import Csr
 from hpctensor.scipy.sparse.formats import warn_if_large
 from hpctensor.scipy.sparse.linalg import petsc
 from hpctensor.scipy.sparse.linalg.inverse import Inverse, Solve, square_rows
+from hpctensor.scipy.sparse.linalg.operator import mesh_for
 from hpctensor_kernels import Array
 
 
@@ -37,7 +38,8 @@ def _factored(name: str, a: Csr, *tuning: Any) -> Inverse:
     mesh, count = a.pattern.mesh, a.pattern.shape[0]
     PETSc, why = None, "this PETSc lacks MUMPS"
     try:
-        PETSc = petsc.load(mesh) if mesh.size > 1 else None
+        # MUMPS takes no matrix without entries.
+        PETSc = petsc.load(mesh) if mesh.size > 1 and a.data.size else None
     except ImportError as error:
         why = str(error)
     if PETSc and PETSc.Sys.hasExternalPackage("mumps") and not (why := petsc.obstacle(PETSc, a)):
@@ -98,3 +100,27 @@ def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = T
         kind = sparse.csc_matrix if sparse.isspmatrix(A) else sparse.csc_array
         return kind(x).asformat("csr" if getattr(A, "format", None) == "csr" else None)
     return x
+
+
+def spsolve_triangular(
+    A: Any,
+    b: Any,
+    lower: bool = True,
+    overwrite_A: bool = False,
+    overwrite_b: bool = False,
+    unit_diagonal: bool = False,
+) -> DTensor:
+    """Solve with a triangle of a matrix, through ``splu``, so without PETSc the first rank gathers it.
+
+    Nothing is overwritten. A zero on the diagonal raises LinAlgError on every rank.
+    """
+    name, mesh = "spsolve_triangular", mesh_for(A, b)
+    matrix, rhs, skip = sparse.csr_array(A, mesh=mesh), as_tensor(b, mesh), int(unit_diagonal)
+    part = sparse.tril(matrix, -skip) if lower else sparse.triu(matrix, skip)
+    part = part.astype(np.result_type(matrix.dtype, np.float32, rhs.dtype), copy=False)
+    if unit_diagonal:
+        part = part + sparse.eye_array(*part.shape, dtype=part.dtype, mesh=mesh)
+    a = square_rows(name, part)
+    if not algebra.diagonal(a, 0).all():
+        raise np.linalg.LinAlgError(f"{name}: the matrix is singular, with a zero on its diagonal")
+    return _factored(name, a, "NATURAL", 0.0).solve(rhs)  # In this order nothing fills in.
