@@ -49,6 +49,11 @@ def replicated(value: Any, mesh: ProcessMesh, dtype: Any = None) -> DTensor:
             "masked arrays are not supported: pass its .filled(value), or the mask apart"
         )
     array = cuda.bring(value) if on_gpu(value) else np.asarray(value, dtype)
+    if array.dtype.hasobject and hasattr(value, "tocsr"):
+        raise TypeError(
+            f"a {type(value).__name__} is sparse, and this function takes dense tensors: use its "
+            "own operators and methods, such as abs(A), A @ x and A.sum(), or A.toarray()"
+        )
     dtype = array.dtype if dtype is None else dtype
     array = array.astype(as_dtype(dtype), copy=False)
     spec = DTensorSpec.replicated(mesh, array.shape, array.dtype)

@@ -212,6 +212,10 @@ def test_a_checkpoint_holds_sparse_matrices(line, tmp_path):
         (lambda a: sparse.csr_array(a, like=ht.ones(8)), ValueError, "8 rows"),
         (lambda a: sparse.coo_array(([1], ([0.5], [0])), (2, 2)), ValueError, "whole number"),
         (lambda a: sparse.csr_array(([1], [0], [0, 1, 0, 1])), ValueError, "never fall"),
+        (lambda a: ht.sum(a), TypeError, r"is sparse.*A\.sum\(\)"),
+        (lambda a: ht.abs(a), TypeError, "is sparse"),
+        (lambda a: sparse.csr_matrix(a).todense() * a.toarray(), TypeError, "write @"),
+        (lambda a: a.toarray() * sparse.csr_matrix(a).todense(), TypeError, "write @"),
         (lambda a: sparse.csgraph, AttributeError, "not supported"),
     ],
 )

@@ -342,6 +342,11 @@ class Ufunc:
         """Make this the Python operator whose special method has this name, in place too."""
 
         def general(a: Any, b: Any) -> Any:
+            if special == "mul" and np.matrix in (type(a), type(b)) and np.ndim(a) and np.ndim(b):
+                raise TypeError(
+                    "beside a numpy.matrix, * is the matrix product, and a tensor's is elementwise: "
+                    "write @ or ht.multiply"
+                )
             return self._call(a, b) if is_operand(a) and is_operand(b) else NotImplemented
 
         def update(a: Any, b: Any) -> Any:
