@@ -36,6 +36,10 @@ _SLOWEST_KIB = 100_000
 _LONGEST_NAP = 0.01
 
 
+def _joined() -> dict[Rounds, int]:
+    return {rounds: rounds.joined for rounds in ROUNDS}
+
+
 @dataclass
 class _Stall:
     """A thread's stay in one call."""
@@ -45,8 +49,10 @@ class _Stall:
     #: The seconds at which it was last reported, and whether a traceback has been shown.
     reported: float = 0.0
     shown: bool = False
-    #: By rounds, how many this rank had joined before it.
-    joined: dict[Rounds, int] = field(default_factory=lambda: {r: r.joined for r in ROUNDS})
+    #: The seconds at which another thread was last at work, which may yet end this wait.
+    idle_from: float = 0.0
+    #: By rounds, how many this rank had joined before that, or before this call.
+    joined: dict[Rounds, int] = field(default_factory=_joined)
     #: Whether a round has found that all ranks are failing, or that one that isn't is stuck.
     together: bool = False
     holds_up: bool = False
@@ -86,6 +92,8 @@ class _Watchdog:
             for thread in threading.enumerate()
             if thread is not main and thread.ident in frames
         )
+        if self._working:
+            stall.idle_from, stall.joined = stall.seconds, _joined()
         ended = [*waits.stack(frame)][-1].f_code.co_qualname == "_shutdown"
         if ended or not main.is_alive():
             failure.end_job_if_uncaught()
@@ -104,7 +112,7 @@ class _Watchdog:
     def _is_long(self, stall: _Stall) -> bool:
         """Tell whether a thread has waited for other ranks for long enough to be stuck."""
         patience = self._deadline / 3 + getrusage(RUSAGE_SELF).ru_maxrss / _SLOWEST_KIB
-        return stall.wait is not None and stall.seconds >= patience
+        return stall.wait is not None and stall.seconds - stall.idle_from >= patience
 
     def _followed(self, thread: int, frame: FrameType) -> _Stall:
         """Update a thread's stall, and report it each time that its length has doubled."""
@@ -170,6 +178,8 @@ class _Watchdog:
         stall.together |= rounds.unanimous(Status.FAILING | Status.LEFT)
         stall.holds_up = bool(set(stuck) - set(failing))
         if not stuck or gone.union(stuck) != set(rounds.ranks) or rounds.unanimous(Status.LEFT):
+            return
+        if me in stuck and not mine & Status.STUCK:  # It has gone on since it said that.
             return
         # No rank can go on. One of them says why.
         deserted = rounds.having(Status.DESERTED)
