@@ -22,7 +22,8 @@ def my_rows():
 
 def given(anywhere):
     """This rank's triplets: those of its own rows, or of every other row."""
-    return triplets(N, np.arange(COMM.rank, SIZE, 2) if anywhere else my_rows())
+    rows = np.arange(COMM.rank, SIZE, 2) if anywhere else my_rows()
+    return triplets(N, rows.astype(np.int32))  # PETSc's type of index.
 
 
 def vector():

@@ -5,8 +5,8 @@ import numpy as np
 
 def triplets(n, rows):
     """Return the values, the rows and the columns of some rows of the matrix, row by row."""
-    rows = rows.astype(np.int32)[:, None]
-    steps = np.array([-n * n, -n, -1, 0, 1, n, n * n], np.int32)
+    rows = rows[:, None]
+    steps = np.array([-n * n, -n, -1, 0, 1, n, n * n], rows.dtype)
     place = rows // np.maximum(abs(steps), 1) % n + np.sign(steps)
     inside = (place >= 0) & (place < n)
     values = np.where(steps == 0, 6.0, -1.0)

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-from llvmlite import binding as llvm
 
+from hpctensor_kernels.cpu.llvm import binding as llvm
 from hpctensor_kernels.cpu.target import host
 
 #: How many kernels this process has compiled, rather than loaded.

@@ -4,7 +4,7 @@ import os
 from functools import cache
 from typing import NamedTuple
 
-from llvmlite import binding as llvm
+from hpctensor_kernels.cpu.llvm import binding as llvm
 
 
 class Target(NamedTuple):

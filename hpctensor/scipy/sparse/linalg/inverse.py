@@ -34,7 +34,9 @@ def square_rows(name: str, A: Any, *others: Any) -> Csr:
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name}: the matrix must be square, not of shape {matrix.shape}")
     pattern, data = matrix._csr()
-    return Csr(pattern, data.astype(np.result_type(data.dtype, np.float32)))
+    # Factors are copies anyway, but a gradient needs the values as they are now.
+    dtype = np.result_type(data.dtype, np.float32)
+    return Csr(pattern, data.astype(dtype, copy=data.requires_grad))
 
 
 @operator("sparse solve")
@@ -68,7 +70,7 @@ class Inverse(LinearOperator):
     ----------
     name : str
     a : Csr
-        The matrix, with values of its own.
+        The matrix, with values of its own if they need a gradient.
     solve
     rows : Split, optional
         How the factors' rows are cut, if not as the matrix's are.
