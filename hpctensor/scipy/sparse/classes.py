@@ -12,7 +12,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.io.staging import require_same
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.scipy.sparse import lists, reading
-from hpctensor.scipy.sparse.formats import register, sparray, spmatrix
+from hpctensor.scipy.sparse.formats import holding, register, sparray, spmatrix
 from hpctensor.scipy.sparse.matrix import Matrix
 from hpctensor.scipy.sparse.reading import Stored
 from hpctensor.scipy.unsupported import refuse
@@ -221,6 +221,4 @@ def from_local(block: Any, mesh: ProcessMesh | None = None) -> Any:
     rows = lists.following(mesh, block.shape[0])
     pattern = reading.pattern_of(mesh, rows, block.shape[1], block.indptr, block.indices)
     block.indptr.flags.writeable = block.indices.flags.writeable = False
-    matrix = object.__new__(csr_array)
-    matrix._stored = Stored("csr", pattern, distribute.from_local(block.data, mesh))
-    return matrix
+    return holding(Stored("csr", pattern, distribute.from_local(block.data, mesh)), False)

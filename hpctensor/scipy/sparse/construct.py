@@ -12,10 +12,11 @@ from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.operands import as_tensor, mesh_of
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
+from hpctensor.scipy.parameters import mesh_for
 from hpctensor.scipy.sparse import algebra, lists, reading
 from hpctensor.scipy.sparse.algebra import Csr
 from hpctensor.scipy.sparse.classes import coo_array, csr_array
-from hpctensor.scipy.sparse.formats import CLASSES, Storage, sparray
+from hpctensor.scipy.sparse.formats import Storage, holding, sparray
 from hpctensor.scipy.sparse.reading import Stored
 
 #: The default dtype of ``diags_array``, for which integers become floats.
@@ -24,19 +25,12 @@ _FLOATING: Any = object()
 
 def _made(result: Csr, legacy: bool, format: str | None, default: str = "coo") -> Any:
     """Return a matrix in a format. Without one it is "csr", and stands for SciPy's default."""
-    matrix = object.__new__(CLASSES["csr", legacy])
-    matrix._stored = Stored("csr", *result)
-    matrix._stands_for = None if format else default
-    return matrix.asformat(format)
+    return holding(Stored("csr", *result), legacy, None if format else default).asformat(format)
 
 
 def _is_legacy(*operands: Any) -> bool:
     """SciPy returns an array if any operand is one."""
     return not any(isinstance(x, sparray | scipy.sparse.sparray) for x in operands)
-
-
-def _mesh_of(*operands: Any) -> ProcessMesh:
-    return next((x.mesh for x in operands if hasattr(x, "mesh")), None) or mesh_of(*operands)
 
 
 def _as_matrix(value: Any, mesh: ProcessMesh) -> Any:
@@ -157,14 +151,14 @@ def identity(n: int, dtype: Any = "d", format: str | None = None) -> Any:
 
 def kron(A: Any, B: Any, format: str | None = None) -> Any:
     """Return the Kronecker product. A rank fetches the rows of both factors that its own are made of."""
-    mesh = _mesh_of(A, B)
+    mesh = mesh_for(A, B)
     made = algebra.kronecker(_as_matrix(A, mesh)._csr(), _as_matrix(B, mesh)._csr())
     return _made(made, _is_legacy(A, B), format)
 
 
 def kronsum(A: Any, B: Any, format: str | None = None) -> Any:
     """Return ``kron(I, A) + kron(B, I)`` for square matrices."""
-    mesh = _mesh_of(A, B)
+    mesh = mesh_for(A, B)
     a, b = _as_matrix(A, mesh), _as_matrix(B, mesh)
     if a.shape[0] != a.shape[1] or b.shape[0] != b.shape[1]:
         raise ValueError(f"kronsum takes square matrices, not the shapes {a.shape} and {b.shape}")
@@ -210,7 +204,7 @@ def _joined(
 ) -> Any:
     if not cells:
         raise ValueError("there is no matrix to join")
-    mesh = _mesh_of(*cells.values())
+    mesh = mesh_for(*cells.values())
     matrices = {place: _as_matrix(block, mesh) for place, block in cells.items()}
     starts = []
     for dim, name in enumerate(("rows", "columns")):
@@ -241,17 +235,14 @@ def triu(A: Any, k: int = 0, format: str | None = None) -> Any:
 
 
 def _triangle(matrix: Any, side: np.ufunc, k: int, format: str | None) -> Any:
-    triplets, data = _as_matrix(matrix, _mesh_of(matrix))._triplets()
-    made = object.__new__(CLASSES["coo", _is_legacy(matrix)])
-    made._stored = Stored(
-        "coo", *algebra.sifted(triplets, data, side(triplets.col - triplets.row, k))
-    )
-    return made.asformat(format)
+    triplets, data = _as_matrix(matrix, mesh_for(matrix))._triplets()
+    kept = algebra.sifted(triplets, data, side(triplets.col - triplets.row, k))
+    return holding(Stored("coo", *kept), _is_legacy(matrix)).asformat(format)
 
 
 def find(A: Any) -> tuple[DTensor, DTensor, DTensor]:
     """Return the rows, the columns and the values of the elements that are not zero."""
     found = coo_array(
-        _made(algebra.nonzeros(_as_matrix(A, _mesh_of(A))._csr()), False, None), copy=True
+        _made(algebra.nonzeros(_as_matrix(A, mesh_for(A))._csr()), False, None), copy=True
     )
     return found.row.copy(), found.col.copy(), found.data

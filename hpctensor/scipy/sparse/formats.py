@@ -68,6 +68,13 @@ def register(kind: Any) -> Any:
     return kind
 
 
+def holding(stored: Stored, legacy: bool, stands_for: str | None = None) -> Any:
+    """Return the ``*_array`` with these contents, or if ``legacy`` the ``*_matrix``."""
+    made = object.__new__(CLASSES[stored.format, legacy])
+    made._stored, made._stands_for = stored, stands_for
+    return made
+
+
 def warn_if_large(name: str, nbytes: int, mesh: ProcessMesh, advice: str) -> None:
     """Warn that something is assembled on one rank, or on each."""
     if nbytes > cost.GATHER_BYTES and mesh.size > 1:
@@ -154,9 +161,7 @@ class Storage:
 
     def _new(self, stored: Stored) -> Any:
         """Return a matrix of this kind, array or matrix, in the format of its contents."""
-        made = object.__new__(CLASSES[stored.format, isinstance(self, spmatrix)])
-        made._stored, made._stands_for = stored, self._stands_for
-        return made
+        return holding(stored, isinstance(self, spmatrix), self._stands_for)
 
     def _from(self, result: Csr, other: Any = None) -> Any:
         """Return the result of an operation: by columns if this matrix is, and else by rows."""

@@ -11,6 +11,7 @@ from hpctensor.core.operands import SCALARS, as_tensor, is_operand
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import ones
+from hpctensor.scipy.parameters import is_scalar
 from hpctensor.scipy.sparse import algebra, indexing, lists, product
 from hpctensor.scipy.sparse.algebra import Csr
 from hpctensor.scipy.sparse.formats import CLASSES, Storage, canonical, converted, sparray, spmatrix
@@ -23,10 +24,6 @@ _DENSE = "it would fill every entry: use .toarray()"
 def issparse(x: object) -> bool:
     """Tell whether a value is a sparse matrix, ours or SciPy's. Nothing communicates."""
     return isinstance(x, sparray | spmatrix) or bool(scipy.sparse.issparse(x))
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, SCALARS) or (is_operand(value) and getattr(value, "ndim", 1) == 0)
 
 
 class Matrix(Storage):
@@ -57,7 +54,7 @@ class Matrix(Storage):
             return self._combined(function, other)
         if not is_operand(other):
             return NotImplemented
-        if not _is_scalar(other):
+        if not is_scalar(other):
             return self._dense(function(self.toarray(), as_tensor(other, self.mesh)))
         if function(0, other):
             refuse(function.__name__, f"the scalar {other} beside a sparse matrix", _DENSE)
@@ -88,7 +85,7 @@ class Matrix(Storage):
         return self._scaled(np.multiply, other)
 
     def _scaled(self, function: np.ufunc, other: Any) -> Any:
-        if _is_scalar(other):
+        if is_scalar(other):
             return self._with(function(self._stored.data, other))
         if issparse(other):
             if other.shape == self.shape or 1 not in other.shape:
@@ -105,29 +102,29 @@ class Matrix(Storage):
         return self._new(Stored("coo", triplets, function(data, dense[tuple(at)])))
 
     def __mul__(self, other: Any) -> Any:
-        if isinstance(self, spmatrix) and not _is_scalar(other):
+        if isinstance(self, spmatrix) and not is_scalar(other):
             return self.__matmul__(other)
         return self.multiply(other)
 
     def __rmul__(self, other: Any) -> Any:
-        if isinstance(self, spmatrix) and not _is_scalar(other):
+        if isinstance(self, spmatrix) and not is_scalar(other):
             return self.__rmatmul__(other)
         return self.multiply(other)
 
     def __truediv__(self, other: Any) -> Any:
         if issparse(other):
             refuse("divide", "dividing by a sparse matrix", _DENSE)
-        wide = float if self.dtype.kind != "c" and _is_scalar(other) else self.dtype
+        wide = float if self.dtype.kind != "c" and is_scalar(other) else self.dtype
         return self._with(self._stored.data.astype(wide, copy=False))._scaled(np.divide, other)
 
     def __imul__(self, other: Any) -> Any:
-        if not _is_scalar(other):
+        if not is_scalar(other):
             return NotImplemented
         self.data *= other
         return self
 
     def __itruediv__(self, other: Any) -> Any:
-        if not _is_scalar(other):
+        if not is_scalar(other):
             return NotImplemented
         self.data /= other
         return self
@@ -162,7 +159,7 @@ class Matrix(Storage):
 
     def power(self, n: Any, dtype: Any = None) -> Self:
         """Return the elementwise power, for a scalar exponent that is not 0."""
-        if not _is_scalar(n) or not n:
+        if not is_scalar(n) or not n:
             refuse("power", "an exponent that is 0 or no scalar", _DENSE)
         return self._mapped(lambda data: data.astype(dtype or data.dtype, copy=False) ** n)
 
@@ -208,7 +205,7 @@ class Matrix(Storage):
 
     def dot(self, other: Any) -> Any:
         """Return the matrix product, or that with a scalar."""
-        return self * other if _is_scalar(other) else self @ other
+        return self * other if is_scalar(other) else self @ other
 
     def sum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
         """Return the sum of all entries, or of each column or row."""

@@ -13,12 +13,12 @@ from hpctensor.core.state import user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.split import Split
 from hpctensor.scipy import sparse
+from hpctensor.scipy.parameters import mesh_for
 from hpctensor.scipy.sparse import algebra, lists
 from hpctensor.scipy.sparse.algebra import Csr
 from hpctensor.scipy.sparse.formats import warn_if_large
 from hpctensor.scipy.sparse.linalg import petsc
 from hpctensor.scipy.sparse.linalg.inverse import Inverse, Solve, square_rows
-from hpctensor.scipy.sparse.linalg.operator import mesh_for
 from hpctensor_kernels import Array
 
 

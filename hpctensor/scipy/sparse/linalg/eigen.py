@@ -21,6 +21,7 @@ from hpctensor.ops.shape.diagonals import eye
 from hpctensor.random import default_rng
 from hpctensor.scipy import sparse
 from hpctensor.scipy.linalg import eigh
+from hpctensor.scipy.parameters import mesh_for
 from hpctensor.scipy.sparse.linalg.basis import Small
 from hpctensor.scipy.sparse.linalg.direct import splu
 from hpctensor.scipy.sparse.linalg.lanczos import Lanczos, ranked
@@ -29,7 +30,6 @@ from hpctensor.scipy.sparse.linalg.operator import (
     LinearOperator,
     aslinearoperator,
     common_shape,
-    mesh_for,
 )
 from hpctensor.scipy.sparse.linalg.pullback import Product, history_of
 from hpctensor.scipy.sparse.linalg.system import (

@@ -16,10 +16,11 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor.ops.contract.products import conjugated
+from hpctensor.scipy.parameters import mesh_for
 from hpctensor.scipy.sparse import csr_array, lists, product
 from hpctensor.scipy.sparse.algebra import Csr
 from hpctensor.scipy.sparse.linalg.adjoint import with_adjoint
-from hpctensor.scipy.sparse.linalg.operator import LinearOperator, mesh_for
+from hpctensor.scipy.sparse.linalg.operator import LinearOperator
 from hpctensor_kernels import Array, cpu
 
 #: ``solve(b, x, adjoint)`` fills ``x``. Both are this rank's rows of a vector, dense and on the host.

@@ -11,8 +11,8 @@ import numpy as np
 
 from hpctensor.autograd.tape import attach, edge_of
 from hpctensor.autograd.transforms import no_grad
-from hpctensor.comm.mesh import ProcessMesh, default_mesh
-from hpctensor.core.operands import SCALARS, as_tensor
+from hpctensor.comm.mesh import ProcessMesh
+from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
@@ -21,16 +21,13 @@ from hpctensor.ops.contract.products import conjugated
 from hpctensor.ops.create.creation import zeros
 from hpctensor.ops.shape.joining import stack
 from hpctensor.scipy import sparse
+from hpctensor.scipy.parameters import is_scalar
 from hpctensor.scipy.sparse.linalg.pullback import Product, Pullback
 
 
 def shaped(x: DTensor, shape: Shape) -> DTensor:
     """Reshape a tensor, unless it has the shape: a view would cost ``ht.jit`` its shortcut."""
     return x if x.shape == shape else x.reshape(shape)
-
-
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, SCALARS) or (isinstance(x, DTensor | np.ndarray) and not x.ndim)
 
 
 class LinearOperator:
@@ -183,7 +180,7 @@ class LinearOperator:
         """Multiply by a tensor, an operator or a scalar."""
         if isinstance(x, LinearOperator):
             return _product(self, x)
-        if _is_scalar(x):
+        if is_scalar(x):
             return _scaled(self, x)
         x = as_tensor(x, self.mesh)
         single = x.ndim == 1 or x.shape in (self.input_shape, (self.shape[1], 1))
@@ -196,28 +193,28 @@ class LinearOperator:
         return self.dot(x)
 
     def __rmul__(self, x: Any) -> Any:
-        if _is_scalar(x):
+        if is_scalar(x):
             return _scaled(self, x)
         x = as_tensor(x, self.mesh)
         return self.T.dot(x) if x.shape == self.output_shape or x.ndim != 2 else self.T.dot(x.T).T
 
     def __matmul__(self, x: Any) -> Any:
-        if _is_scalar(x):
+        if is_scalar(x):
             raise ValueError("scalar operands are not allowed: use * instead")
         return self * x
 
     def __rmatmul__(self, x: Any) -> Any:
-        if _is_scalar(x):
+        if is_scalar(x):
             raise ValueError("scalar operands are not allowed: use * instead")
         return self.__rmul__(x)
 
     def __truediv__(self, x: Any) -> "LinearOperator":
-        if not _is_scalar(x):
+        if not is_scalar(x):
             raise ValueError("a linear operator can only be divided by a scalar")
         return _scaled(self, 1.0 / x)
 
     def __pow__(self, p: Any) -> Any:
-        return _power(self, p) if _is_scalar(p) else NotImplemented
+        return _power(self, p) if is_scalar(p) else NotImplemented
 
     def __add__(self, x: Any) -> Any:
         return _sum(self, x) if isinstance(x, LinearOperator) else NotImplemented
@@ -440,9 +437,3 @@ def aslinearoperator(A: Any) -> LinearOperator:
         f"aslinearoperator: type {type(A).__name__} is not understood"
         + ": wrap a function as LinearOperator((b.shape, b.shape), function)" * callable(A)
     )
-
-
-def mesh_for(*values: Any) -> ProcessMesh:
-    """Return the mesh of the first tensor or operator that has one, or else the default mesh."""
-    meshes = [getattr(x, "mesh", None) for x in values]
-    return next((mesh for mesh in meshes if isinstance(mesh, ProcessMesh)), None) or default_mesh()

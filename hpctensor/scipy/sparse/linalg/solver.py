@@ -16,13 +16,13 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import zeros, zeros_like
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.random import Generator
+from hpctensor.scipy.parameters import mesh_for
 from hpctensor.scipy.sparse.linalg.adjoint import with_adjoint
 from hpctensor.scipy.sparse.linalg.diagonal import Diagonal
 from hpctensor.scipy.sparse.linalg.operator import (
     LinearOperator,
     aslinearoperator,
     common_shape,
-    mesh_for,
     shaped,
 )
 from hpctensor.scipy.sparse.linalg.pullback import Product, Pullback, random_like
