@@ -11,8 +11,9 @@ import typing as _typing
 import numpy as _numpy
 
 from hpctensor import ops as _ops  # noqa: F401
+from hpctensor.autograd.functional import grad, hvp, jvp, value_and_grad, vjp
 from hpctensor.autograd.recompute import recompute
-from hpctensor.autograd.transforms import enable_grad, grad, no_grad, value_and_grad
+from hpctensor.autograd.transforms import enable_grad, no_grad
 from hpctensor.comm.debug import watchdog as _watchdog
 from hpctensor.comm.debug.divergence import DivergenceError
 from hpctensor.comm.job.signals import watch_signals
@@ -109,8 +110,9 @@ __all__ = [
     "DTensor", "DTensorSpec", "DistAttr", "DivergenceError",
     "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
     "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
-    "enable_grad", "flush", "from_local", "grad", "init_mesh", "jit", "ndarray", "no_grad",
-    "print0", "profile", "recompute", "shard_tensor", "ufunc", "value_and_grad", "watch_signals",
+    "enable_grad", "flush", "from_local", "grad", "hvp", "init_mesh", "jit", "jvp", "ndarray",
+    "no_grad", "print0", "profile", "recompute", "shard_tensor", "ufunc", "value_and_grad", "vjp",
+    "watch_signals",
 ]  # fmt: skip
 __all__ += sorted([*_table.FUNCTIONS, *_borrowed.__all__])
 globals().update(_table.FUNCTIONS)

@@ -1,28 +1,51 @@
 """The backward pass. Nodes run in reverse order of creation, which all ranks agree on."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 from hpctensor.autograd.buckets import Buckets
 from hpctensor.autograd.cotangents import Sum, fitted, follow, spread, unwrite
-from hpctensor.autograd.tape import Edge, Leaf, Node, Write, split_off
+from hpctensor.autograd.derivatives import Derivatives, split_off
+from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, Write, edge_of, sever, twin
+from hpctensor.autograd.tape import attach
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import GradMode, explaining
+from hpctensor.core.state import STATE, GradMode, explaining, setting, user_frame
 from hpctensor.core.tensor import DTensor, wrap
 
 Seed = tuple[Edge, DTensor]
 
+_SEVERED = (
+    "backward: an operand of {} comes from a gradient that was taken without create_graph=True, so "
+    "it counts as a constant. Pass create_graph=True where it is taken, or .detach() it if that is meant"
+)
 
-def accumulate(seeds: Sequence[Seed], retain: bool) -> None:
+
+def _mode(create_graph: bool) -> AbstractContextManager[None]:
+    """A pass is itself recorded if that is asked for, and inside ``ht.jvp`` it carries tangents."""
+    if not create_graph and FORWARD.levels and STATE.recording:
+        return setting(STATE, taping=False)
+    return GradMode(create_graph)
+
+
+def accumulate(seeds: Sequence[Seed], retain: bool, create_graph: bool = False) -> None:
     """Send gradients back from some edges, and add what arrives at each leaf to its ``grad``."""
-    buckets = Buckets()
-    with GradMode(False):
-        _run(seeds, None, lambda leaf, _, total: _add(buckets, leaf, *total.value()), retain)
+    buckets, reached = Buckets(), list[Any]()
+
+    def arrived(leaf: Node, index: int, total: Sum) -> None:
+        reached.append(leaf)
+        _add(buckets, leaf, *total.value())
+
+    with _mode(create_graph):
+        _run(seeds, None, arrived, retain)
         buckets.flush()
+    if retain and not create_graph:  # Another pass is to come, perhaps from these gradients.
+        for leaf in reached:
+            sever(leaf.grad)
 
 
 def _add(buckets: Buckets, leaf: Node, gradient: DTensor, owned: bool) -> None:
@@ -31,6 +54,11 @@ def _add(buckets: Buckets, leaf: Node, gradient: DTensor, owned: bool) -> None:
     def store(total: DTensor) -> None:
         if leaf.grad is None:
             leaf.grad = total
+        elif STATE.recording:
+            leaf.grad = leaf.grad + total
+        elif edge_of(leaf.grad) is not None:  # Its history would no longer be true of it.
+            leaf.grad = leaf.grad + total
+            sever(leaf.grad)
         else:
             leaf.grad += total
 
@@ -77,7 +105,12 @@ class Passes:
 
 
 def gradients(
-    seeds: Sequence[Seed], inputs: Sequence[Edge], retain: bool, *, settled: bool = True
+    seeds: Sequence[Seed],
+    inputs: Sequence[Edge],
+    retain: bool,
+    *,
+    settled: bool = True,
+    create_graph: bool = False,
 ) -> list[DTensor | None]:
     """Return the gradients of some inputs, each in its own spec unless not ``settled``."""
     found: dict[tuple[Node, int], DTensor] = {}
@@ -93,7 +126,7 @@ def gradients(
         else:
             found[node, index] = gradient
 
-    with GradMode(False):
+    with _mode(create_graph):
         _run(seeds, {(edge.node, edge.index) for edge in inputs}, arrived, retain)
         buckets.flush()
         wholes = [found.get((edge.node, edge.index)) for edge in inputs]
@@ -184,6 +217,8 @@ def _step(
     """Run one node, and return for each edge its gradient and whether nothing else refers to that."""
     if not given:
         return []
+    if node.severed:
+        warnings.warn(_SEVERED.format(node.name), RuntimeWarning, stacklevel=user_frame()[1])
     if isinstance(node, Write):
         gradient, owned = given[0]
         if node.edges[0] is None:
@@ -191,7 +226,8 @@ def _step(
         before, part = unwrite(gradient, owned and may_own, node.path)
         return [(before, True), (part, owned and may_own and len(node.path) == 1)]
     assert node.backward is not None
-    results = node.backward(*[given[i][0] if i in given else None for i in range(len(node.specs))])
+    incoming = [given[i][0] if i in given else None for i in range(len(node.specs))]
+    results = _recorded(node, incoming) if STATE.recording else node.backward(*incoming)
     others = [g for g, owned in given.values() if not (owned and may_own)] + [
         s.tensor for s in node.saved
     ]
@@ -202,21 +238,44 @@ def _step(
     return [(t, t is not None and shared[t._buffer.family] == 1) for t in results]
 
 
+def _recorded(node: Node, incoming: list[Any]) -> Sequence[Any]:
+    """Run a node's backward so that its results have derivatives, or else raise when those are used."""
+    assert node.backward is not None
+    if isinstance(node.backward, Derivatives):
+        return node.backward.recorded(node, incoming)
+    if node.any_order:
+        return node.backward(*incoming)
+    with GradMode(False):
+        results = [g if g is None else twin(g.copy()) for g in node.backward(*incoming)]
+    error = NotImplementedError(f"{node.name} has no second derivative")
+
+    def refuse(*_: Any) -> NoReturn:
+        raise error
+
+    made = [g for g in results if g is not None]
+    attach(node.name, made, [*map(edge_of, incoming), *node.edges], refuse)
+    for level in FORWARD.levels:  # The node's edges don't tell whether its operands had tangents.
+        for gradient in made:
+            level.give(gradient, error)
+    return results
+
+
 def _needed(
     roots: Sequence[Node], wanted: set[tuple[Node, int]] | None
 ) -> tuple[list[Node], set[Node]]:
     """Return the nodes that must run, in order and checked, and all nodes that gradients must reach."""
     reached, stack = set(roots), list(roots)
+    # What is older than every input can't lead to one.
+    first = min((node.serial for node, _ in wanted or ()), default=0)
     while stack:
         for edge in stack.pop().edges:
-            if edge is not None and edge.node not in reached:
+            if edge is not None and edge.node not in reached and edge.node.serial >= first:
                 reached.add(edge.node)
                 stack.append(edge.node)
     ordered = sorted((node for node in reached if type(node) is not Leaf), key=attrgetter("serial"))
     live = reached
     if wanted is not None:
         live, candidates, ordered = {node for node, _ in wanted}, ordered, []
-        first = min((node.serial for node in live), default=0)
         for node in candidates:
             # A used-up node has lost its edges, so it may have led to any input older than it.
             used_up = node.backward is None and node.serial > first and node not in live
@@ -256,16 +315,16 @@ def seed(tensor: DTensor, edge: Edge, gradient: Any) -> Seed:
         ones = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
         ones.fill(1)
         return edge, wrap(ones, spec)
-    with GradMode(False):
-        if gradient is None:
-            return edge, spread(1, tensor.spec)
-        if getattr(gradient, "mesh", tensor.mesh) is not tensor.mesh:
-            raise ValueError(
-                f"backward: the gradient is on {gradient.mesh}, but the tensor on {tensor.mesh}"
-            )
-        gradient = as_tensor(gradient, tensor.mesh)
-        if gradient.shape != tensor.shape:
-            raise ValueError(
-                f"backward: the gradient has shape {gradient.shape}, but the tensor {tensor.shape}"
-            )
-        return edge, gradient
+    if gradient is None:
+        return edge, spread(1, tensor.spec)
+    return edge, matching(tensor, gradient, "backward: the gradient")
+
+
+def matching(tensor: DTensor, given: Any, role: str) -> DTensor:
+    """Return a user's gradient or tangent for a tensor as a tensor, after checking that it fits."""
+    if getattr(given, "mesh", tensor.mesh) is not tensor.mesh:
+        raise ValueError(f"{role} is on {given.mesh}, but the tensor on {tensor.mesh}")
+    found = as_tensor(given, tensor.mesh)
+    if found.shape != tensor.shape:
+        raise ValueError(f"{role} has shape {found.shape}, but the tensor {tensor.shape}")
+    return found

@@ -38,6 +38,9 @@ def _SUM_TOGETHER(*specs: DTensorSpec) -> Plan:
     return Plan(with_steps(kernel, LAUNCH, reduce), results, scalar=False, trusted=True)
 
 
+_SUM_TOGETHER.differentiate_jointly(lambda gradients: gradients)
+
+
 class Buckets:
     """Gradients that wait for an all-reduce. Only specs decide what goes together."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
-from hpctensor.autograd.tape import Hop
+from hpctensor.autograd.graph import Hop
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, lay_out
 from hpctensor.core.op import Plan, operator
@@ -58,6 +58,12 @@ def _REARRANGE(x: DTensorSpec, *, selection: Selection) -> Plan:
     return Plan(kernel, spec, scalar=False, trusted=True)
 
 
+_REARRANGE.differentiate(
+    x=lambda g, x_spec, selection: _unview(g, Hop(selection, x_spec.replace(partial=()), g._spec))
+)
+_REARRANGE.linear_in("x")
+
+
 def rearranged(tensor: DTensor, selection: Selection) -> DTensor:
     """Select every element of a gradient once, as a transpose does. A pending sum stays pending."""
     if not selection.shape and tensor.ndim:
@@ -84,6 +90,10 @@ def _AS_ADDEND(g: DTensorSpec, *, selection: Selection, base: DTensorSpec) -> Pl
         return total
 
     return Plan(kernel, base.replace(dtype=g.dtype, partial=[*g.partial, *g.tiling.axes]))
+
+
+_AS_ADDEND.differentiate(g=lambda total, selection: select(total, selection))
+_AS_ADDEND.linear_in("g")
 
 
 def _compact(gradient: DTensor, selection: Selection) -> tuple[DTensor, Selection]:

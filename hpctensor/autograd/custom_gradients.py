@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from hpctensor.autograd.tape import attach, edge_of, wanted
+from hpctensor.autograd.graph import edge_of
+from hpctensor.autograd.tape import attach, wanted
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Op, Plan, operator
 from hpctensor.core.tensor import DTensor

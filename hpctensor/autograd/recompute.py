@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hpctensor.autograd.captures import tensors_reached
-from hpctensor.autograd.tape import SAVING, Saved, owner_of
+from hpctensor.autograd.graph import owner_of
+from hpctensor.autograd.saved import SAVING, Saved
 from hpctensor.comm.mesh import known_default
 from hpctensor.core.dispatch import refresh, settle, writable
 from hpctensor.core.state import STATE, GradMode, explaining, need_values, setting
@@ -96,8 +97,7 @@ class _Rerun:
     def drop(self, saved: Saved) -> None:
         """Let go of a value that the first call saves."""
         self._dropped.append((weakref.ref(saved), saved.get().spec))
-        del saved.get()._buffer.family.saved[saved]
-        saved.tensor, saved.redo = None, self._redo
+        saved.drop(self._redo)
 
     def _redo(self) -> None:
         function, args, kwargs = self._call

@@ -1,20 +1,26 @@
-"""Autograd as users see it: ``backward``, ``grad``, ``detach``, ``no_grad`` and the transforms."""
+"""Autograd as PyTorch's users know it: ``backward``, ``.grad``, ``detach`` and ``no_grad``."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
-from hpctensor.autograd.tape import Edge, Leaf, Track, attach, edge_of, owner_of, set_track, twin
-from hpctensor.core.dispatch import settle
-from hpctensor.core.operands import SCALARS, as_tensor, mesh_of
+from hpctensor.autograd.graph import (
+    Edge,
+    Leaf,
+    Track,
+    edge_of,
+    owner_of,
+    set_track,
+    sever,
+    taped,
+    twin,
+)
+from hpctensor.autograd.tape import attach
+from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE, WATCHERS, GradMode, need_values, recorder
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View
-from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.core.views import viewable
 
 
@@ -43,8 +49,9 @@ def require_grad(tensor: DTensor, wanted: bool) -> None:
     if not wanted:
         if not tensor.is_leaf:
             raise RuntimeError("only a leaf can stop requiring a gradient: use .detach()")
-        tensor._track = None
-    elif edge_of(tensor) is None:
+        tangents = tensor._track and tensor._track.tangents
+        tensor._track = Track(None, 0, None, tangents) if tangents else None
+    elif taped(edge := edge_of(tensor)) is None:
         if tensor.dtype.kind not in "fc":
             raise TypeError(
                 f"only floating-point and complex tensors have gradients, not {tensor.dtype}"
@@ -56,6 +63,8 @@ def require_grad(tensor: DTensor, wanted: bool) -> None:
             tensor._base = None
         leaf = Leaf(tensor.spec, tensor)
         set_track(tensor, Track(leaf, 0, leaf))
+        for level in (edge and edge.tangents) or ():
+            level.give(tensor, level.tangent(edge))
 
 
 def leaf_of(tensor: DTensor) -> Leaf | None:
@@ -103,8 +112,9 @@ def set_grad(tensor: DTensor, gradient: Any) -> None:
         leaf.grad = gradient
 
 
-def _edge(tensor: Any, role: str) -> Edge:
-    edge = edge_of(tensor if (active := recorder()) is None else active.adopt(tensor))
+def needed_edge(tensor: Any, role: str) -> Edge:
+    """Return a tensor's edge on the tape, or raise."""
+    edge = taped(edge_of(tensor if (active := recorder()) is None else active.adopt(tensor)))
     if edge is None:
         raise RuntimeError(
             f"{role} does not require a gradient: it must be, or be computed outside ht.no_grad() "
@@ -113,128 +123,61 @@ def _edge(tensor: Any, role: str) -> Edge:
     return edge
 
 
-def run_backward(tensor: DTensor, gradient: Any, retain_graph: bool) -> None:
+def run_backward(
+    tensor: DTensor, gradient: Any, retain_graph: bool | None, create_graph: bool
+) -> None:
     """See :meth:`DTensor.backward`."""
     leaf_of(tensor)
-    engine.accumulate(
-        [engine.seed(tensor, _edge(tensor, "backward: the tensor"), gradient)], retain_graph
-    )
+    seed = engine.seed(tensor, needed_edge(tensor, "backward: the tensor"), gradient)
+    engine.accumulate([seed], create_graph if retain_graph is None else retain_graph, create_graph)
 
 
-def grad(function: Any, *args: Any, **options: Any) -> Any:
-    """Differentiate a function, or tensors that have been computed. It leaves ``.grad`` alone.
-
-    ``grad(function, argnums=0, *, has_aux=False)`` returns the function that gives the gradient;
-    see :func:`value_and_grad`. ``grad(outputs, inputs, grad_outputs=None, retain_graph=False)``
-    returns a tuple with the gradient of each input. Gradients have their tensors' placements, and
-    communicate about as much as the computation did.
-    """
-    if not callable(function):
-        return _grad_of_tensors(function, *args, **options)
-    both = value_and_grad(function, *args, **options)
-
-    @functools.wraps(function)
-    def gradient(*values: Any, **keywords: Any) -> Any:
-        value, found = both(*values, **keywords)
-        return (found, value[1]) if options.get("has_aux") else found
-
-    return gradient
-
-
-def _grad_of_tensors(
-    outputs: Any, inputs: Any, grad_outputs: Any = None, retain_graph: bool = False
+def grad_of_tensors(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
 ) -> tuple[DTensor, ...]:
+    """See :func:`hpctensor.grad`."""
     if isinstance(outputs, DTensor):
-        outputs, grad_outputs = [outputs], [grad_outputs]
+        if not (isinstance(grad_outputs, list | tuple) and _is_one_tensor(grad_outputs, outputs)):
+            grad_outputs = [grad_outputs]
+        outputs = [outputs]
     inputs = [inputs] if isinstance(inputs, DTensor) else list(inputs)
     given = zip(outputs, grad_outputs or [None] * len(outputs), strict=True)
-    seeds = [engine.seed(tensor, _edge(tensor, "grad: an output"), g) for tensor, g in given]
-    return tuple(
-        _gradients(seeds, [_edge(tensor, "grad: an input") for tensor in inputs], retain_graph)
-    )
+    seeds = [engine.seed(tensor, needed_edge(tensor, "grad: an output"), g) for tensor, g in given]
+    edges = [needed_edge(tensor, "grad: an input") for tensor in inputs]
+    retain = create_graph if retain_graph is None else retain_graph
+    found = gradients_or_zeros(seeds, edges, retain, create_graph)
+    for at, gradient in enumerate(found):
+        if create_graph and edge_of(gradient) is None:
+            # A linear function's gradient is constant, and the next derivative is zero, not an error.
+            found[at] = detach(gradient)
+            with enable_grad():
+                attach("grad", [found[at]], [edges[at]], lambda g: [None], any_order=True)
+        elif STATE.recording:
+            sever(gradient)
+    return tuple(found)
 
 
-def _gradients(seeds: Sequence[engine.Seed], edges: Sequence[Edge], retain: bool) -> list[DTensor]:
-    found = engine.gradients(seeds, edges, retain)
+def _is_one_tensor(items: Sequence[Any], like: DTensor) -> bool:
+    return len(items) == 1 and isinstance(items[0], DTensor) and items[0].shape == like.shape
+
+
+def gradients_or_zeros(
+    seeds: Sequence[engine.Seed], edges: Sequence[Edge], retain: bool, create_graph: bool
+) -> list[DTensor]:
+    """Return the gradient of each input, which is zero if the seeds don't depend on it."""
+    found = engine.gradients(seeds, edges, retain, create_graph=create_graph)
     return [spread(0, edge.spec) if g is None else g for g, edge in zip(found, edges, strict=True)]
-
-
-def value_and_grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Callable[..., Any]:
-    """Return a function that gives both a scalar function's value and its gradient.
-
-    It works inside and around ``ht.jit``. Second derivatives are not supported, and raise.
-
-    Parameters
-    ----------
-    function : callable
-    argnums : int or sequence of int, optional
-        The positional arguments to differentiate by. Each may be a tensor, an array, a float, or
-        lists, tuples, dicts and dataclasses of them; its gradient has the same structure.
-    has_aux : bool, optional
-        The function returns a pair, whose second item is passed through.
-    """
-    places = [argnums] if isinstance(argnums, int) else list(argnums)
-
-    @functools.wraps(function)
-    def both(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= place < len(args) for place in places):
-            raise TypeError(
-                f"argnums={argnums} needs more than the {len(args)} positional arguments given"
-            )
-        values, mesh = list(args), mesh_of(*leaves(args))
-        outer = [edge_of(x) for place in places for x in leaves(args[place])]
-
-        def as_leaf(value: Any) -> DTensor:
-            if not isinstance(value, (DTensor, np.ndarray, *SCALARS)):
-                raise TypeError(
-                    f"can't differentiate by a {type(value).__name__}: pass tensors, or containers of them"
-                )
-            return detach(as_tensor(value, mesh)).requires_grad_()
-
-        for place in places:
-            values[place] = map_leaves(as_leaf, values[place])
-        chosen = [values[place] for place in places]
-        edges = [_edge(x, "an argument") for x in leaves(chosen)]
-        with enable_grad():
-            result = function(*values, **kwargs)
-        value = as_tensor(result[0] if has_aux else result, mesh)
-        if value.size != 1 or value.dtype.kind != "f":
-            raise TypeError(
-                f"grad needs a function with a real scalar result, not one of shape {value.shape} "
-                f"and dtype {value.dtype}: for others, use .backward(gradient)"
-            )
-        settle(value)
-        edge = edge_of(value)
-        if edge is not None and edges and STATE.recording:
-            # The results also depend on whatever else the function used that requires a gradient.
-            outer += engine.other_sources(edge, edges, edges[0].node.serial)
-        found = _gradients([] if edge is None else [engine.seed(value, edge, None)], edges, False)
-        value = detach(value)
-        if STATE.recording and any(outer):
-            attach("grad", [value, *found], outer, _second_derivative)
-        ordered = iter(found)
-        trees = tuple(map_leaves(lambda _: next(ordered), tree) for tree in chosen)
-        if has_aux:
-            value = (
-                value,
-                map_leaves(lambda x: detach(x) if isinstance(x, DTensor) else x, result[1]),
-            )  # type: ignore[assignment]
-        return value, trees[0] if isinstance(argnums, int) else trees
-
-    return both
-
-
-def _second_derivative(*gradients: Any) -> Any:
-    raise NotImplementedError(
-        "the results of ht.grad can't be differentiated again: .detach() them"
-    )
 
 
 def _is_leaf(tensor: DTensor) -> bool:
     track = owner_of(tensor)[0]._track
-    return track is None or (track is _holder(tensor)._track and track.leaf is not None)
+    if track is None or track.node is None:
+        return True
+    return track is _holder(tensor)._track and track.leaf is not None
 
 
 SPECIALS.update({

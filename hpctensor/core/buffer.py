@@ -60,7 +60,7 @@ class Buffer:
     exposed = False
     #: Whether any operator has written to it.
     changed = False
-    #: The values that autograd has saved from this family of buffers, as a mapping's keys.
+    #: The values that autograd has saved from this family of buffers, if it ever has.
     saved: Any = None
     #: If set, ``reader(op, operands, static)`` gives what an operator reads in their place.
     reader: Any = None

@@ -17,10 +17,11 @@ class Derivative(NamedTuple):
     - a static argument's name, for which it needs a default if callers may leave that out;
     - ``needs``, which tells for each of ``places`` whether that gradient is wanted.
 
-    It is written in public operators, so placements can't make it wrong. It may return None for
-    zero, and need not undo broadcasting or casts. For complex values it follows PyTorch: a
-    holomorphic function multiplies by the conjugate of its derivative. It must not write to its
-    arguments.
+    It is written in public operators, so placements can't make it wrong, and recording it gives
+    derivatives of higher order. It must be linear in the gradient: forward mode transposes it.
+    It may return None for zero, and need not undo broadcasting or casts. For complex values it
+    follows PyTorch: a holomorphic function multiplies by the conjugate of its derivative. It must
+    not write to its arguments.
     """
 
     function: Callable[..., Any]

@@ -123,7 +123,7 @@ def _protect(target: DTensor, recorded: bool) -> None:
         return
     if (active := recorder()) is not None:
         active.before_copies(target)
-    SPECIALS["protect"](buffer, target._geometry, recorded)
+    SPECIALS["protect"](buffer, target, recorded)
 
 
 def readable(tensor: DTensor, action: str) -> Array:

@@ -95,6 +95,7 @@ def _reshard_back(g: DTensor, source_spec: DTensorSpec) -> DTensor:
 
 
 RESHARD.differentiate(source=_reshard_back)
+RESHARD.linear_in("source")
 
 
 def reshard(tensor: DTensor, placements: Any, mesh: ProcessMesh | None) -> DTensor:

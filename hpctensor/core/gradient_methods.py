@@ -38,7 +38,9 @@ class GradientMethods:
     def grad(self, gradient: Any) -> None:
         SPECIALS["set grad"](self, gradient)
 
-    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
+    def backward(
+        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
         """Add this tensor's gradient to the ``grad`` of every leaf behind it. Collective.
 
         Parameters
@@ -46,9 +48,12 @@ class GradientMethods:
         gradient : array_like, optional
             The gradient of this tensor itself. By default ones, whatever its shape.
         retain_graph : bool, optional
-            Keep the saved values, so that backward can run through them again.
+            Keep the saved values, so that backward can run through them again. By default, only
+            with ``create_graph``.
+        create_graph : bool, optional
+            Record this pass too, so that the gradients can be differentiated in turn.
         """
-        SPECIALS["backward"](self, gradient, retain_graph)
+        SPECIALS["backward"](self, gradient, retain_graph, create_graph)
 
     def detach(self) -> Any:
         """Return a tensor with the same memory and no history."""

@@ -135,6 +135,11 @@ class Op:
         self.derivatives: list[Derivative] = []
         #: The static arguments whose values choose among the derivatives.
         self.cases: list[str] = []
+        #: For forward mode: the groups of operands in which it is linear, each with its case.
+        self.linear: list[tuple[tuple[int, ...], Mapping[str, Any]]] = []
+        #: For forward mode: whether each element of the result depends only on the same of each
+        #: operand. A real Jacobian is then diagonal, so the gradient's rule gives the tangent too.
+        self.elementwise = False
 
     def differentiate(
         self, *, case: Mapping[str, Any] | None = None, **functions: Callable[..., Any]
@@ -154,6 +159,14 @@ class Op:
         self.derivatives.append(
             Derivative.of(function, tuple(map(self.operand_names.index, names)), True, case)
         )
+
+    def linear_in(self, *names: str, case: Mapping[str, Any] | None = None) -> None:
+        """Declare that with all others fixed, the result is linear in these operands together.
+
+        Forward mode then applies the operator to their tangents, which is cheaper than its default:
+        to transpose the gradient. A product declares each factor by a call of its own.
+        """
+        self.linear.append((tuple(map(self.operand_names.index, names)), case or {}))
 
     def plan(self, schema: OpSchema) -> Plan:
         """Make the plan for a schema, ready to run."""

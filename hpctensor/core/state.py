@@ -62,24 +62,25 @@ class GradMode(ContextDecorator):
 
     def __init__(self, recording: bool) -> None:
         self._recording = recording
-        self._before: list[bool] = []
+        self._before: list[tuple[bool, bool]] = []
 
     def _recreate_cm(self) -> "GradMode":
         return GradMode(self._recording)  # A decorated function may run on several threads.
 
     def __enter__(self) -> None:
-        self._before.append(STATE.recording)
-        STATE.recording = self._recording
+        self._before.append((STATE.recording, STATE.taping))
+        STATE.recording, STATE.taping = self._recording, True
 
     def __exit__(self, *exception: object) -> None:
-        STATE.recording = self._before.pop()
+        STATE.recording, STATE.taping = self._before.pop()
 
 
 class _State(threading.local):
     recorder: Recorder | None = None
     #: The operator that is running, while a profile is open.
     operator: str | None = None
-    recording = True
+    #: Whether operators are differentiated. If so but not ``taping``, then only in forward mode.
+    recording = taping = True
 
 
 STATE = _State()

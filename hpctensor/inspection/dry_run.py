@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hpctensor.autograd.captures import Path
-from hpctensor.autograd.tape import Leaf, Track, set_track
+from hpctensor.autograd.graph import Leaf, Track, set_track
 from hpctensor.comm.debug.counters import Event
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.mesh import ProcessMesh

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from hpctensor.autograd.tape import Track, set_track
+from hpctensor.autograd.graph import Track, set_track
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.assign import assign

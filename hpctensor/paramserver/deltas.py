@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpctensor.autograd.tape import protect
+from hpctensor.autograd.saved import protect
 from hpctensor.core.dispatch import refresh
 from hpctensor.core.tensor import DTensor
 from hpctensor.paramserver.blocks import Block

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.autograd import backward as engine
-from hpctensor.autograd.tape import edge_of
+from hpctensor.autograd.graph import edge_of
 from hpctensor.autograd.transforms import enable_grad, no_grad
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import default_mesh

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpctensor.autograd.backward import Passes, Seed
+from hpctensor.autograd.graph import Edge, Leaf
 from hpctensor.autograd.recompute import recompute
-from hpctensor.autograd.tape import Edge, Leaf
 from hpctensor.comm.job.failure import abort
 from hpctensor.comm.job.runtime import enabled
 from hpctensor.comm.mesh import ProcessMesh

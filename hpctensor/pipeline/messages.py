@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from hpctensor.autograd.tape import Edge, edge_of
+from hpctensor.autograd.graph import Edge, edge_of
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.messaging.stage_messages import MessageQueue

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
+from hpctensor.autograd.graph import FORWARD
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.collectives import AxisGroup, _portable
 from hpctensor.comm.mesh import ProcessMesh
@@ -267,6 +268,8 @@ class Pipe(Module):
 
     def _micro_batches(self, batch: Any) -> list[range]:
         """Return each micro-batch's rows, once the ranks have agreed on the batch's."""
+        if FORWARD.levels and STATE.recording:
+            raise NotImplementedError("ht.jvp can't follow a Pipe from stage to stage")
         with AxisGroup(self._mesh).agreement():
             size = batch_size(batch)
         call = f"{size} rows {'with' if STATE.recording else 'without'} gradients"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.autograd import backward as engine
-from hpctensor.autograd.tape import Edge, Leaf, edge_of
+from hpctensor.autograd.graph import Edge, Leaf, edge_of
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor, Scalar

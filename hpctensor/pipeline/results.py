@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctensor.autograd.backward import Seed
 from hpctensor.autograd.cotangents import spread
-from hpctensor.autograd.tape import edge_of
+from hpctensor.autograd.graph import edge_of
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE

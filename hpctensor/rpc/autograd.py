@@ -15,7 +15,7 @@ from typing import Any
 
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
-from hpctensor.autograd.tape import Edge, Leaf, Node, edge_of
+from hpctensor.autograd.graph import Edge, Leaf, Node, edge_of
 from hpctensor.core.state import STATE, GradMode
 from hpctensor.core.tensor import DTensor
 from hpctensor.rpc.calls import RRef, remote, rpc_sync, wait_all

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
-from hpctensor.autograd.tape import Edge, Leaf, Node, Track, attach, set_track
+from hpctensor.autograd.graph import Edge, Leaf, Node, Track, set_track
+from hpctensor.autograd.tape import attach
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.rpc.refcounts import Claim

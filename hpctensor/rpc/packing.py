@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.tape import edge_of
+from hpctensor.autograd.graph import edge_of, taped
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.messaging.rpc_transport import INLINE_BYTES
 from hpctensor.core.dispatch import readable
@@ -78,7 +78,9 @@ class _Packer(pickle.Pickler):
             )
         values = readable(tensor, "sending a tensor")
         history: Claim | str | None = None
-        if (edge := edge_of(tensor)) is not None:
+        if (edge := edge_of(tensor)) is not None and edge.tangents and STATE.recording:
+            raise NotImplementedError("ht.jvp can't follow a tensor that rpc sends: .detach() it")
+        if (edge := taped(edge)) is not None:
             if STATE.recording and SCOPE.context is not None:
                 history = self.refcounts.keep(Departure(edge))
             elif tensor.is_leaf:

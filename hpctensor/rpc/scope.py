@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from hpctensor.autograd.tape import SAVING
+from hpctensor.autograd.saved import SAVING
 from hpctensor.core.state import STATE
 
 Inherited = tuple[int | None, bool]

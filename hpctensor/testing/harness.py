@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpctensor.autograd.transforms import enable_grad, grad, no_grad
+from hpctensor.autograd.functional import grad
+from hpctensor.autograd.transforms import enable_grad, no_grad
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.distribute import shard_tensor
 from hpctensor.core.tensor import DTensor

@@ -24,7 +24,7 @@ def leaf(array, placements=None):
     return ht.shard_tensor(array, None, placements, requires_grad=True)
 
 
-def check_program(mesh, seed, wrapper):
+def check_program(mesh, seed, wrapper, higher=False):
     """Compare a random program's gradients with NumPy's finite differences in a random direction."""
     inputs, steps = draw_program(seed, 10, dtypes=["f8"] if seed % 4 else ["c16"])
     steps = [s._replace(run=lambda xp, v: np.float64(0)) if not s.exact else s for s in steps]
@@ -53,11 +53,15 @@ def check_program(mesh, seed, wrapper):
         loss(np, [a + h * d for a, d in zip(inputs, directions, strict=True)])
         for h in (1e-6, -1e-6)
     )
+    expected = pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-5 + 1e-8 * abs(ahead))
     specs = [random_spec(rng, mesh, a.shape, a.dtype, partial=True) for a in inputs]
     leaves = [place(a, spec).requires_grad_() for a, spec in zip(inputs, specs, strict=True)]
     note = "\n".join([f"seed {seed}", *map(repr, specs), *(s.text for s in steps)])
     try:
-        wrapper(lambda values: loss(ht, values))(leaves).backward()
+        function = wrapper(lambda values: loss(ht, values))
+        function(leaves).backward()
+        if higher:
+            check_higher_orders(function, inputs, specs, directions, expected)
     except Exception as error:
         error.add_note(note)
         raise
@@ -65,9 +69,32 @@ def check_program(mesh, seed, wrapper):
     for x, spec, d in zip(leaves, specs, directions, strict=True):
         assert x.grad is None or x.grad.spec is spec.replace(partial=()), note
         slope += 0 if x.grad is None else np.vdot(x.grad.numpy(), d).real
-    assert slope == pytest.approx(
-        (ahead - behind) / 2e-6, rel=1e-5, abs=1e-5 + 1e-8 * abs(ahead)
-    ), note
+    assert slope == expected, note
+
+
+def check_higher_orders(loss, inputs, specs, directions, slope):
+    """Forward mode gives the slope, and all ways to the second derivative that of differences."""
+
+    def at(h):
+        given = zip(inputs, directions, specs, strict=True)
+        return [place(np.asarray(a + h * d), spec) for a, d, spec in given]
+
+    def square(values):
+        return loss([x.copy("K") for x in values]) ** 2
+
+    def forward(f):
+        return lambda values: ht.jvp(f, [values], [directions])[1]
+
+    def reverse(f):
+        return lambda values: sum(map(ht.vdot, directions, ht.grad(f)(values))).real
+
+    assert float(forward(loss)(at(0))) == slope
+    ahead, behind = (float(reverse(square)(at(h))) for h in (1e-6, -1e-6))
+    found = [float(a(b(square))(at(0))) for a in (forward, reverse) for b in (forward, reverse)]
+    assert found == pytest.approx([found[0]] * 4, rel=1e-8, abs=1e-8)
+    assert found[0] == pytest.approx(
+        (ahead - behind) / 2e-6, rel=1e-4, abs=1e-4 + 1e-7 * abs(ahead)
+    )
 
 
 def test_random_programs(mesh):
@@ -75,9 +102,14 @@ def test_random_programs(mesh):
         check_program(mesh, seed, lambda f: f if seed % 3 else lambda v: ht.recompute(f, v))  # noqa: B023
 
 
+def test_random_programs_in_forward_mode_and_to_second_order(mesh):
+    for seed in range(FIRST + 8 * mesh.size, FIRST + 8 * mesh.size + 8 * SCALE):
+        check_program(mesh, seed, lambda f: f, higher=True)
+
+
 @pytest.mark.parametrize("seed", range(FIRST + 1, FIRST + 1 + 3 * SCALE))
 def test_random_programs_under_jit(line, seed):
-    check_program(line, seed, ht.jit)
+    check_program(line, seed, ht.jit, higher=seed % 3 == 1)
 
 
 def diffuse(stepper, u, k):
@@ -251,7 +283,6 @@ def test_wrong_uses_are_clear_errors(line, square):
         (lambda: ht.arange(2).requires_grad_(), TypeError, "int64"),
         (lambda: square(x).requires_grad_(False), RuntimeError, "only a leaf"),
         (lambda: ht.grad(square)(x), TypeError, "scalar"),
-        (lambda: ht.grad(ht.grad(square))(2.0), NotImplementedError, "again"),
     ]:
         with pytest.raises(error, match=text):
             wrong()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.autograd.tape import owner_of
+from hpctensor.autograd.graph import owner_of
 from tests.support.calls import python_calls
 from tests.support.oracle import assert_matches
 

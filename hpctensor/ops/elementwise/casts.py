@@ -55,6 +55,7 @@ def CAST(
 
 
 CAST.differentiate(x=lambda g: g)
+CAST.elementwise = True
 
 
 def _astype(x: DTensor, dtype: Any, order: str | None, casting: Any, copy: bool) -> DTensor:

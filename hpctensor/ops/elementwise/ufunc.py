@@ -132,6 +132,7 @@ class Ufunc:
             return self._plan_into(out, mask, operands, self._options(dtype, casting))
 
         self.op = UfuncOp(self.__name__, plan, takes_partial=linear)
+        self.op.elementwise = True
         for operand, derivative in zip("abc", grad, strict=False):
             if derivative is not NotImplemented:
                 self.op.differentiate(

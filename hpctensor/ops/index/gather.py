@@ -366,6 +366,11 @@ def _to_factors(g: DTensor, x: DTensor, values: DTensor, indices: Indices, kept:
 
 
 GATHER.differentiate(x=lambda g, x_spec, indices, kept: _summed(g, indices, kept, x_spec))
+GATHER.linear_in("x")
+SCATTER_SUM.differentiate(values=_read)
+SCATTER_SUM.linear_in("values")
+for _linear in (None, np.add, np.subtract):
+    SCATTER.linear_in("x", "values", case={"combine": _linear})
 SCATTER.differentiate(case={"combine": None}, x=_to_unwritten, values=_to_last_writes)
 SCATTER.differentiate(case={"combine": np.add}, x=lambda g: g, values=_read)
 SCATTER.differentiate(

@@ -133,7 +133,8 @@ def _set_scalar(x: Scalar, index: Any, value: Any) -> None:
     changed[index] = value
     _take_over(x, changed)
     if track is not None:  # As for an array: a leaf stays one, and only recorded writes count.
-        x._track = x._track._replace(leaf=track.leaf) if STATE.recording else track
+        recorded = STATE.recording and x._track is not None
+        x._track = x._track._replace(leaf=track.leaf) if recorded else track
         x._shared().plain = False
 
 

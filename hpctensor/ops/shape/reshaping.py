@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from hpctensor.autograd.tape import owner_of
+from hpctensor.autograd.graph import owner_of
 from hpctensor.comm.job.runtime import DEBUG
 from hpctensor.comm.moves import kind_of, mover
 from hpctensor.comm.transfer import Transfer

@@ -8,7 +8,8 @@ residual, and autograd carries it on to ``b`` and to whatever the operator captu
 from collections.abc import Callable
 from typing import Any
 
-from hpctensor.autograd.tape import attach, edge_of
+from hpctensor.autograd.graph import edge_of
+from hpctensor.autograd.tape import attach
 from hpctensor.autograd.transforms import detach
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor

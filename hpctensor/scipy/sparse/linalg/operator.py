@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.tape import attach, edge_of
+from hpctensor.autograd.graph import edge_of
+from hpctensor.autograd.tape import attach
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.operands import as_tensor

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hpctensor.autograd import backward as engine
-from hpctensor.autograd.tape import Edge, edge_of, owner_of, set_track
+from hpctensor.autograd.graph import Edge, edge_of, owner_of, set_track
 from hpctensor.autograd.transforms import detach, enable_grad, no_grad
 from hpctensor.core.dispatch import settle
 from hpctensor.core.tensor import DTensor
