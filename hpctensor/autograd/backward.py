@@ -9,13 +9,16 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 from hpctensor.autograd.buckets import Buckets
-from hpctensor.autograd.cotangents import Sum, fitted, follow, spread, unwrite
-from hpctensor.autograd.derivatives import Derivatives, split_off
+from hpctensor.autograd.cotangents import fitted, follow, spread, unwrite
+from hpctensor.autograd.derivatives import LARGEST, SMALLEST, Derivatives, Factors, split_off
 from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, Write, edge_of, sever, twin
+from hpctensor.autograd.stencils import scaled
+from hpctensor.autograd.sums import Edit, Sum
 from hpctensor.autograd.tape import attach
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import STATE, GradMode, explaining, setting, user_frame
+from hpctensor.core.state import STATE, GradMode, eager, explaining, setting, user_frame
 from hpctensor.core.tensor import DTensor, wrap
+from hpctensor.layout.spec import DTensorSpec
 
 Seed = tuple[Edge, DTensor]
 
@@ -147,95 +150,163 @@ def _run(
 
     Work that leads to none of the leaves ``first`` is left undone, and its seeds are returned.
     """
-    nodes, live = _needed([edge.node for edge, _ in seeds], wanted)
-    urgent = live
-    rest: list[Seed] = []
-    if first is not None:
-        urgent = set(first)
-        for node in reversed(nodes):
-            if any(edge is not None and edge.node in urgent for edge in node.edges):
-                urgent.add(node)
-        nodes = [node for node in nodes if node in urgent]
-    sums: dict[Node, dict[int, Sum]] = {}
-    # A leaf is finished as soon as its last user has run, which frees its addends early.
-    users: dict[Node, int] = {}
-    for edge in [edge for node in nodes for edge in node.edges if edge and type(edge.node) is Leaf]:
-        users[edge.node] = users.get(edge.node, 0) + 1
-
-    def send(edge: Edge, gradient: DTensor, owned: bool) -> None:
-        if edge.node not in urgent:
-            rest.append((edge, gradient))
-            return
-        totals = sums.setdefault(edge.node, {})
-        if edge.index not in totals:
-            totals[edge.index] = Sum(edge.node.specs[edge.index])
-        fit = gradient if gradient._spec is edge.spec else fitted(gradient, edge.spec)
-        totals[edge.index].add_through(edge.path, fit, owned or fit._buffer is not gradient._buffer)
-
-    def report(node: Node, totals: dict[int, Sum]) -> None:
-        for index, total in totals.items():
-            if (node, index) in wanted if wanted is not None else type(node) is Leaf:
-                arrived(node, index, total)
-
+    walk = _Walk([edge.node for edge, _ in seeds], wanted, first, arrived)
     for start, gradient in seeds:
-        if start.node in live:
-            send(start, gradient, False)
-
-    def visit(node: Node) -> None:
-        totals = sums.pop(node, {})
-        if wanted is not None:
-            report(node, totals)
-        given, may_own = {index: total.value() for index, total in totals.items()}, wanted is None
-        if first is not None:
-            places = {i for i, edge in enumerate(node.edges) if edge and edge.node in urgent}
-            if (other := split_off(node, places)) is not None:
-                rest.extend((Edge(other, i, (), other.specs[i]), g) for i, (g, _) in given.items())
-                may_own = False
-        for edge, (gradient, owned) in zip(node.edges, _step(node, given, may_own), strict=False):
-            if edge is not None and gradient is not None and edge.node in live:
-                send(edge, gradient, owned)
-        for edge in node.edges:
-            if edge is not None and edge.node in users:
-                users[edge.node] -= 1
-                if not users[edge.node]:
-                    report(edge.node, sums.pop(edge.node, {}))
-        if not retain:
-            node.backward, node.saved, node.edges = None, (), ()
-
-    for scope, group in groupby(nodes, attrgetter("scope")):
+        walk.send(start, gradient, False)
+    for scope, group in groupby(walk.nodes, attrgetter("scope")):
         with nullcontext() if scope is None else scope():
             for node in group:
-                visit(node)
-    for node, totals in sums.items():
-        report(node, totals)
-    return rest
+                walk.visit(node)
+                if not retain:
+                    node.backward, node.saved, node.edges = None, (), ()
+            while walk.sliced:
+                walk.sliced.popitem()[0].settle()
+    for node, totals in walk.sums.items():
+        walk.report(node, totals)
+    return walk.rest
+
+
+class _Walk:
+    """One pass: the nodes in their order, and the gradients that have reached them so far."""
+
+    def __init__(
+        self,
+        roots: Sequence[Node],
+        wanted: set[tuple[Node, int]] | None,
+        first: set[Node] | None,
+        arrived: Callable[[Node, int, Sum], None],
+    ) -> None:
+        self.nodes, self._live = _needed(roots, wanted)
+        self._wanted, self._arrived, self._splits = wanted, arrived, first is not None
+        self._inputs = {node for node, _ in wanted or ()}
+        self._urgent = urgent = self._live if first is None else set(first)
+        if first is not None:
+            for node in reversed(self.nodes):
+                if any(edge is not None and edge.node in urgent for edge in node.edges):
+                    urgent.add(node)
+            self.nodes = [node for node in self.nodes if node in urgent]
+        self.rest: list[Seed] = []
+        self.sums: dict[Node, dict[int, Sum]] = {}
+        #: The sums that slices have been added to under jit, in order.
+        self.sliced: dict[Sum, None] = {}
+        # A leaf is finished as soon as its last user has run, which frees its addends early.
+        self._users = Counter(
+            [e.node for node in self.nodes for e in node.edges if e and type(e.node) is Leaf]
+        )
+
+    def send(self, edge: Edge, gradient: Any, owned: bool, factor: float = 1) -> None:
+        """Add a multiple of a gradient to the sum at the end of an edge."""
+        node, index, path, spec, _ = edge
+        if node not in self._urgent:
+            if node in self._live:
+                self.rest.append((edge, scaled(_whole(gradient, spec), factor)))
+            return
+        if (totals := self.sums.get(node)) is None:
+            totals = self.sums[node] = {}
+        if (total := totals.get(index)) is None:
+            total = totals[index] = Sum(node.specs[index])
+        if type(gradient) is Edit:
+            total.edit(path, gradient.change)
+            return
+        if gradient._spec is not spec:
+            fit = fitted(gradient, spec)
+            gradient, owned = fit, owned or fit._buffer is not gradient._buffer
+        if path:
+            total.add_through(path, gradient, owned, factor)
+            if not eager():
+                self.sliced[total] = None
+        else:
+            total.add(gradient, owned, factor)
+
+    def report(self, node: Node, totals: dict[int, Sum]) -> None:
+        """Hand over those of a node's gradients that were asked for."""
+        for index, total in totals.items():
+            if (node, index) in self._wanted if self._wanted is not None else type(node) is Leaf:
+                self._arrived(node, index, total)
+
+    def visit(self, node: Node) -> None:
+        """Carry a node's gradients on to its operands."""
+        if totals := self.sums.pop(node, None):
+            if node.severed:
+                warnings.warn(
+                    _SEVERED.format(node.name), RuntimeWarning, stacklevel=user_frame()[1]
+                )
+            # What has been handed over must not be written to.
+            if not (may_own := node not in self._inputs):
+                self.report(node, totals)
+            if type(node.backward) is Factors:
+                self._scale(node.edges, node.backward, totals[0], may_own)
+            else:
+                self._derive(node, totals, may_own)
+            for total in totals.values():
+                self.sliced.pop(total, None)
+        for edge in node.edges:
+            if edge is not None and type(leaf := edge.node) is Leaf:
+                self._users[leaf] -= 1
+                if not self._users[leaf]:
+                    self.report(leaf, self.sums.pop(leaf, {}))
+
+    def _scale(self, edges: Sequence[Any], factors: Factors, total: Sum, may_own: bool) -> None:
+        gradient, factor, owned = total.factored()
+        if not SMALLEST <= abs(factor) <= LARGEST:
+            gradient, factor, owned = gradient * factor, 1, True
+        ways = [(e, own) for e, own in zip(edges, factors, strict=False) if e and own is not None]
+        for edge, own in ways:
+            self.send(edge, gradient, owned and may_own and len(ways) == 1, factor * own)
+
+    def _derive(self, node: Node, totals: dict[int, Sum], may_own: bool) -> None:
+        given = {index: total.value() for index, total in totals.items()}
+        if self._splits:
+            places = {i for i, edge in enumerate(node.edges) if edge and edge.node in self._urgent}
+            if (other := split_off(node, places)) is not None:
+                self.rest += [
+                    (Edge(other, i, (), other.specs[i]), g) for i, (g, _) in given.items()
+                ]
+                may_own = False
+        for edge, (gradient, owned) in zip(node.edges, _step(node, given, may_own), strict=False):
+            if edge is not None and gradient is not None:
+                self.send(edge, gradient, owned)
+
+
+def _whole(gradient: Any, spec: DTensorSpec) -> Any:
+    if type(gradient) is Edit:
+        change, gradient = gradient.change, spread(0, spec)
+        change(gradient)
+    return gradient
 
 
 def _step(
     node: Node, given: dict[int, tuple[DTensor, bool]], may_own: bool
 ) -> list[tuple[Any, bool]]:
     """Run one node, and return for each edge its gradient and whether nothing else refers to that."""
-    if not given:
-        return []
-    if node.severed:
-        warnings.warn(_SEVERED.format(node.name), RuntimeWarning, stacklevel=user_frame()[1])
     if isinstance(node, Write):
         gradient, owned = given[0]
         if node.edges[0] is None:
             return [(None, False), (follow(gradient, node.path), False)]
         before, part = unwrite(gradient, owned and may_own, node.path)
-        return [(before, True), (part, owned and may_own and len(node.path) == 1)]
+        return [(before, True), (part, owned and may_own and len(node.path) <= 1)]
     assert node.backward is not None
     incoming = [given[i][0] if i in given else None for i in range(len(node.specs))]
-    results = _recorded(node, incoming) if STATE.recording else node.backward(*incoming)
-    others = [g for g, owned in given.values() if not (owned and may_own)] + [
-        s.tensor for s in node.saved
-    ]
+    results = list(_recorded(node, incoming) if STATE.recording else node.backward(*incoming))
+    edits = {at: x for at, x in enumerate(results) if type(x) is Edit}
+    for at, edit in edits.items():
+        results[at] = edit.start
+    others = [g for g, owned in given.values() if not (owned and may_own)]
+    others += [saved.tensor for saved in node.saved]
     families = [t._shared().family for t in (*others, *results) if t is not None]
     if len(families) == len(set(families)):
-        return [(t, True) for t in results]
-    shared = Counter(families)
-    return [(t, t is not None and shared[t._buffer.family] == 1) for t in results]
+        found = [(t, True) for t in results]
+    else:
+        shared = Counter(families)
+        found = [(t, t is not None and shared[t._buffer.family] == 1) for t in results]
+    for at, edit in edits.items():
+        (start, owned), edge = found[at], node.edges[at]
+        if start is not None and edge is not None:
+            if not (owned and start._writeable and start._spec is edge.spec):
+                start = spread(start, edge.spec)
+            edit.change(start)
+        found[at] = edit if start is None else start, True
+    return found
 
 
 def _recorded(node: Node, incoming: list[Any]) -> Sequence[Any]:

@@ -1,8 +1,7 @@
-"""Gradients on their way back: through views and writes, and into sums."""
+"""Gradients on their way back: through views and writes."""
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 from hpctensor.autograd.graph import Hop
@@ -15,8 +14,6 @@ from hpctensor.core.views import select
 from hpctensor.layout.selection import Selection, Walk
 from hpctensor.layout.spec import DTensorSpec
 
-#: Slices wait to be added until they hold this many times the elements of the whole.
-_WAITING_SIZES = 8
 #: Summing this many elements over ranks costs about as little as summing a few.
 _SMALL_SIZE = 4096
 
@@ -59,7 +56,7 @@ def _REARRANGE(x: DTensorSpec, *, selection: Selection) -> Plan:
 
 
 _REARRANGE.differentiate(
-    x=lambda g, x_spec, selection: _unview(g, Hop(selection, x_spec.replace(partial=()), g._spec))
+    x=lambda g, x_spec, selection: unview(g, Hop(selection, x_spec.replace(partial=()), g._spec))[0]
 )
 _REARRANGE.linear_in("x")
 
@@ -96,7 +93,18 @@ _AS_ADDEND.differentiate(g=lambda total, selection: select(total, selection))
 _AS_ADDEND.linear_in("g")
 
 
-def _compact(gradient: DTensor, selection: Selection) -> tuple[DTensor, Selection]:
+def joins_pending_sum(gradient: DTensor, selection: Selection, base: DTensorSpec) -> bool:
+    """Slices of a parameter would each communicate. Tell whether one should become an addend instead."""
+    sharded = base.is_replicated and not gradient._spec.is_replicated and selection.shape
+    return bool(sharded) and base.size <= max(_SMALL_SIZE, 4 * gradient.size)
+
+
+def as_addend(gradient: DTensor, selection: Selection, base: DTensorSpec) -> DTensor:
+    """Return a replicated base's gradient as a pending sum, given a slice's."""
+    return apply(_AS_ADDEND, gradient, selection=selection, base=base)  # type: ignore[no-any-return]
+
+
+def compact(gradient: DTensor, selection: Selection) -> tuple[DTensor, Selection]:
     """Sum over the dims along which a selection repeats its base."""
     dims = tuple(dim for dim in selection.repeated if selection.shape[dim] != 1)
     if not dims:
@@ -105,7 +113,7 @@ def _compact(gradient: DTensor, selection: Selection) -> tuple[DTensor, Selectio
     return gradient, selection._replace(shape=gradient.shape)
 
 
-def _inverse(selection: Selection, base: DTensorSpec) -> Selection | None:
+def inverse(selection: Selection, base: DTensorSpec) -> Selection | None:
     """Return the selection that undoes one which takes every element once, or else None."""
     if math.prod(selection.shape) != base.size or not base.size:
         return None
@@ -146,9 +154,9 @@ def unwrite(gradient: DTensor, owned: bool, path: Sequence[Hop]) -> tuple[DTenso
     if not path:
         return None, gradient
     (how, base, _), rest = path[0], path[1:]
-    if how == "reshape" or (isinstance(how, Selection) and _inverse(how, base)):
+    if how == "reshape" or (isinstance(how, Selection) and inverse(how, base)):
         before, part = unwrite(follow(gradient, path[:1]), False, rest)
-        return None if before is None else _unview(before, path[0]), part
+        return None if before is None else unview(before, path[0])[0], part
     view = follow(gradient, path[:1])
     before, part = unwrite(view.copy() if owned else view, owned, rest)
     gradient = gradient if owned else spread(gradient, base)
@@ -156,109 +164,21 @@ def unwrite(gradient: DTensor, owned: bool, path: Sequence[Hop]) -> tuple[DTenso
     return gradient, part
 
 
-def _unview(gradient: DTensor, hop: Hop) -> DTensor:
-    total = Sum(hop.base)
-    total.add_through((hop,), gradient, False)
-    return total.value()[0]
-
-
-class Sum:
-    """The gradient of one tensor, as its contributions arrive.
-
-    A tensor is ``owned`` if nothing else refers to its memory, so that it may be added into.
-    """
-
-    __slots__ = ("_slices", "_waiting", "_whole", "spec")
-
-    def __init__(self, spec: DTensorSpec) -> None:
-        self.spec = spec
-        #: By their Partial axes, so that each kind of pending sum is taken once, at the end.
-        self._whole: dict[tuple[int, ...], tuple[DTensor, bool]] = {}
-        self._slices: dict[Selection, DTensor] = {}
-        self._waiting = 0
-
-    def add(self, gradient: DTensor, owned: bool) -> None:
-        """Add a gradient of the whole tensor."""
-        key = gradient._spec.partial
-        if key in self._whole:
-            total, ours = self._whole[key]
-            if ours and not key and total._spec.tiling.axes == gradient._spec.tiling.axes:
-                total += gradient
-            else:
-                total = total + gradient
-            gradient, owned = total, True
-        self._whole[key] = gradient, owned and gradient._writeable
-
-    def add_through(self, path: Sequence[Hop], gradient: DTensor, owned: bool) -> None:
-        """Add the gradient of a view."""
-        if not path:
-            self.add(gradient, owned)
-            return
-        *before, hop = path
-        how, base, _ = hop
-        if isinstance(how, Overlapping):
-            gradient, owned = how.adjoint(gradient, base), True
-        elif not isinstance(how, Selection):
-            if how == "reshape":
-                gradient = gradient.reshape(
-                    base.shape, copy=True if gradient._spec.partial else None
-                )
-            else:
-                part, gradient, owned = gradient, spread(0, base), True
-                assign(follow(gradient, [hop]), part)
-        else:
-            gradient, how = _compact(gradient, how)
-            if (inverse := _inverse(how, base)) is not None:
-                gradient = rearranged(gradient, inverse)
-            elif before:
-                gradient, owned = _unview(gradient, Hop(how, base, gradient._spec)), True
-            else:
-                self._add_slice(how, gradient)
-                return
-        self.add_through(before, gradient, owned)
-
-    def _add_slice(self, selection: Selection, gradient: DTensor) -> None:
-        if not selection.shape:  # One element of a sharded gradient has no 0-d view.
-            selection = selection._replace(shape=(1,))
-        elif (
-            self.spec.is_replicated
-            and not gradient._spec.is_replicated
-            and self.spec.size <= max(_SMALL_SIZE, 4 * gradient.size)
-        ):  # Slices of a parameter would each communicate. So they join its one pending sum.
-            self.add(apply(_AS_ADDEND, gradient, selection=selection, base=self.spec), True)
-            return
-        if selection in self._slices:
-            self._slices[selection] = self._slices[selection] + gradient
-        else:
-            self._slices[selection] = gradient
-            self._waiting += gradient.size
-            if self._waiting > _WAITING_SIZES * self.spec.size:
-                self._add_slices()
-
-    def _add_slices(self) -> None:
-        total, owned = self._whole.get((), (0, False))
-        if not (isinstance(total, DTensor) and owned and total._spec.tiling == self.spec.tiling):
-            total = spread(total, self.spec)
-        for selection, gradient in self._slices.items():
-            view = select(total, selection)
-            view += gradient
-        self._whole[()], self._slices, self._waiting = (total, True), {}, 0
-
-    def value(self) -> tuple[DTensor, bool]:
-        """Return the sum, sharded wherever the tensor is, and whether it is owned."""
-        if self._slices:
-            self._add_slices()
-        (total, owned), *others = starmap(self._placed, self._whole.values())
-        for part, _ in others:
-            total, owned = total + part, True
-        return total, owned
-
-    def _placed(self, gradient: DTensor, owned: bool) -> tuple[DTensor, bool]:
-        """Keep a gradient from taking more room, or more moves further back, than its tensor."""
-        have, want = gradient._spec, self.spec
-        if have is want or all(
-            set(w.axes) <= set(h.axes) for h, w in zip(have.splits, want.splits, strict=True)
-        ):
-            return gradient, owned
-        pending = [axis for axis in have.partial if axis not in want.tiling.axes]
-        return gradient.reshard(want.replace(partial=pending)), True
+def unview(gradient: DTensor, hop: Hop, owned: bool = False) -> tuple[DTensor, bool]:
+    """Return a base's gradient, given only that of one view of it, and whether it is owned."""
+    how, base, _ = hop
+    if isinstance(how, Overlapping):
+        return how.adjoint(gradient, base), True
+    if how == "reshape":
+        return gradient.reshape(base.shape, copy=True if gradient._spec.partial else None), owned
+    if isinstance(how, Selection):
+        gradient, how = compact(gradient, how)
+        if (undone := inverse(how, base)) is not None:
+            return rearranged(gradient, undone), owned
+        if joins_pending_sum(gradient, how, base):
+            return as_addend(gradient, how, base), True
+        # One element of a sharded gradient has no 0-d view.
+        hop = hop._replace(how=how if how.shape else how._replace(shape=(1,)))
+    whole = spread(0, base)
+    assign(follow(whole, [hop]), gradient)
+    return whole, True

@@ -5,11 +5,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from hpctensor.autograd.graph import Edge, Node
 from hpctensor.autograd.saved import Saved, save
 from hpctensor.core.derivative import Derivative
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves
+from hpctensor.layout.spec import DTensorSpec
+
+_REALS = (float, int, np.floating, np.integer)
 
 #: A derivative, the operands that it serves, and its keyword arguments.
 Call = tuple[Derivative, Sequence[int], dict[str, Any]]
@@ -64,6 +69,53 @@ class Derivatives:
             return revived[saved]
 
         return self(*gradients, restore=restore)
+
+
+class Factors(tuple[float | None, ...]):
+    """The backward of a sum of multiples of tensors: a number for each operand, or None for zero.
+
+    Under jit, the engine only multiplies these numbers up. All terms of a stencil with constant
+    weights then arrive as one tensor, with a factor for each slice.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, gradient: DTensor) -> list[Any]:
+        """Return the operands' gradients."""
+        return [None if factor is None else gradient * factor for factor in self]
+
+
+#: Factors stay in this range, in which neither they nor their products overflow a float32.
+SMALLEST, LARGEST = 1e-15, 1e15
+
+
+def factors(
+    op: Any, operands: Sequence[Any], edges: Sequence[Edge | None], spec: DTensorSpec
+) -> Factors | None:
+    """Return an elementwise operator's derivatives as numbers, if they are numbers."""
+    if op.cases or spec.dtype.char not in "fd":
+        return None
+    missing, recipe = _recipe(op, tuple(map(bool, edges)), (), ())
+    found: list[float | None] = [None] * len(edges)
+    for derivative, places, wants in recipe:
+        given, have = {}, edges[places[0]].spec  # type: ignore[union-attr]
+        if derivative.joint or have.shape != spec.shape or have.dtype is not spec.dtype:
+            return None
+        for name, form, source in wants:
+            number = operands[source] if form == "value" and type(source) is int else None
+            if not (isinstance(number, _REALS) and SMALLEST <= abs(float(number)) <= LARGEST):
+                return None
+            given[name] = float(number)
+        if len(given) < len(derivative.wants):
+            return None
+        factor = derivative.function(1.0, **given) if given else _constant(derivative.function)
+        found[places[0]] = None if factor is None else float(factor)
+    return None if missing else Factors(found)
+
+
+@lru_cache(maxsize=256)
+def _constant(function: Callable[..., Any]) -> Any:
+    return function(1.0)
 
 
 def prepared(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from hpctensor.autograd.derivatives import prepared
+from hpctensor.autograd.derivatives import Factors, factors, prepared
 from hpctensor.autograd.graph import (
     FORWARD,
     SEVERED,
@@ -25,6 +25,8 @@ from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
 
 _spec = attrgetter("_spec")
+#: The backward of a write that replaces all of a tensor by one like it.
+_REPLACED = Factors((None, 1))
 
 
 def wanted(*operands: Any) -> bool:
@@ -94,9 +96,12 @@ def _derive(
     node: Node, op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any
 ) -> None:
     needed = tuple(map(bool, node.edges))
-    node.backward = derivatives = prepared(op, operands, needed, static, made)
-    node.saved, node.any_order = [*derivatives.sources], True
-    node.severed = not all(needed) and any_severed(operands)
+    node.any_order, node.severed = True, not all(needed) and any_severed(operands)
+    if node.scope and op.elementwise:
+        node.backward = factors(op, operands, node.edges, node.specs[0])
+    if node.backward is None:
+        node.backward = derivatives = prepared(op, operands, needed, static, made)
+        node.saved = [*derivatives.sources]
 
 
 def record_mutation(
@@ -126,6 +131,8 @@ def record_mutation(
             value = Edge(node, 0, (), target._spec)
         write = Write("assign", (edges[-1], value), (owner._spec,), _unused)
         write.path, write.any_order = path, True
+        if not path and value is not None and value.spec is owner._spec:
+            write.backward = _REPLACED
         write.severed = not (edges[-1] and value) and any_severed(operands)
     later = [level.prepare_write(op, operands, static, given) for level in FORWARD.levels]
 

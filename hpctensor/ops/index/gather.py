@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.autograd.cotangents import spread
+from hpctensor.autograd.sums import Edit
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover, transfer
 from hpctensor.core.dispatch import apply, mutate, plan_for
@@ -21,7 +22,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.lookup import Kept, Lookup, aligned
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
-from hpctensor.ops.create.creation import arange
+from hpctensor.ops.create.creation import arange, empty
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.routing import Checked, Router
 from hpctensor.ops.index.short_lists import is_short, short_gather, short_scatter
@@ -329,18 +330,30 @@ def _combined(
     return result
 
 
-def _to_unwritten(g: DTensor, x_spec: DTensorSpec, indices: Indices, kept: Kept) -> Any:
+def _to_unwritten(g: DTensor, indices: Indices, kept: Kept) -> Any:
     zero = spread(0, DTensorSpec.replicated(g.mesh, (1,) * indices[0].ndim, g.dtype))
-    return _combined(g, x_spec, zero, indices, kept)
+    return Edit(lambda total: mutate(SCATTER, total, zero, *indices, kept=kept, combine=None), g)
+
+
+def _to_table(g: DTensor, x_spec: DTensorSpec, indices: Indices, kept: Kept) -> Any:
+    """Add a few rows straight into the table's gradient, unless its replicas would have to share them."""
+    spread_out = x_spec.mesh.parts(x_spec.tiling.axes) == x_spec.mesh.size
+    if not spread_out or 4 * g.size > x_spec.size:
+        return _summed(g, indices, kept, x_spec)
+    return Edit(lambda total: mutate(SCATTER, total, g, *indices, kept=kept, combine=np.add))
 
 
 def _to_last_writes(g: DTensor, x_spec: DTensorSpec, indices: Indices, kept: Kept) -> Any:
     """Write each position's number in place of its row, to see which of them stay."""
     shape = broadcast_shape([index.shape for index in indices])
+    if math.prod(shape) == 1:
+        return _read(g, indices, kept)
     pairs = zip(x_spec.splits, kept, strict=True)
     splits = [Split.whole(1) if r is not None and shape[r] == 1 else split for split, r in pairs]
     turns = arange(math.prod(shape), mesh=g.mesh).reshape(shape)
-    last = _combined(0, x_spec.replace(splits=splits, dtype=turns.dtype), turns, indices, kept)
+    spec = x_spec.replace(splits=splits, dtype=turns.dtype, partial=())
+    last = empty(spec.shape, spec.dtype, placements=spec)  # Only what is written is read.
+    mutate(SCATTER, last, turns, *indices, kept=kept, combine=None)
     return where(_read(last, indices, kept) == turns, _read(g, indices, kept), 0)
 
 
@@ -365,7 +378,7 @@ def _to_factors(g: DTensor, x: DTensor, values: DTensor, indices: Indices, kept:
     return where(zeros == 0, scaled, 0), where(_read(zeros, indices, kept) == zero, others, 0)
 
 
-GATHER.differentiate(x=lambda g, x_spec, indices, kept: _summed(g, indices, kept, x_spec))
+GATHER.differentiate(x=_to_table)
 GATHER.linear_in("x")
 SCATTER_SUM.differentiate(values=_read)
 SCATTER_SUM.linear_in("values")

@@ -1,0 +1,197 @@
+"""The gradient of one tensor, as its contributions arrive."""
+
+from collections.abc import Callable, Sequence
+from itertools import starmap
+from typing import NamedTuple
+
+from hpctensor.autograd.cotangents import (
+    as_addend,
+    compact,
+    follow,
+    inverse,
+    joins_pending_sum,
+    spread,
+    unview,
+)
+from hpctensor.autograd.graph import Hop
+from hpctensor.autograd.stencils import Term, scaled, split_terms
+from hpctensor.core.assign import assign
+from hpctensor.core.state import eager
+from hpctensor.core.tensor import DTensor
+from hpctensor.core.views import select
+from hpctensor.layout.selection import Selection
+from hpctensor.layout.spec import DTensorSpec
+
+#: Slices wait to be added until they hold this many times the elements of the whole.
+_WAITING_SIZES = 32
+#: In eager mode, where each of them is stored, only this many.
+_STORED_SIZES = 8
+
+
+class Edit(NamedTuple):
+    """What a derivative may return for a gradient that differs from a known one in few elements.
+
+    ``change`` writes those in place, to ``start`` or a copy. Without a ``start`` it only adds to
+    them, so it can work on the sum of the other gradients and needs no tensor of its own.
+    """
+
+    change: Callable[[DTensor], None]
+    start: DTensor | None = None
+
+
+class Sum:
+    """A sum of gradients for a tensor with a spec.
+
+    A tensor is ``owned`` if nothing else refers to its memory, so that it may be added into.
+    """
+
+    __slots__ = ("_scaled", "_shared", "_slices", "_waiting", "_whole", "spec")
+
+    def __init__(self, spec: DTensorSpec) -> None:
+        self.spec = spec
+        #: By their Partial axes, so that each kind of pending sum is taken once, at the end.
+        self._whole: dict[tuple[int, ...], tuple[DTensor, bool]] = {}
+        #: While there is only one gradient of the whole: that, its factor, and whether it is owned.
+        self._scaled: tuple[DTensor, float, bool] | None = None
+        #: The sums for slices; and by id, the tensors that a stencil may add to further slices.
+        self._slices: dict[Selection, tuple[DTensor, bool]] = {}
+        self._shared: dict[int, Term] = {}
+        self._waiting = 0
+
+    def add(self, gradient: DTensor, owned: bool, factor: float = 1) -> None:
+        """Add a multiple of a gradient of the whole tensor."""
+        if not (self._whole or self._scaled):
+            self._scaled = gradient, factor, owned
+            return
+        self._multiply()
+        self._add(scaled(gradient, factor), owned or factor != 1)
+
+    def _multiply(self) -> None:
+        if self._scaled is not None:
+            (gradient, factor, owned), self._scaled = self._scaled, None
+            self._add(scaled(gradient, factor), owned or factor != 1)
+
+    def _add(self, gradient: DTensor, owned: bool) -> None:
+        key = gradient._spec.partial
+        self._whole[key] = _added(self._whole.get(key), gradient, owned)
+
+    def add_through(
+        self, path: Sequence[Hop], gradient: DTensor, owned: bool, factor: float = 1
+    ) -> None:
+        """Add a multiple of the gradient of a view."""
+        for at in reversed(range(len(path))):
+            how, base, view = path[at]
+            if not at and type(how) is Selection:
+                if how.repeated:
+                    gradient, how = compact(gradient, how)
+                if inverse(how, base) is None:
+                    self._add_slice(how, gradient, owned, factor)
+                    return
+            gradient, owned = unview(gradient, Hop(how, base, view), owned)
+        self.add(gradient, owned, factor)
+
+    def _add_slice(self, where: Selection, gradient: DTensor, owned: bool, factor: float) -> None:
+        if not where.shape:  # One element of a sharded gradient has no 0-d view.
+            where = where._replace(shape=(1,))
+        elif self.spec.is_replicated and joins_pending_sum(gradient, where, self.spec):
+            self.add(as_addend(gradient, where, self.spec), True, factor)
+            return
+        if not owned and not eager():
+            if (term := self._shared.get(id(gradient))) is None:
+                self._make_room(gradient.size)
+                term = self._shared[id(gradient)] = Term(gradient, {})
+            term.factors[where] = term.factors.get(where, 0) + factor
+            return
+        if where not in self._slices:
+            self._make_room(gradient.size)
+        made = scaled(gradient, factor)
+        self._slices[where] = _added(self._slices.get(where), made, owned or factor != 1)
+
+    def _make_room(self, size: int) -> None:
+        if self._waiting + size > (_STORED_SIZES if eager() else _WAITING_SIZES) * self.spec.size:
+            self._add_slices()
+        self._waiting += size
+
+    def edit(self, path: Sequence[Hop], add: Callable[[DTensor], None]) -> None:
+        """Let a function add to the gradient of a view, in place."""
+        if all(type(hop.how) is Selection and not hop.how.repeated for hop in path):
+            add(follow(self._total(), path))
+        else:
+            add(gradient := spread(0, path[-1].view))
+            self.add_through(path, gradient, True)
+
+    def _total(self) -> DTensor:
+        """Return the sum so far of whole gradients, as a tensor in the spec that may be written."""
+        self._multiply()
+        total, owned = self._whole.get((), (0, False))
+        if not (isinstance(total, DTensor) and owned and total._spec.tiling == self.spec.tiling):
+            self._whole[()] = spread(total, self.spec), True
+        return self._whole[()][0]
+
+    def settle(self) -> None:
+        """Do a stencil's additions now, while what they need may still be pending under jit."""
+        if self._shared or len(self._slices) > 1:
+            self._add_slices()
+
+    def _add_slices(self) -> None:
+        terms = [*self._shared.values(), *(Term(g, {s: 1}) for s, (g, _) in self._slices.items())]
+        self._shared, self._slices, self._waiting = {}, {}, 0
+        singles, regions = split_terms(self.spec, terms)
+        if not (self._whole or self._scaled):
+            for region, values in regions:  # The first needs no zeros to be added to.
+                if region == Selection.everything(self.spec.shape):
+                    self._whole[()] = spread(values, self.spec), True
+                else:
+                    assign(select(self._total(), region), values)
+                break
+        total = self._total()
+        for where, values, factor in singles:
+            view = select(total, where)
+            view += scaled(values, factor)
+        for region, values in regions:
+            view = select(total, region)
+            view += values
+
+    def factored(self) -> tuple[DTensor, float, bool]:
+        """Like ``value``, with a factor that has yet to be applied."""
+        if self._scaled and not (self._slices or self._shared):
+            gradient, factor, owned = self._scaled
+            if gradient._spec is self.spec:
+                return gradient, factor, owned
+        gradient, owned = self.value()
+        return gradient, 1, owned
+
+    def value(self) -> tuple[DTensor, bool]:
+        """Return the sum, sharded wherever the tensor is, and whether it is owned."""
+        if self._slices or self._shared:
+            self._add_slices()
+        self._multiply()
+        (total, owned), *others = starmap(self._placed, self._whole.values())
+        for part, _ in others:
+            total, owned = total + part, True
+        return total, owned
+
+    def _placed(self, gradient: DTensor, owned: bool) -> tuple[DTensor, bool]:
+        """Keep a gradient from taking more room, or more moves further back, than its tensor."""
+        have, want = gradient._spec, self.spec
+        if have is want or all(
+            set(w.axes) <= set(h.axes) for h, w in zip(have.splits, want.splits, strict=True)
+        ):
+            return gradient, owned
+        pending = [axis for axis in have.partial if axis not in want.tiling.axes]
+        return gradient.reshard(want.replace(partial=pending)), True
+
+
+def _added(
+    before: tuple[DTensor, bool] | None, gradient: DTensor, owned: bool
+) -> tuple[DTensor, bool]:
+    """Return a sum, made in place if that is possible, and whether it is owned."""
+    if before is None:
+        return gradient, owned and gradient._writeable
+    total, ours = before
+    have, new = total._spec, gradient._spec
+    if ours and not (have.partial or new.partial) and have.tiling.axes == new.tiling.axes:
+        total += gradient
+    else:
+        total = total + gradient
+    return total, total._writeable
