@@ -12,7 +12,7 @@ from hpctensor.autograd.buckets import Buckets
 from hpctensor.autograd.cotangents import fitted, follow, spread, unwrite
 from hpctensor.autograd.derivatives import LARGEST, SMALLEST, Derivatives, Factors, split_off
 from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, Write, edge_of, sever, twin
-from hpctensor.autograd.stencils import scaled
+from hpctensor.autograd.stencils import Spares, scaled
 from hpctensor.autograd.sums import Edit, Sum
 from hpctensor.autograd.tape import attach
 from hpctensor.core.operands import as_tensor
@@ -186,6 +186,7 @@ class _Walk:
                     urgent.add(node)
             self.nodes = [node for node in self.nodes if node in urgent]
         self.rest: list[Seed] = []
+        self._spares: Spares = {}
         self.sums: dict[Node, dict[int, Sum]] = {}
         #: The sums that slices have been added to under jit, in order.
         self.sliced: dict[Sum, None] = {}
@@ -204,7 +205,7 @@ class _Walk:
         if (totals := self.sums.get(node)) is None:
             totals = self.sums[node] = {}
         if (total := totals.get(index)) is None:
-            total = totals[index] = Sum(node.specs[index])
+            total = totals[index] = Sum(node.specs[index], self._spares)
         if type(gradient) is Edit:
             total.edit(path, gradient.change)
             return

@@ -21,10 +21,21 @@ _FEW = 8
 class Saved:
     """A value kept for backward. A recorded write copies it first; any other write spoils it."""
 
-    __slots__ = ("__weakref__", "_bucket", "always_copy", "redo", "spec", "tangents", "tensor")
+    __slots__ = (
+        "__weakref__",
+        "_bucket",
+        "always_copy",
+        "read",
+        "redo",
+        "spec",
+        "tangents",
+        "tensor",
+    )
 
     def __init__(self, tensor: DTensor, *, always_copy: bool = False) -> None:
         self.always_copy, self.spec = always_copy, tensor._spec
+        #: Whether backward has had the values.
+        self.read = False
         #: For a value that was dropped: the call that brings it back.
         self.redo: Callable[[], None] | None = None
         #: None once it is spoilt or dropped.
@@ -38,10 +49,9 @@ class Saved:
         self.tensor = twin(tensor)
         buffer = tensor._shared()
         buffer.plain = False
-        family = buffer.family
-        if family.saved is None:
-            family.saved = _Index()
-        self._bucket = family.saved.bucket_for(tensor)
+        index = _index(family := buffer.family)
+        index.kept = index.kept or tensor.size * 2 > tensor._owner.size
+        self._bucket = index.bucket_for(tensor)
         self._bucket[self] = None
         if buffer.log is not None:
             buffer.log.saved.add(family)
@@ -56,6 +66,7 @@ class Saved:
         if self.redo is not None:
             self.redo()
         assert self.tensor is not None
+        self.read = True
         return self.tensor
 
     def revived(self, edge: Edge | None) -> DTensor:
@@ -80,6 +91,10 @@ class _Index:
 
     def __init__(self) -> None:
         self._rest = Bucket()
+        #: Whether keeping the present values for another node would likely take no more memory.
+        self.kept = False
+        #: Those that ``stand_in`` made.
+        self.stand_ins = weakref.WeakSet[Saved]()
         #: By a base's buffer and geometry, a dim, and the logarithm of the cells' width.
         self._grids: dict[tuple[int, Geometry, int, int], dict[int, Bucket]] = {}
 
@@ -111,6 +126,12 @@ class _Index:
         return found
 
 
+def _index(family: Buffer) -> _Index:
+    if family.saved is None:
+        family.saved, family.plain = _Index(), False
+    return family.saved  # type: ignore[no-any-return]
+
+
 def _spans(selection: Selection) -> Iterator[tuple[int, int]]:
     """Yield the least and the greatest index that a selection takes along each dim of its base."""
     for start, step, dim in selection.walks:
@@ -138,6 +159,10 @@ def save(tensor: DTensor) -> Saved:
     saved = Saved(tensor, always_copy=SAVING.contended)
     if SAVING.keeper is not None:
         SAVING.keeper(saved)
+    elif buffer.result is not None:  # Under jit, it may be better computed again than stored.
+        where = tensor._view and tensor._view.selection
+        if buffer.result() is (tensor._base if where else tensor):
+            buffer.log.temporaries.append((saved, buffer.slot, where))
     if FORWARD.levels:
         _save_tangents(saved, edge_of(tensor))
     return saved
@@ -152,6 +177,39 @@ def _save_tangents(saved: Saved, edge: Edge | None) -> None:
             level.savers.add(saved)
 
 
+def is_kept(tensor: DTensor) -> bool:
+    """Tell whether a tensor's present values are saved already, or are those of a constant."""
+    index = tensor._buffer.family.saved
+    return index is not None and bool(index.kept)
+
+
+def note_reuse(tensor: DTensor) -> None:
+    """Count a tensor as a constant of a loop if it comes again, unless it is written meanwhile."""
+    _index(tensor._shared().family).kept = True
+
+
+def stand_in(tensor: DTensor, log: Any) -> Saved:
+    """Keep a tensor in place of values that were computed from it, in a recorder's log.
+
+    The user need not know that, so no write may spoil it, not even one to its block.
+    """
+    saved, buffer = Saved(tensor, always_copy=True), tensor._buffer
+    buffer.family.saved.stand_ins.add(saved)
+    if buffer.exposed:
+        log.exposed.append(buffer)
+    return saved
+
+
+def shield(buffer: Buffer) -> None:
+    """Copy what ``stand_in`` keeps of a buffer whose block the user has, on this rank."""
+    index = buffer.family.saved
+    while index is not None and index.stand_ins:
+        saved = index.stand_ins.pop()
+        if saved.tensor._buffer.family is buffer.family:
+            saved._bucket.pop(saved, None)
+            saved.tensor = _snapshot(saved.tensor)
+
+
 def protect(buffer: Buffer, target: DTensor | None, recorded: bool) -> None:
     """Copy, or else mark as spoilt, the saved values that a write is about to change.
 
@@ -160,6 +218,7 @@ def protect(buffer: Buffer, target: DTensor | None, recorded: bool) -> None:
     """
     if (index := buffer.family.saved) is None:
         return
+    index.kept = False
     region = None if target is None else target._geometry
     copies: dict[Any, DTensor] = {}
     for bucket in index.near(target):
@@ -193,4 +252,4 @@ def _snapshot(tensor: DTensor) -> DTensor:
     return copy
 
 
-SPECIALS["protect"] = protect
+SPECIALS.update(protect=protect, shield=shield)

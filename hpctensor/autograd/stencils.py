@@ -13,7 +13,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from hpctensor.core.assign import assign
-from hpctensor.core.state import eager
+from hpctensor.core.state import STATE, eager
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import select
@@ -25,6 +25,12 @@ from hpctensor.layout.split import EMPTY, Shape, Split
 _LEAST_SHARE = 0.2
 #: Fewer slices than this, each with values of its own, take no more sweeps when added one by one.
 _FEWEST = 3
+#: Slices that cut their field into more regions than this need their border in memory.
+_MOST_REGIONS = 27
+_MOST_SPARES = 8
+
+#: Bordered buffers that one backward pass uses again and again, so that it zeroes the borders only once.
+Spares = dict[Any, DTensor]
 
 
 class Term(NamedTuple):
@@ -42,6 +48,8 @@ class _Bordered(NamedTuple):
     inside: Selection
     border: tuple[Selection, ...]
     reads: tuple[tuple[Selection, Selection], ...]
+    #: Whether it is surely stored. If not, jit may compute the values at each point that reads them.
+    stored: bool
 
 
 class _Gather(NamedTuple):
@@ -55,7 +63,7 @@ def scaled(values: DTensor, factor: float) -> DTensor:
 
 
 def split_terms(
-    base: DTensorSpec, terms: Sequence[Term]
+    base: DTensorSpec, terms: Sequence[Term], spares: Spares | None
 ) -> tuple[list[tuple[Selection, DTensor, float]], Iterator[tuple[Selection, DTensor]]]:
     """Return the additions that are best made one by one, and the others' sum over each region.
 
@@ -65,18 +73,23 @@ def split_terms(
         return [(s, t.values, factor) for t in terms for s, factor in t.factors.items()], iter(())
     gathers, alone = _plan(base, tuple([(t.values._spec, tuple(t.factors)) for t in terms]))
     singles = [(where, terms[at].values, terms[at].factors[where]) for at, where in alone]
-    return singles, ((gather.region, _collected(gather, terms)) for gather in gathers)
+    return singles, ((gather.region, _collected(gather, terms, spares)) for gather in gathers)
 
 
-def _collected(gather: _Gather, terms: Sequence[Term]) -> Any:
+def _collected(gather: _Gather, terms: Sequence[Term], spares: Spares | None) -> Any:
     by_factor: dict[float, list[DTensor]] = defaultdict(list)
-    for at, spec, inside, border, reads in gather.sources:
+    for at, spec, inside, border, reads, stored in gather.sources:
         bordered = values = terms[at].values
         if border:
-            bordered = FUNCTIONS["empty"](spec.shape, spec.dtype, placements=spec)
-            assign(select(bordered, inside), values)
-            for side in border:
-                assign(select(bordered, side), 0)
+            # The tape would have to copy a buffer that is used again.
+            kept = spares if stored and spares is not None and not STATE.recording else {}
+            if (key := (at, spec, inside)) not in kept:
+                if len(kept) >= _MOST_SPARES:
+                    kept.clear()
+                kept[key] = FUNCTIONS["empty"](spec.shape, spec.dtype, placements=spec)
+                for side in border:
+                    assign(select(kept[key], side), 0)
+            assign(select(bordered := kept[key], inside), values)
         for where, read in reads:
             by_factor[terms[at].factors[where]].append(select(bordered, read))
     return reduce(add, (scaled(reduce(add, views), f) for f, views in by_factor.items()))
@@ -157,8 +170,11 @@ def _bordered(
             if start < stop:  # Earlier dims' borders have the corners.
                 starts = [*before[:dim], start, *[0] * (values.ndim - dim - 1)]
                 border.append(_box(starts, (*values.shape[:dim], stop - start, *shape[dim + 1 :])))
+    cuts = prod(2 * len(set(column)) - 1 for column in zip(*offsets, strict=True))
     spec = values.replace(splits=list(map(_widened, values.splits, before, shape)))
-    return _Bordered(at, spec, _box(before, values.shape), tuple(border), reads)
+    return _Bordered(
+        at, spec, _box(before, values.shape), tuple(border), reads, cuts > _MOST_REGIONS
+    )
 
 
 def _widened(split: Split, before: int, extent: int) -> Split:

@@ -1,6 +1,7 @@
 """The gradient of one tensor, as its contributions arrive."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import starmap
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from hpctensor.autograd.cotangents import (
     unview,
 )
 from hpctensor.autograd.graph import Hop
-from hpctensor.autograd.stencils import Term, scaled, split_terms
+from hpctensor.autograd.stencils import Spares, Term, scaled, split_terms
 from hpctensor.core.assign import assign
 from hpctensor.core.state import eager
 from hpctensor.core.tensor import DTensor
@@ -45,10 +46,10 @@ class Sum:
     A tensor is ``owned`` if nothing else refers to its memory, so that it may be added into.
     """
 
-    __slots__ = ("_scaled", "_shared", "_slices", "_waiting", "_whole", "spec")
+    __slots__ = ("_scaled", "_shared", "_slices", "_spares", "_waiting", "_whole", "spec")
 
-    def __init__(self, spec: DTensorSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: DTensorSpec, spares: Spares | None = None) -> None:
+        self.spec, self._spares = spec, spares
         #: By their Partial axes, so that each kind of pending sum is taken once, at the end.
         self._whole: dict[tuple[int, ...], tuple[DTensor, bool]] = {}
         #: While there is only one gradient of the whole: that, its factor, and whether it is owned.
@@ -79,6 +80,10 @@ class Sum:
         self, path: Sequence[Hop], gradient: DTensor, owned: bool, factor: float = 1
     ) -> None:
         """Add a multiple of the gradient of a view."""
+        how, base, _ = path[0]
+        if len(path) == 1 and type(how) is Selection and _is_part(how, base):
+            self._add_slice(how, gradient, owned, factor)
+            return
         for at in reversed(range(len(path))):
             how, base, view = path[at]
             if not at and type(how) is Selection:
@@ -136,7 +141,7 @@ class Sum:
     def _add_slices(self) -> None:
         terms = [*self._shared.values(), *(Term(g, {s: 1}) for s, (g, _) in self._slices.items())]
         self._shared, self._slices, self._waiting = {}, {}, 0
-        singles, regions = split_terms(self.spec, terms)
+        singles, regions = split_terms(self.spec, terms, self._spares)
         if not (self._whole or self._scaled):
             for region, values in regions:  # The first needs no zeros to be added to.
                 if region == Selection.everything(self.spec.shape):
@@ -154,10 +159,12 @@ class Sum:
 
     def factored(self) -> tuple[DTensor, float, bool]:
         """Like ``value``, with a factor that has yet to be applied."""
-        if self._scaled and not (self._slices or self._shared):
-            gradient, factor, owned = self._scaled
-            if gradient._spec is self.spec:
-                return gradient, factor, owned
+        if (
+            self._scaled
+            and not (self._slices or self._shared)
+            and self._fits(self._scaled[0]._spec)
+        ):
+            return self._scaled
         gradient, owned = self.value()
         return gradient, 1, owned
 
@@ -171,15 +178,27 @@ class Sum:
             total, owned = total + part, True
         return total, owned
 
+    def _fits(self, have: DTensorSpec) -> bool:
+        return have is self.spec or _is_as_sharded(have, self.spec)
+
     def _placed(self, gradient: DTensor, owned: bool) -> tuple[DTensor, bool]:
         """Keep a gradient from taking more room, or more moves further back, than its tensor."""
         have, want = gradient._spec, self.spec
-        if have is want or all(
-            set(w.axes) <= set(h.axes) for h, w in zip(have.splits, want.splits, strict=True)
-        ):
+        if self._fits(have):
             return gradient, owned
         pending = [axis for axis in have.partial if axis not in want.tiling.axes]
         return gradient.reshard(want.replace(partial=pending)), True
+
+
+@lru_cache(maxsize=1024)
+def _is_as_sharded(have: DTensorSpec, want: DTensorSpec) -> bool:
+    return all(set(w.axes) <= set(h.axes) for h, w in zip(have.splits, want.splits, strict=True))
+
+
+@lru_cache(maxsize=1024)
+def _is_part(selection: Selection, base: DTensorSpec) -> bool:
+    """Tell whether a selection takes some elements and not all, and none twice."""
+    return not selection.repeated and inverse(selection, base) is None
 
 
 def _added(

@@ -131,7 +131,11 @@ def record_mutation(
             value = Edge(node, 0, (), target._spec)
         write = Write("assign", (edges[-1], value), (owner._spec,), _unused)
         write.path, write.any_order = path, True
-        if not path and value is not None and value.spec is owner._spec:
+        if (
+            not path
+            and value
+            and (value.spec.shape, value.spec.dtype) == (owner.shape, owner.dtype)
+        ):
             write.backward = _REPLACED
         write.severed = not (edges[-1] and value) and any_severed(operands)
     later = [level.prepare_write(op, operands, static, given) for level in FORWARD.levels]

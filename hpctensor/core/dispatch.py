@@ -59,9 +59,11 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
     if type(target) is Scalar or (target._view is not None and not target._view.writeable):
         raise ValueError(f"{op.name}: the destination is read-only")
     operands = (target, *operands)
-    if WATCHERS and (active := STATE.recorder) is not None and active.dry:
-        operands = tuple(map(active.adopt, operands))
-        target = operands[0]
+    if WATCHERS and (active := STATE.recorder) is not None:
+        if active.dry:
+            operands = tuple(map(active.adopt, operands))
+            target = operands[0]
+        active.before_write(target)
     commit = None
     if (plan := _known_plan(op, operands, static)) is None:
         if target._buffer.parent is not None and not target._buffer.family.foreign:

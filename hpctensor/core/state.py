@@ -44,6 +44,9 @@ class Recorder(Protocol):
     def hold(self, spec: Any) -> None:
         """Count a new array that is made outside dispatch, against the bound on a log's memory."""
 
+    def before_write(self, target: Any) -> None:
+        """Learn of a write, before anything is done for it."""
+
     def before_copies(self, tensor: Any) -> None:
         """Finish what must precede copying the values that autograd has saved from a tensor."""
 

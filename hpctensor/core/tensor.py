@@ -199,7 +199,9 @@ class DTensor(ArrayMethods, GradientMethods):
                 "other, which takes communication: use .copy() on every rank first"
             )
         self._spec.mesh.backend.activate()
-        self._shared().exposed = True
+        (buffer := self._shared()).exposed = True
+        if not buffer.plain:
+            SPECIALS["shield"](buffer)
         return self._local
 
     def reshard(

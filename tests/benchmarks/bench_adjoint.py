@@ -1,33 +1,25 @@
 """A seismic shot's misfit and its gradient for the velocity, against Devito's hand-derived adjoint."""
 
+from functools import partial
+
 import numpy as np
 
 import hpctensor as ht
-from tests.programs.wave import DT, DX, WEIGHTS, ricker
+from tests.benchmarks.harness import COMM, Baseline, extra_peer, note, ours, row
+from tests.benchmarks.scratch import forget_peak, resident
+from tests.benchmarks.shot import (
+    HALO,
+    STEPS,
+    courant_squared,
+    laplacian,
+    same_shot,
+    shifted,
+    survey,
+)
+from tests.programs.wave import DT, ricker
 
-N, STEPS, HALO = 128, 48, 4
-SOURCE = np.array([[N // 2 - 2], [N // 2], [N // 2 - 2]])
-RECEIVERS = np.stack(np.broadcast_arrays(np.arange(1, N), N // 2 + 1, N // 2 - 4))
-
-
-def courant_squared():
-    velocity = np.full((N, N, N), 1500, np.float32)
-    velocity[:, :, N // 2 :] = 2500
-    return (velocity * DT / DX) ** 2
-
-
-def shifted(u, axis=0, k=0):
-    index = [slice(HALO, N + HALO)] * 3
-    index[axis] = slice(HALO + k, N + HALO + k)
-    return u[tuple(index)]
-
-
-def laplacian(u):
-    total = 3 * WEIGHTS[0] * shifted(u)
-    for k in range(1, HALO + 1):
-        x, y, z = (shifted(u, axis, -k) + shifted(u, axis, k) for axis in range(3))
-        total += WEIGHTS[k] * (x + y + z)
-    return total
+N = 128
+SOURCE, RECEIVERS = survey(N)
 
 
 def misfit_function():
@@ -48,3 +40,104 @@ def misfit_function():
         return (record**2).sum() / 2
 
     return misfit
+
+
+def with_peak(results):
+    """Add the peak resident memory of the whole job, in MiB, to a side's results."""
+    peak = COMM.reduce(resident("VmHWM") / 2**20)
+    return [*results, [] if COMM.rank else [peak]]
+
+
+def with_autograd():
+    courant2 = ht.asarray(np.pad(courant_squared(N), HALO))
+    run = partial(ht.value_and_grad(misfit_function()), courant2)
+    run()
+    forget_peak()
+    value, gradient = run()
+    return run, with_peak([[] if COMM.rank else [float(value)], shifted(gradient).local])
+
+
+def with_devito(language, mpi):
+    """The forward run saves the field. The adjoint runs in two buffers, and sums the gradient in its sweep.
+
+    With c the squared Courant number, v is c times the adjoint field, so that it obeys the wave
+    equation too. The gradient is the sum over time of u times v's second difference, over c squared.
+    """
+    import devito as dv
+
+    for name, value in {"language": language, "mpi": mpi, "log-level": "ERROR"}.items():
+        dv.configuration[name] = value
+    grid = dv.Grid((N, N, N), extent=(N - 1.0,) * 3, dtype=np.float32)
+    field = partial(dv.TimeFunction, grid=grid, time_order=2, space_order=(8, HALO, HALO))
+    u, v = field(name="u", save=STEPS + 2), field(name="v", save=dv.Buffer(2))
+    c, total = (dv.Function(name=name, grid=grid, space_order=1) for name in ("c", "total"))
+    c.data[:] = courant_squared(N)
+    source, receivers = (
+        dv.SparseTimeFunction(name=name, grid=grid, npoint=len(at), nt=STEPS + 2, coordinates=at)
+        for name, at in [("source", SOURCE.T), ("receivers", RECEIVERS.T)]
+    )
+    source.data[1:-1] = np.array([[ricker(it * DT)] for it in range(STEPS)])
+    forward = [
+        dv.Eq(u.forward, 2 * u - u.backward + c * u.laplace),
+        source.inject(u.forward, c * source),
+        receivers.interpolate(u.forward),
+    ]
+    adjoint = [
+        dv.Inc(total, u.forward * v.laplace),
+        dv.Eq(v.backward, 2 * v - v.forward + c * v.laplace),
+        receivers.inject(v.backward, c * receivers),
+        receivers.inject(total, receivers * receivers),  # There, u is the record.
+    ]
+    steps, calls = {"time_m": 1, "time_M": STEPS}, []
+    for equations in (forward, adjoint):
+        operator = dv.Operator(equations, subs=grid.spacing_map)
+        tuned = operator.arguments(autotune=("aggressive", "preemptive"), **steps)
+        blocks = {name: size for name, size in tuned.items() if name.endswith("_blk0_size")}
+        calls.append(partial(operator.apply, **steps, **blocks))
+
+    def run():
+        for array in (v, total):
+            np.asarray(array.data_with_halo).fill(0)
+        for call in calls:
+            call()
+        value = COMM.allreduce(np.square(np.asarray(receivers.data)[1:-1], dtype=float).sum() / 2)
+        return value, np.asarray(total.data) / np.asarray(c.data)
+
+    forget_peak()  # Tuning copies the fields.
+    value, gradient = run()
+    return run, with_peak([[] if COMM.rank else [value], gradient])
+
+
+def same_gradient(name, mine, theirs):
+    same_shot(mine[:2], theirs[:2])
+    (ours_peak,), (their_peak,) = mine[2], theirs[2]
+    note(
+        f"The wave's gradient peaks at {ours_peak:.0f} MiB over both ranks, which is "
+        f"{ours_peak / their_peak:.2f} of Devito's {their_peak:.0f} MiB with {name} (target 1.3)."
+    )
+
+
+def shot(tangent):
+    """Scaling the velocity's square by 1 + h changes the misfit as a difference of shots does."""
+    misfit, courant2 = misfit_function(), ht.asarray(np.pad(courant_squared(N), HALO))
+    if tangent:
+        run = partial(ht.jvp, misfit, (courant2,), (courant2.copy(),))
+        return run, float(run()[1])
+    ahead, behind = (float(misfit(courant2 * (1 + h))) for h in (1e-2, -1e-2))
+    return partial(misfit, courant2), (ahead - behind) / 2e-2
+
+
+DEVITO = (
+    extra_peer("OpenMP", with_devito, "openmp", False, check=partial(same_gradient, "OpenMP")),
+    extra_peer(
+        "MPI", with_devito, "C", "diag2", ranks=2, threads=1, check=partial(same_gradient, "MPI")
+    ),
+)
+WORK = f"{STEPS} wave steps, order 8, {N}³ float32"
+row(f"value and gradient of {WORK}", ours(with_autograd), Baseline("Devito", DEVITO, target=1.5))
+row(
+    f"jvp of {WORK}",
+    ours(shot, True),
+    ours(shot, False, name="the forward run", target=2.5),
+    check=partial(np.testing.assert_allclose, rtol=1e-2),
+)

@@ -5,7 +5,6 @@ Preparing the second row also checks the peak of resident memory in loading into
 
 import gc
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,7 @@ import hpctensor as ht
 from hpctensor.parallel import ColwiseParallel, RowwiseParallel
 from hpctensor_kernels.cpu.pool import POOL
 from tests.benchmarks.harness import COMM, note, ours, peer, row
-from tests.benchmarks.scratch import folder, resident
+from tests.benchmarks.scratch import folder, forget_peak, resident
 
 COUNT, LOAD_SECONDS = 1000, 0.3
 WIDTH, LAYERS = 4096, 4
@@ -47,7 +46,7 @@ def check_memory(manager, state):
     share = sum(t.local.nbytes for t in state.values())
     gc.collect()
     POOL.clear()
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
+    forget_peak()
     start = resident("VmRSS") - share
     manager.restore(into=state)
     peak = max(COMM.allgather(resident("VmHWM") - start)) / share

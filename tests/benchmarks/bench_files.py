@@ -6,7 +6,6 @@ Preparing a row also checks the peak of resident memory, and notes it under the 
 import gc
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -14,7 +13,7 @@ import safetensors.numpy
 import hpctensor as ht
 from hpctensor_kernels.cpu.pool import POOL
 from tests.benchmarks.harness import COMM, note, ours, peer, row
-from tests.benchmarks.scratch import folder, resident
+from tests.benchmarks.scratch import folder, forget_peak, resident
 
 SHAPE = (16384, 8192)
 SHARE = 8 * SHAPE[0] * SHAPE[1] // 2
@@ -38,7 +37,7 @@ def check_memory(dim, path):
     """Make the tensor, save it, drop it and load it. The peak counts the tensor itself."""
     gc.collect()
     POOL.clear()
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
+    forget_peak()
     start = resident("VmRSS")
     ht.save(path, field(dim))
     t = ht.load(path, placements=[ht.Shard(dim)])

@@ -4,38 +4,23 @@ import numpy as np
 
 import hpctensor as ht
 from tests.benchmarks.harness import COMM, Baseline, extra_peer, ours, row
-from tests.programs.wave import DT, DX, WEIGHTS, ricker
+from tests.benchmarks.shot import (
+    HALO,
+    STEPS,
+    courant_squared,
+    laplacian,
+    same_shot,
+    shifted,
+    survey,
+)
+from tests.programs.wave import DT, ricker
 
-N, STEPS, HALO = 256, 48, 4
-#: Grid indices along each axis. The line of receivers passes the source, and crosses both ranks.
-SOURCE = np.array([[N // 2 - 2], [N // 2], [N // 2 - 2]])
-RECEIVERS = np.stack(np.broadcast_arrays(np.arange(1, N), N // 2 + 1, N // 2 - 4))
-
-
-def courant_squared():
-    """Two layers, one above the other."""
-    velocity = np.full((N, N, N), 1500, np.float32)
-    velocity[:, :, N // 2 :] = 2500
-    return (velocity * DT / DX) ** 2
-
-
-def shifted(u, axis=0, k=0):
-    """The points inside the border of zeros, moved by ``k`` along an axis."""
-    index = [slice(HALO, N + HALO)] * 3
-    index[axis] = slice(HALO + k, N + HALO + k)
-    return u[tuple(index)]
-
-
-def laplacian(u):
-    total = 3 * WEIGHTS[0] * shifted(u)
-    for k in range(1, HALO + 1):
-        x, y, z = (shifted(u, axis, -k) + shifted(u, axis, k) for axis in range(3))
-        total += WEIGHTS[k] * (x + y + z)
-    return total
+N = 256
+SOURCE, RECEIVERS = survey(N)
 
 
 def with_slices(steps_in_a_call):
-    courant2 = ht.asarray(np.pad(courant_squared(), HALO))
+    courant2 = ht.asarray(np.pad(courant_squared(N), HALO))
     source, receivers = tuple(SOURCE + HALO), tuple(RECEIVERS + HALO)
     fields = ht.zeros_like(courant2), ht.zeros_like(courant2)
     record = ht.zeros((STEPS, N - 1), dtype=np.float32)
@@ -69,7 +54,7 @@ def with_devito(language, mpi):
     grid = dv.Grid((N, N, N), extent=(N - 1.0,) * 3, dtype=np.float32)
     u = dv.TimeFunction(name="u", grid=grid, time_order=2, space_order=8, save=dv.Buffer(2))
     courant2 = dv.Function(name="courant2", grid=grid, space_order=8)
-    courant2.data[:] = courant_squared()
+    courant2.data[:] = courant_squared(N)
     source, receivers = (
         dv.SparseTimeFunction(name=name, grid=grid, npoint=len(at), nt=STEPS, coordinates=at)
         for name, at in [("source", SOURCE.T), ("receivers", RECEIVERS.T)]
@@ -91,13 +76,6 @@ def with_devito(language, mpi):
 
     shot()
     return shot, [np.asarray(u.data)[STEPS % 2], np.asarray(receivers.data).T]
-
-
-def same_shot(mine, theirs):
-    """Compare the last field and the record. Devito reorders the float32 arithmetic."""
-    for a, b in zip(mine, theirs, strict=True):
-        assert b.any(), "the wave has not arrived"
-        np.testing.assert_allclose(a, b, 0, 1e-4 * np.abs(b).max(), equal_nan=False)
 
 
 DEVITO = (

@@ -19,3 +19,8 @@ def folder():
 
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def forget_peak():
+    """Start VmHWM again from the present resident memory."""
+    Path("/proc/self/clear_refs").write_text("5")

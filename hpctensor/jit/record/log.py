@@ -51,6 +51,10 @@ class Log:
         self.replicas: dict[Buffer, list[tuple[int, DTensor]]] = {}
         #: The families that autograd saved values of while those were pending.
         self.saved: set[Buffer] = set()
+        #: The pending results among those values: each ``Saved``, its slot, and the selection of that.
+        self.temporaries: list[tuple[Any, int, Any]] = []
+        #: The buffers to copy saved values of after the flush, since this rank's user has their blocks.
+        self.exposed: list[Buffer] = []
         self.made: list[Buffer] = []
         #: Views of pending results, by id: each, its buffer, and its block given the result's.
         self._views: dict[int, tuple[ref[DTensor], Buffer, Callable[[Array], Array]]] = {}

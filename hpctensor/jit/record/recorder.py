@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.saved import shield
 from hpctensor.comm.debug.counters import LISTENERS
 from hpctensor.comm.debug.source import Line
 from hpctensor.comm.job.runtime import DEBUG
@@ -24,6 +25,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.jit.record.eligibility import Eligibility, eligibility
 from hpctensor.jit.record.log import Log
 from hpctensor.jit.record.masked_statements import statement_at
+from hpctensor.jit.record.rematerialization import rematerialize
 from hpctensor.jit.record.shortcut import Script, UnrepeatableError
 from hpctensor.jit.record.windows import THINNESS
 from hpctensor.jit.run.errstate import ERRSTATE, LENIENT, is_strict
@@ -254,6 +256,12 @@ class Recorder:
         if buffer.log is not None:  # It is another thread's, which may be waiting for this one.
             self.flush(action, ALONE)
 
+    def before_write(self, target: DTensor) -> None:
+        """Settle what backward keeps, while an input that a write will change can still be kept."""
+        for log in self.logs.values():
+            if log.temporaries and target._buffer in log.buffers:
+                rematerialize(log)
+
     def before_copies(self, tensor: DTensor) -> None:
         """Finish what must precede copying the values that autograd has saved from a tensor.
 
@@ -297,8 +305,12 @@ class Recorder:
         if not log.local:
             log.call.interrupted.add(log.mesh)
         try:
+            if log.temporaries:
+                rematerialize(log)
             if log.node.length:
                 self._run(log, reason)
+            for buffer in log.exposed:
+                shield(buffer)
         except BaseException:
             for buffer in log.made:
                 buffer.plain = False  # So that using a result without values is noticed.

@@ -58,6 +58,12 @@ class Node:
     children: dict[Any, "Node"] = field(default_factory=dict)
     #: The segment, and for each window a slot and the function that gives it from that slot's block.
     lowered: tuple[Segment, list[tuple[int, Any]]] | None = None
+    #: What ``rematerialization`` has worked out about the log.
+    recipes: dict[Any, Any] = field(default_factory=dict)
+
+    def steps(self) -> list[Step]:
+        """Return the log's operators."""
+        return list(_steps(self.path()))
 
     def path(self) -> list[Entry | Reorder]:
         """Return the log's entries."""
@@ -76,7 +82,7 @@ class Node:
             and child.length in cuts.CHECKS
             and self.limit == cuts.LONGEST
         ):
-            child.limit = cuts.limit(list(_steps(child.path())))
+            child.limit = cuts.limit(child.steps())
         self.children[key] = child
         TRIE.grown()
         return child
@@ -89,7 +95,7 @@ class Node:
 
     def lower(self) -> tuple[Segment, list[tuple[int, Any]]]:
         """Find or make the segment. Logs that differ only in where they slice an array share one."""
-        steps, windows = narrowed(list(_steps(self.path())))
+        steps, windows = narrowed(self.steps())
         self.lowered = TRIE.segment(steps, self.flush_subnormals), windows
         return self.lowered
 
