@@ -93,29 +93,39 @@ def factors(
     op: Any, operands: Sequence[Any], edges: Sequence[Edge | None], spec: DTensorSpec
 ) -> Factors | None:
     """Return an elementwise operator's derivatives as numbers, if they are numbers."""
-    if op.cases or spec.dtype.char not in "fd":
+    if spec.dtype.char not in "fd" or (rules := diagonal(op, tuple(map(bool, edges)))) is None:
         return None
-    missing, recipe = _recipe(op, tuple(map(bool, edges)), (), ())
     found: list[float | None] = [None] * len(edges)
-    for derivative, places, wants in recipe:
-        given, have = {}, edges[places[0]].spec  # type: ignore[union-attr]
-        if derivative.joint or have.shape != spec.shape or have.dtype is not spec.dtype:
+    for function, place, sources in rules:
+        given, have = {}, edges[place].spec  # type: ignore[union-attr]
+        if have.shape != spec.shape or have.dtype is not spec.dtype:
             return None
-        for name, form, source in wants:
-            number = operands[source] if form == "value" and type(source) is int else None
+        for name, at in sources:
+            number = operands[at] if at >= 0 else None
             if not (isinstance(number, _REALS) and SMALLEST <= abs(float(number)) <= LARGEST):
                 return None
             given[name] = float(number)
-        if len(given) < len(derivative.wants):
+        factor = function(1.0, **given)
+        found[place] = None if factor is None else float(factor)
+    return Factors(found)
+
+
+@lru_cache(maxsize=1024)
+def diagonal(op: Any, needed: tuple[bool, ...]) -> list[tuple[Any, int, Any]] | None:
+    """Return an elementwise operator's derivatives, if they need nothing but operands and the result.
+
+    Each comes with its operand, and with the operand for each of its keywords, or -1 for the result.
+    """
+    missing, recipe = _recipe(op, needed, (), ()) if not op.cases else (needed, [])
+    found = []
+    for derivative, places, wants in recipe:
+        sources = [(name, -1 if at == "out" else at) for name, form, at in wants if form == "value"]
+        if derivative.joint or len(sources) < len(derivative.wants):
             return None
-        factor = derivative.function(1.0, **given) if given else _constant(derivative.function)
-        found[places[0]] = None if factor is None else float(factor)
-    return None if missing else Factors(found)
-
-
-@lru_cache(maxsize=256)
-def _constant(function: Callable[..., Any]) -> Any:
-    return function(1.0)
+        if any(type(at) is not int for _, at in sources):
+            return None
+        found.append((derivative.function, places[0], sources))
+    return None if missing else found
 
 
 def prepared(

@@ -13,7 +13,8 @@ from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.selection import Selection
 
-Bucket = weakref.WeakKeyDictionary["Saved", None]
+#: Weak references, in order. Each removes itself.
+Bucket = dict[weakref.ref["Saved"], None]
 #: Up to this many saved values of one array, a write simply looks at them all.
 _FEW = 8
 
@@ -32,7 +33,8 @@ class Saved:
         "tensor",
     )
 
-    def __init__(self, tensor: DTensor, *, always_copy: bool = False) -> None:
+    def __init__(self, tensor: DTensor, *, always_copy: bool = False, own: bool = False) -> None:
+        """Nothing else refers to an ``own`` tensor, so no write can reach it."""
         self.always_copy, self.spec = always_copy, tensor._spec
         #: Whether backward has had the values.
         self.read = False
@@ -42,7 +44,11 @@ class Saved:
         self.tensor: DTensor | None = None
         #: Inside ``ht.jvp``, by level: its tangent and that one's history, or the error that it has none.
         self.tangents: dict[Any, tuple[Saved, Edge | None] | Exception] | None = None
-        self.hold(tensor)
+        self._bucket: Bucket = {}
+        if own:
+            self.tensor = tensor
+        else:
+            self.hold(tensor)
 
     def hold(self, tensor: DTensor) -> None:
         """Keep a tensor's values without its history, which would make a reference cycle."""
@@ -52,14 +58,17 @@ class Saved:
         index = _index(family := buffer.family)
         index.kept = index.kept or tensor.size * 2 > tensor._owner.size
         self._bucket = index.bucket_for(tensor)
-        self._bucket[self] = None
+        self._bucket[weakref.ref(self, self._bucket.pop)] = None
         if buffer.log is not None:
             buffer.log.saved.add(family)
 
     def drop(self, redo: Callable[[], None]) -> None:
         """Let go of the values. Before they are needed, ``redo`` is called, to ``hold`` them again."""
-        self._bucket.pop(self, None)
+        self._leave()
         self.tensor, self.redo = None, redo
+
+    def _leave(self) -> None:
+        self._bucket.pop(weakref.ref(self), None)
 
     def get(self) -> DTensor:
         """Return the values as they were."""
@@ -90,11 +99,11 @@ class _Index:
     """
 
     def __init__(self) -> None:
-        self._rest = Bucket()
+        self._rest: Bucket = {}
         #: Whether keeping the present values for another node would likely take no more memory.
         self.kept = False
         #: Those that ``stand_in`` made.
-        self.stand_ins = weakref.WeakSet[Saved]()
+        self.stand_ins: Bucket = {}
         #: By a base's buffer and geometry, a dim, and the logarithm of the cells' width.
         self._grids: dict[tuple[int, Geometry, int, int], dict[int, Bucket]] = {}
 
@@ -110,7 +119,7 @@ class _Index:
         low, high = spans[dim]
         bits = (high - low).bit_length()
         grid = self._grids.setdefault((id(tensor._buffer), base._geometry, dim, bits), {})
-        return grid.setdefault(low >> bits, Bucket())
+        return grid.setdefault(low >> bits, {})
 
     def near(self, target: DTensor | None) -> list[Bucket]:
         """Return the sets that hold all that a write to a tensor, or else to everything, may change."""
@@ -155,8 +164,9 @@ def save(tensor: DTensor) -> Saved:
     # The user may refill a NumPy operand before backward, and nothing would tell us.
     exposed = buffer.foreign and not buffer.dense and tensor._spec.is_replicated
     if exposed and tensor._local is not None and edge_of(tensor) is None:
-        tensor = _snapshot(tensor)
-    saved = Saved(tensor, always_copy=SAVING.contended)
+        saved = Saved(tensor := _snapshot(tensor), own=True)
+    else:
+        saved = Saved(tensor, always_copy=SAVING.contended)
     if SAVING.keeper is not None:
         SAVING.keeper(saved)
     elif buffer.result is not None:  # Under jit, it may be better computed again than stored.
@@ -194,7 +204,8 @@ def stand_in(tensor: DTensor, log: Any) -> Saved:
     The user need not know that, so no write may spoil it, not even one to its block.
     """
     saved, buffer = Saved(tensor, always_copy=True), tensor._buffer
-    buffer.family.saved.stand_ins.add(saved)
+    stand_ins = buffer.family.saved.stand_ins
+    stand_ins[weakref.ref(saved, stand_ins.pop)] = None
     if buffer.exposed:
         log.exposed.append(buffer)
     return saved
@@ -204,9 +215,9 @@ def shield(buffer: Buffer) -> None:
     """Copy what ``stand_in`` keeps of a buffer whose block the user has, on this rank."""
     index = buffer.family.saved
     while index is not None and index.stand_ins:
-        saved = index.stand_ins.pop()
-        if saved.tensor._buffer.family is buffer.family:
-            saved._bucket.pop(saved, None)
+        saved = index.stand_ins.popitem()[0]()
+        if saved is not None and saved.tensor._buffer.family is buffer.family:
+            saved._leave()
             saved.tensor = _snapshot(saved.tensor)
 
 
@@ -223,7 +234,7 @@ def protect(buffer: Buffer, target: DTensor | None, recorded: bool) -> None:
     copies: dict[Any, DTensor] = {}
     for bucket in index.near(target):
         # Another thread may save meanwhile, and only this way of listing is atomic.
-        for saved in filter(None, [ref() for ref in bucket.keyrefs()]):
+        for saved in filter(None, [ref() for ref in list(bucket)]):
             if (tensor := saved.tensor) is not None:
                 apart = tensor._buffer is buffer and region is not None
                 if apart and not region.overlaps(tensor._geometry):  # type: ignore[union-attr]
@@ -235,12 +246,14 @@ def protect(buffer: Buffer, target: DTensor | None, recorded: bool) -> None:
                     saved.tensor = copies[key]
                 else:
                     saved.tensor = copies[key] = _snapshot(tensor)
-            bucket.pop(saved, None)
+            saved._leave()
 
 
 def _snapshot(tensor: DTensor) -> DTensor:
     if tensor._local is None:
         return wrap(None, tensor._spec)
+    if tensor._spec.ndim < 2:
+        return wrap(tensor._local.copy(), tensor._spec)
     order = tensor._geometry.order if tensor.mesh.rank is not None else range(tensor._local.ndim)
     turned = tensor._local.transpose(order)
     block = tensor.mesh.backend.empty(turned.shape, turned.dtype)

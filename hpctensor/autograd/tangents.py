@@ -12,7 +12,7 @@ from typing import Any
 
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import fitted, follow, spread
-from hpctensor.autograd.derivatives import prepared
+from hpctensor.autograd.derivatives import diagonal, prepared
 from hpctensor.autograd.graph import (
     FORWARD,
     SEVERED,
@@ -38,6 +38,8 @@ from hpctensor.layout.spec import DTensorSpec
 #: None is zero. An error stands for a tangent that no rule gives, and is raised only if it is asked for.
 Tangent = DTensor | Exception | None
 
+_NOTHING: dict[str, Any] = {}
+
 
 class Level:
     """One call of ``ht.jvp``. Calls nest, and each keeps its tangents apart from the others'."""
@@ -46,7 +48,8 @@ class Level:
         self.serial, self._outer = next(serials), FORWARD.levels
         #: All that has a tangent, to take it away at the end.
         self.savers = weakref.WeakSet[Saved]()
-        self._owners = weakref.WeakValueDictionary[int, DTensor]()
+        self._owners: list[weakref.ref[DTensor]] = []
+        self._room = 256
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -61,8 +64,12 @@ class Level:
             ):
                 yield
         finally:
-            for owner in list(self._owners.values()):
-                if (track := owner._track) is not None and track.tangents:
+            for reference in self._owners:
+                if (
+                    (owner := reference()) is not None
+                    and (track := owner._track)
+                    and track.tangents
+                ):
                     left = {k: t for k, t in track.tangents.items() if k is not self} or None
                     owner._track = track._replace(tangents=left) if left or track.node else None
             for saved in list(self.savers):
@@ -81,7 +88,14 @@ class Level:
             node, index, leaf, others = owner._track or SEVERED
             tangents = {**others, self: tangent} if others else {self: tangent}
             set_track(owner, new_tuple(Track, (node, index, leaf, tangents)))
-            self._owners[id(owner)] = owner
+            self._owners.append(weakref.ref(owner))
+            if len(self._owners) > self._room:
+                alive = {
+                    id(reference): reference
+                    for reference in self._owners
+                    if reference() is not None
+                }
+                self._owners, self._room = list(alive.values()), 2 * len(alive) + 256
 
     def _working(self, edges: Sequence[Edge | None], work: Callable[..., Any], *args: Any) -> Any:
         """Do work on tangents, which only what encloses this call may differentiate."""
@@ -127,9 +141,36 @@ class Level:
         edges: Sequence[Edge | None],
     ) -> None:
         """Give an operator's results their tangents."""
+        if op.elementwise and not STATE.taping and len(FORWARD.levels) == 1:  # noqa: SIM102
+            if made._spec.dtype.kind == "f" and self._push_plainly(op, operands, made, edges):
+                return
         results = made if type(made) is tuple else (made,)
         rule = partial(_tangents, op, operands, static, made, [x._spec for x in results])
         self._working(edges, self._carry, results, edges, rule)
+
+    def _push_plainly(
+        self, op: Op, operands: Sequence[Any], made: DTensor, edges: Sequence[Edge | None]
+    ) -> bool:
+        """The fast path of real elementwise operators in one dtype, where nothing encloses this call."""
+        given, needed, dtype = [], [], made._spec.dtype
+        for edge in edges:
+            given.append(tangent := edge and self.tangent(edge))
+            needed.append(tangent is not None)
+            if tangent is not None and getattr(tangent, "dtype", None) is not dtype:
+                return False
+        if (rules := diagonal(op, tuple(needed))) is None:
+            return False
+        total, values, STATE.recording = None, (*operands, made), False
+        try:
+            for function, place, sources in rules:
+                keywords = {name: values[at] for name, at in sources} if sources else _NOTHING
+                if (term := function(given[place], **keywords)) is not None:
+                    total = term if total is None else total + term
+            if total is not None:
+                self.give(made, owned_like(total, made._spec, given))
+        finally:
+            STATE.recording = True
+        return True
 
     def push(
         self,

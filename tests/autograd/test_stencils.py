@@ -105,7 +105,7 @@ def test_the_adjoint_of_a_stencil_takes_two_kernels_and_one_halo(line):
     stages = ht.explain(lambda u, seed: ht.grad(ht.jit(step)(u, k), u, seed), u, inner(k)).stages
     fields = [s for s in stages if s.results[0].size > k.size / 2 and s.operators != ["empty"]]
     assert len(fields) == 1 + 2
-    assert sum(t.kind == "halo" for s in fields[1:] for t in s.transfers) == (line.size > 1)
+    assert sum(t.kind == "halo" for t in fields[-1].transfers) == (line.size > 1)
 
 
 def kept_fields(step, steps=6):

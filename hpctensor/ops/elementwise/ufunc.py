@@ -29,6 +29,9 @@ from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.portable import portable
 
 DType = np.dtype[Any]
+#: Operands that need no conversion.
+_READY = frozenset((DTensor, Scalar, float, int, np.float32, np.float64))
+_COMPLEX = (complex, np.complexfloating)
 
 
 def sample(kind: Any) -> Any:
@@ -72,16 +75,19 @@ def deliver(result: DTensor, out: Any, name: str, casting: Any = "same_kind") ->
     return target
 
 
-def _conjugating(derivative: Callable[..., Any]) -> Callable[..., Any]:
-    def conjugate(value: Any) -> Any:
-        kind = value.dtype.kind if isinstance(value, DTensor) else np.dtype(kind_of(value)).kind
-        return value.conjugate() if kind == "c" else value
+def _alike(a: DTensorSpec, b: DTensorSpec) -> bool:
+    return bool(a.ndim) and a.shape == b.shape and a.dtype is b.dtype and a.dtype.char in "fd"
 
+
+def _conjugating(derivative: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(derivative)
     def wrapped(g: DTensor, **values: Any) -> Any:
-        return derivative(g, **{name: conjugate(value) for name, value in values.items()})
+        for name, x in values.items():
+            if x._spec.dtype.kind == "c" if isinstance(x, DTensor) else isinstance(x, _COMPLEX):
+                values[name] = x.conjugate()
+        return derivative(g, **values)
 
-    return wrapped
+    return wrapped if derivative.__code__.co_argcount > 1 else derivative
 
 
 class Ufunc:
@@ -343,6 +349,8 @@ class Ufunc:
         """Make this the Python operator whose special method has this name, in place too."""
 
         def general(a: Any, b: Any) -> Any:
+            if type(a) in _READY and type(b) in _READY:
+                return apply(self.op, a, b)
             if special == "mul" and np.matrix in (type(a), type(b)) and np.ndim(a) and np.ndim(b):
                 raise TypeError(
                     "beside a numpy.matrix, * is the matrix product, and a tensor's is elementwise: "
@@ -351,6 +359,9 @@ class Ufunc:
             return self._call(a, b) if is_operand(a) and is_operand(b) else NotImplemented
 
         def update(a: Any, b: Any) -> Any:
+            if type(b) is DTensor and self._linear and not eager() and _alike(a._spec, b._spec):
+                assign(a, apply(self.op, a, b))  # No check can fail.
+                return a
             return self._call(a, b, out=a) if is_operand(b) else NotImplemented
 
         binary = binary_entry(self.op, general)
