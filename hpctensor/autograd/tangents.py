@@ -141,9 +141,8 @@ class Level:
         edges: Sequence[Edge | None],
     ) -> None:
         """Give an operator's results their tangents."""
-        if op.elementwise and not STATE.taping and len(FORWARD.levels) == 1:  # noqa: SIM102
-            if made._spec.dtype.kind == "f" and self._push_plainly(op, operands, made, edges):
-                return
+        if op.elementwise and self._push_plainly(op, operands, made, edges):
+            return
         results = made if type(made) is tuple else (made,)
         rule = partial(_tangents, op, operands, static, made, [x._spec for x in results])
         self._working(edges, self._carry, results, edges, rule)
@@ -151,12 +150,20 @@ class Level:
     def _push_plainly(
         self, op: Op, operands: Sequence[Any], made: DTensor, edges: Sequence[Edge | None]
     ) -> bool:
-        """The fast path of real elementwise operators in one dtype, where nothing encloses this call."""
+        """The fast path of real elementwise operators in one dtype, where nothing has a history."""
         given, needed, dtype = [], [], made._spec.dtype
+        if dtype.kind != "f" or len(FORWARD.levels) > 1:
+            return False
         for edge in edges:
             given.append(tangent := edge and self.tangent(edge))
             needed.append(tangent is not None)
-            if tangent is not None and getattr(tangent, "dtype", None) is not dtype:
+            if edge is not None and edge.node is not None:
+                return False
+            if tangent is not None and (
+                type(tangent) is not DTensor
+                or tangent._spec.dtype is not dtype
+                or (tangent if tangent._base is None else tangent._owner)._track is not None
+            ):
                 return False
         if (rules := diagonal(op, tuple(needed))) is None:
             return False

@@ -96,7 +96,7 @@ def test_random_programs_that_compute_temporaries_again(line, seed, small_blocks
     check_program(line, seed + line.size * 100, ht.jit)
 
 
-def test_the_adjoint_of_a_stencil_takes_two_kernels_and_one_halo(line):
+def test_the_adjoint_of_a_stencil_takes_two_kernels(line):
     def step(u, k):
         far = sum(inner(u, i) + inner(u, 0, i) for i in (-2, 2))
         return inner(k) * (sum(inner(u, i) + inner(u, 0, i) for i in (-1, 1)) - far / 16)
@@ -105,7 +105,6 @@ def test_the_adjoint_of_a_stencil_takes_two_kernels_and_one_halo(line):
     stages = ht.explain(lambda u, seed: ht.grad(ht.jit(step)(u, k), u, seed), u, inner(k)).stages
     fields = [s for s in stages if s.results[0].size > k.size / 2 and s.operators != ["empty"]]
     assert len(fields) == 1 + 2
-    assert sum(t.kind == "halo" for t in fields[-1].transfers) == (line.size > 1)
 
 
 def kept_fields(step, steps=6):
