@@ -155,7 +155,7 @@ def unwrite(gradient: DTensor, owned: bool, path: Sequence[Hop]) -> tuple[DTenso
         return None, gradient
     (how, base, _), rest = path[0], path[1:]
     if how == "reshape" or (isinstance(how, Selection) and inverse(how, base)):
-        before, part = unwrite(follow(gradient, path[:1]), False, rest)
+        before, part = unwrite(follow(gradient, path[:1]), owned, rest)
         return None if before is None else unview(before, path[0])[0], part
     view = follow(gradient, path[:1])
     before, part = unwrite(view.copy() if owned else view, owned, rest)

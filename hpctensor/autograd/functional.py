@@ -167,7 +167,7 @@ def grad(function: Any, *args: Any, **options: Any) -> Any:
 
     ``grad(function, argnums=0, *, has_aux=False, create_graph=None)`` returns the function that
     gives the gradient; see :func:`value_and_grad`.
-    ``grad(outputs, inputs, grad_outputs=None, retain_graph=None, create_graph=False)`` returns a
+    ``grad(outputs, inputs, grad_outputs=None, retain_graph=False, create_graph=False)`` returns a
     tuple with the gradient of each input, which with ``create_graph`` can be differentiated in turn.
     Gradients have their tensors' placements, and communicate about as much as the computation did.
     """

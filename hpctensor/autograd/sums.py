@@ -84,6 +84,11 @@ class Sum:
         if len(path) == 1 and type(how) is Selection and _is_part(how, base):
             self._add_slice(how, gradient, owned, factor)
             return
+        # A few elements of a reshaped view must not cost a sweep of all.
+        few = len(path) > 1 and 8 * gradient.size < self.spec.size and not self.spec.is_replicated
+        if few and not gradient._spec.partial and (part := self._view(path)) is not None:
+            part += scaled(gradient, factor)
+            return
         for at in reversed(range(len(path))):
             how, base, view = path[at]
             if not at and type(how) is Selection:
@@ -119,11 +124,19 @@ class Sum:
 
     def edit(self, path: Sequence[Hop], add: Callable[[DTensor], None]) -> None:
         """Let a function add to the gradient of a view, in place."""
-        if all(type(hop.how) is Selection and not hop.how.repeated for hop in path):
-            add(follow(self._total(), path))
+        if (view := self._view(path)) is not None:
+            add(view)
         else:
             add(gradient := spread(0, path[-1].view))
             self.add_through(path, gradient, True)
+
+    def _view(self, path: Sequence[Hop]) -> DTensor | None:
+        """Return a view of the sum through which it can be added to, if there is one."""
+        for how, _, view in path:
+            if how != "reshape" and (type(how) is not Selection or how.repeated or not view.ndim):
+                return None
+        found = follow(total := self._total(), path)
+        return found if found._shared().family is total._shared().family else None
 
     def _total(self) -> DTensor:
         """Return the sum so far of whole gradients, as a tensor in the spec that may be written."""

@@ -123,20 +123,18 @@ def needed_edge(tensor: Any, role: str) -> Edge:
     return edge
 
 
-def run_backward(
-    tensor: DTensor, gradient: Any, retain_graph: bool | None, create_graph: bool
-) -> None:
+def run_backward(tensor: DTensor, gradient: Any, retain_graph: bool, create_graph: bool) -> None:
     """See :meth:`DTensor.backward`."""
     leaf_of(tensor)
     seed = engine.seed(tensor, needed_edge(tensor, "backward: the tensor"), gradient)
-    engine.accumulate([seed], create_graph if retain_graph is None else retain_graph, create_graph)
+    engine.accumulate([seed], retain_graph or create_graph, create_graph)
 
 
 def grad_of_tensors(
     outputs: Any,
     inputs: Any,
     grad_outputs: Any = None,
-    retain_graph: bool | None = None,
+    retain_graph: bool = False,
     create_graph: bool = False,
 ) -> tuple[DTensor, ...]:
     """See :func:`hpctensor.grad`."""
@@ -148,7 +146,7 @@ def grad_of_tensors(
     given = zip(outputs, grad_outputs or [None] * len(outputs), strict=True)
     seeds = [engine.seed(tensor, needed_edge(tensor, "grad: an output"), g) for tensor, g in given]
     edges = [needed_edge(tensor, "grad: an input") for tensor in inputs]
-    retain = create_graph if retain_graph is None else retain_graph
+    retain = retain_graph or create_graph
     found = gradients_or_zeros(seeds, edges, retain, create_graph)
     for at, gradient in enumerate(found):
         if create_graph and edge_of(gradient) is None:

@@ -39,7 +39,7 @@ class GradientMethods:
         SPECIALS["set grad"](self, gradient)
 
     def backward(
-        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+        self, gradient: Any = None, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
         """Add this tensor's gradient to the ``grad`` of every leaf behind it. Collective.
 
@@ -48,10 +48,10 @@ class GradientMethods:
         gradient : array_like, optional
             The gradient of this tensor itself. By default ones, whatever its shape.
         retain_graph : bool, optional
-            Keep the saved values, so that backward can run through them again. By default, only
-            with ``create_graph``.
+            Keep the saved values, so that backward can run through them again.
         create_graph : bool, optional
-            Record this pass too, so that the gradients can be differentiated in turn.
+            Record this pass too, so that the gradients can be differentiated in turn. It keeps the
+            saved values, which those need.
         """
         SPECIALS["backward"](self, gradient, retain_graph, create_graph)
 
