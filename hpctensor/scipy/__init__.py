@@ -15,10 +15,14 @@ if _typing.TYPE_CHECKING:
     from hpctensor.scipy import interpolate as interpolate
     from hpctensor.scipy import linalg as linalg
     from hpctensor.scipy import ndimage as ndimage
+    from hpctensor.scipy import optimize as optimize
     from hpctensor.scipy import sparse as sparse
     from hpctensor.scipy import special as special
 
-__all__ = ["fft", "fftpack", "integrate", "interpolate", "linalg", "ndimage", "sparse", "special"]
+__all__ = [
+    "fft", "fftpack", "integrate", "interpolate", "linalg", "ndimage", "optimize", "sparse",
+    "special",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> _typing.Any:
