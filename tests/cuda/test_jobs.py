@@ -120,6 +120,7 @@ UNFINISHED = {
     "train_gpt": "--steps 2 --heads 2 --batch 4",
     "unet_pipeline": "--steps 1 --batch 2 --chunks 2",
     "recommender": "--epochs 1 --ratings 6000",
+    "fwi": "--size 12 --shots 2 --iterations 1",
 }
 
 

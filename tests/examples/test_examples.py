@@ -43,6 +43,12 @@ def test_fem_saves_a_picture(tmp_path):
     assert (tmp_path / "u.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_fwi_saves_a_picture(tmp_path):
+    small = "--size", 12, "--iterations", 9
+    assert "(limit " in succeeds(run("fwi", 2, *small, "--plot", tmp_path / "c.png"))
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_heat_writes_a_series(tmp_path):
     succeeds(run("heat", 3, "--size", 33, "--steps", 41, "--output", tmp_path / "u.nc"))
     centre = xr.load_dataset(tmp_path / "u.nc").u.sel(y=0.5, x=0.5)
