@@ -29,7 +29,8 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
     """Run an operator, and return its new tensor or tuple of tensors."""
     if WATCHERS and (active := STATE.recorder) is not None and active.dry:
         operands = tuple(map(active.adopt, operands))
-    if (plan := _known_plan(op, operands, static)) is not None:
+    observers = STATE.observers if WATCHERS else ()
+    if not observers and (plan := _known_plan(op, operands, static)) is not None:
         if WATCHERS and (made := _recorded(op, plan, operands, static)) is not None:
             return made
         return results(plan, (), run_plan(op, plan, operands))
@@ -46,6 +47,8 @@ def apply(op: Op, *operands: Any, **static: Any) -> Any:
     plan = prepare(op, read, static)
     if not WATCHERS or (made := _recorded(op, plan, read, static)) is None:
         made = results(plan, read, run_plan(op, plan, read))
+    for observer in observers:
+        observer(op, operands, static, made)
     if not plain and STATE.recording:
         SPECIALS["tape"](op, operands, static, made)
     return made
@@ -71,6 +74,8 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
         plan = prepare(op, operands, static)
         commit = SPECIALS["tape write"](op, operands, static) if STATE.recording else None
         _protect(target, STATE.recording)
+    for observer in STATE.observers if WATCHERS else ():
+        observer(op, operands, static, None)
     if not WATCHERS or _recorded(op, plan, operands, static) is None:
         run_plan(op, plan, operands)
     target._shared().written()

@@ -45,7 +45,8 @@ def unary_entry(op: Op, general: Callable[..., Any], *, records: bool = True) ->
                     result._local, result._spec, result._buffer = block, plan.result, UNSHARED
                     result._view = result._base = result._track = None
                     return result
-                if records and (active := STATE.recorder) and not (active.dry or DEBUG):
+                active = STATE.recorder
+                if records and active and not (active.dry or DEBUG or STATE.observers):
                     CACHE.hits += 1
                     made = active.record(op, plan, (a,), _NO_STATIC)
                     return results(plan, (), run_plan(op, plan, (a,))) if made is None else made
@@ -76,7 +77,7 @@ def binary_entry(op: Op, general: Binary, *, reflected: bool = False) -> Binary:
             return general(a, b)
         if WATCHERS:
             active = STATE.recorder
-            if active is None or active.dry or DEBUG:
+            if active is None or active.dry or DEBUG or STATE.observers:
                 return general(a, b)
             CACHE.hits += 1
             made = active.record(op, plan, (a, b), _NO_STATIC)

@@ -84,6 +84,9 @@ class _State(threading.local):
     operator: str | None = None
     #: Whether operators are differentiated. If so but not ``taping``, then only in forward mode.
     recording = taping = True
+    #: Each is called with every operator, its operands, its static arguments and its results. For a
+    #: write there are none, and the call comes first. They count only while there are ``WATCHERS``.
+    observers: tuple[Callable[..., None], ...] = ()
 
 
 STATE = _State()
