@@ -65,39 +65,67 @@ class Path(NamedTuple):
         return id(self.root), self.links
 
 
-def tensors_reached(roots: Sequence[Any], *, variables: bool = False) -> list[tuple[Path, Any]]:
+class Reach(NamedTuple):
+    """What a function can get at."""
+
+    tensors: list[DTensor]
+    #: Its closure variables and globals, and the attributes that are numbers or hold tensors.
+    bindings: list[tuple[Path, Any]]
+    #: The lists and dicts.
+    containers: list[Any]
+
+
+def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
     """List the tensors within reach of some objects, through closures, globals, attributes and items.
 
     Containers that hold tensors are listed too, before them, since they can be rebound as a whole.
-    With ``variables``, so is every closure variable and global that the functions use, and every
-    attribute that is a number or a flag.
     """
-    found, seen, names = list[tuple[Path, Any]](), set[Any](), set[str]()
-    queue = deque((Path(root), root) for root in roots)
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value = queue.popleft()
+    return [(path, value) for path, value, _ in _search(roots) if _has_tensors(path, value)]
+
+
+def within_reach(roots: Sequence[Any]) -> Reach:
+    """Return the tensors within reach of some objects, and the places where things can be replaced."""
+    tensors, bindings, containers = {}, [], {}
+    for path, value, is_variable in _search(roots):
+        if isinstance(value, DTensor):
+            tensors[id(value)] = value
+        elif isinstance(value, list | dict):
+            containers[id(value)] = value
+        is_attribute = path.links and not path.links[-1].is_item
+        if is_variable or (
+            (isinstance(value, Number) or _has_tensors(path, value))
+            and (is_attribute or isinstance(path.parent.get(), deque))
+        ):
+            bindings.append((path, value))
+    return Reach(list(tensors.values()), bindings, list(containers.values()))
+
+
+def _has_tensors(path: Path, value: Any) -> bool:
+    if isinstance(value, DTensor):
+        return True
+    contents = unpack(value) if path.links else None
+    return contents is not None and any(isinstance(x, DTensor) for x in contents[1])
+
+
+def _search(roots: Sequence[Any]) -> Iterator[tuple[Path, Any, bool]]:
+    """Yield what is within reach, nearest first, and whether each is a variable of a function or class."""
+    seen, names = set[Any](), set[str]()
+    queue = deque((Path(root), root, False) for root in roots)
+    while queue:
+        yield (found := queue.popleft())
+        path, value, _ = found
+        if isinstance(value, (DTensor, *_LEAVES)) or len(seen) >= _MOST_OBJECTS:
+            continue
         # A module is searched for the names that the functions met so far use, so again after more.
         visit = (id(value), len(names)) if isinstance(value, types.ModuleType) else id(value)
-        if isinstance(value, DTensor):
-            found.append((path, value))
-        elif visit not in seen and len(path.links) < _DEPTH:
-            seen.add(visit)
-            if (
-                path.links
-                and (contents := unpack(value))
-                and any(isinstance(x, DTensor) for x in contents[1])
-            ):
-                found.append((path, value))
-            for owner, link, child in _children(value, names):
-                # Cells, globals and classes stay put, so paths can start again from them.
-                start = path if owner is value else Path(owner)
-                if variables and (
-                    owner is not value or (not link.is_item and isinstance(child, Number))
-                ):
-                    found.append((Path(start.root, (*start.links, link)), child))
-                if not isinstance(child, _LEAVES):
-                    queue.append((Path(start.root, (*start.links, link)), child))
-    return found
+        if visit in seen or len(path.links) >= _DEPTH:
+            continue
+        seen.add(visit)
+        for owner, link, child in _children(value, names):
+            # Cells, globals and classes stay put, so paths can start again from them.
+            start = path if owner is value else Path(owner)
+            if owner is not value or not link.is_item or not isinstance(child, _LEAVES):
+                queue.append((Path(start.root, (*start.links, link)), child, owner is not value))
 
 
 def _children(value: Any, names: set[str]) -> Iterator[tuple[Any, Link, Any]]:

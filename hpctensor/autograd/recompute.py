@@ -1,34 +1,18 @@
 """``ht.recompute``: drop what a function saves for backward, and run it again when that is needed."""
 
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hpctensor.autograd.captures import tensors_reached
-from hpctensor.autograd.graph import owner_of
+from hpctensor.autograd.replay import Replay, logging_draws, repeating_draws
 from hpctensor.autograd.saved import SAVING, Saved
-from hpctensor.comm.mesh import known_default
-from hpctensor.core.dispatch import refresh, settle, writable
-from hpctensor.core.state import STATE, GradMode, explaining, need_values, setting
-from hpctensor.core.tensor import DTensor
+from hpctensor.core.state import STATE, eager, explaining, setting
+from hpctensor.layout.spec import DTensorSpec
 
 T = TypeVar("T")
-
-#: Dicts of higher layers that a second call sees as the first did, each as a thread's field.
-THREAD_STATE: list[tuple[threading.local, str]] = []
-
-
-class _Draws(threading.local):
-    #: Who is told of each random draw in a first call, and the draws that a second call repeats.
-    logs: tuple[Callable[[Any], None], ...] = ()
-    replayed: Iterator[Any] | None = None
-
-
-_DRAWS = _Draws()
 
 
 def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -38,127 +22,92 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     changes to tensors are undone. It must make the same operations, and it repeats their
     communication.
 
-    It also sees its closure variables, its globals and numeric attributes as they were. The
-    contents of lists, dicts and NumPy arrays are read anew, unless the array is an argument.
+    It also sees its closure variables, its globals, numeric attributes and the items of lists and
+    dicts as they were. If something else has changed a value that backward needs, such as a NumPy
+    array that is no argument or NumPy's own generator, backward raises on every rank. Agreeing on
+    that takes one small all-reduce.
     """
-    if explaining() or not STATE.recording:
+    if explaining() or not (STATE.recording and STATE.taping):
         return function(*args, **kwargs)
-    rerun = _Rerun(function, tuple(map(_kept, args)), {k: _kept(v) for k, v in kwargs.items()})
-    logs = (*_DRAWS.logs, rerun.draws.append)
-    with setting(SAVING, keeper=rerun.drop), setting(_DRAWS, logs=logs):
-        return function(*args, **kwargs)
+    rerun = _Rerun(function, tuple(map(_copied, args)), {k: _copied(v) for k, v in kwargs.items()})
+    return rerun.first_call(args, kwargs)  # type: ignore[no-any-return]
 
 
-def on_each_call(change: Callable[[], Any], stand_in: Any = None) -> Any:
-    """Change some state, such as a random generator's, and return the value that gives.
-
-    ht.recompute's second call only gets the value again, and ht.explain gets ``stand_in``.
-    """
-    if explaining():
-        return stand_in
-    value = change() if _DRAWS.replayed is None else next(_DRAWS.replayed, STATE)
-    if value is STATE:
-        raise RuntimeError("ht.recompute: the second call draws more random numbers than the first")
-    for log in _DRAWS.logs:
-        log(value)
-    return value
-
-
-def _kept(argument: Any) -> Any:
+def _copied(argument: Any) -> Any:
     """Copy an array, which the user may refill before backward."""
     return argument.copy() if isinstance(argument, np.ndarray) else argument
 
 
+class _Noted(NamedTuple):
+    """A value that the first call has saved."""
+
+    saved: "weakref.ref[Saved]"
+    spec: DTensorSpec
+    fingerprint: int
+
+
 class _Rerun:
-    """A call, with the state of every tensor within its reach."""
+    """A call, and the values that it saved and dropped."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.draws: list[Any] = []
-        self._call, self._mesh = (function, args, kwargs), known_default()
-        self._dropped: list[tuple[weakref.ref[Saved], Any]] = []
-        self._states = {field: dict(getattr(*field)) for field in THREAD_STATE}
-        self._bindings = tensors_reached([*self._call, *self._states.values()], variables=True)
-        tensors = [value for _, value in self._bindings if isinstance(value, DTensor)]
-        self._shapes = [(tensor, tensor.shape) for tensor in tensors]
-        owners = {id(owner): owner for owner in (owner_of(t)[0] for t in tensors)}.values()
-        self._meshes = dict.fromkeys(x.mesh for x in owners if not x._spec.is_replicated)
-        self._flush()
-        self._inputs = []
-        for owner in owners:
-            settle(owner)
-            refresh(owner)
-            self._inputs.append((owner, owner._track, Saved(owner, always_copy=True)))
+        self._replay = Replay("ht.recompute", function, (args, kwargs))
+        self._call, self._draws, self._noted = (function, args, kwargs), list[Any](), list[_Noted]()
+        #: After the second call: a bit for each of the values that it did not repeat.
+        self._wrong: int | None = None
 
-    def _flush(self) -> None:
-        """Finish recorded work as a whole, since ranks may differ in which tensors they reach."""
-        for mesh in self._meshes:
-            need_values("ht.recompute", mesh)
-
-    def drop(self, saved: Saved) -> None:
-        """Let go of a value that the first call saves."""
-        self._dropped.append((weakref.ref(saved), saved.get().spec))
-        saved.drop(self._redo)
-
-    def _redo(self) -> None:
-        function, args, kwargs = self._call
-        if any(tensor.shape != shape for tensor, shape in self._shapes):
-            raise RuntimeError(
-                f"ht.recompute: the shape of a tensor that {function} can reach was set after its "
-                "first call: use .reshape"
-            )
-        fresh: list[Saved] = []
+    def first_call(self, args: Any, kwargs: Any) -> Any:
+        """Call the function, and then drop what it has saved."""
         with (
-            self._as_at_first(),
-            setting(SAVING, keeper=fresh.append),
-            setting(_DRAWS, logs=(), replayed=iter(self.draws)),
-            ExitStack() as stack,
-            GradMode(True),
-            self._mesh or nullcontext(),
+            setting(SAVING, keeper=self._note),
+            logging_draws(self._draws),
+            self._replay.fingerprints.following(),
         ):
-            for (state, name), first in self._states.items():
-                stack.enter_context(setting(state, **{name: dict(first)}))
+            result = self._call[0](*args, **kwargs)
+        self._replay.variables.find_counts()
+        for at, noted in enumerate(self._noted):
+            if (saved := noted.saved()) is not None:
+                saved.drop(partial(self._restore, at))
+        return result
+
+    def _note(self, saved: Saved) -> None:
+        fingerprint = self._replay.fingerprints.of(saved.get())
+        self._noted.append(_Noted(weakref.ref(saved), saved.spec, fingerprint))
+        if not eager():  # A fused kernel then never stores it.
+            saved.drop(self._replay.refuse_backward)
+
+    def _restore(self, at: int) -> None:
+        """Bring all values back. One that differs is an error only if backward asks for it."""
+        if self._wrong is None:
+            self._wrong = self._second_call()
+        if self._wrong >> at & 1:
+            raise self._replay.differs()
+
+    def _second_call(self) -> int:
+        function, args, kwargs = self._call
+        fingerprints, count = self._replay.fingerprints, len(self._noted)
+        fresh: list[tuple[Saved, int]] = []
+
+        def keep(saved: Saved) -> None:
+            fresh.append((saved, fingerprints.of(saved.get())))
+
+        with (
+            self._replay.as_at_first(),
+            setting(SAVING, keeper=keep),
+            repeating_draws(self._draws),
+            fingerprints.following(),
+        ):
+            changed = fingerprints.host_memory_changed()
             function(*args, **kwargs)
-        if [getattr(saved.tensor, "spec", None) for saved in fresh] != [
-            spec for _, spec in self._dropped
-        ]:
-            raise RuntimeError(
-                f"ht.recompute: {function} did not repeat the operations of its first call"
-            )
-        for (reference, _), again in zip(self._dropped, fresh, strict=True):
-            if (saved := reference()) is not None:
+        wrong = (1 << count) - 1
+        if not changed and len(fresh) == count:
+            for at, ((again, fingerprint), first) in enumerate(
+                zip(fresh, self._noted, strict=True)
+            ):
+                if again.tensor is not None and (again.spec, fingerprint) == first[1:]:
+                    wrong ^= 1 << at
+        wrong = fingerprints.agreed(wrong, count)
+        for at, noted in enumerate(self._noted):
+            if (saved := noted.saved()) is not None and not wrong >> at & 1:
                 saved.redo = None
-                saved.hold(again.get())
-
-    @contextmanager
-    def _as_at_first(self) -> Iterator[None]:
-        """Put the old values, histories and bindings back for a while."""
-        bindings, present = [], []
-        self._flush()
-        for owner, track, _ in self._inputs:
-            refresh(owner)
-            present.append((owner, owner._track, Saved(owner, always_copy=True)))
-            owner._track = track
-        for owner, _, old in self._inputs:
-            _restore(owner, old)
-        for path, value in self._bindings:
-            bindings.append((path, path.get()))
-            if path.get() is not value:
-                path.set(value)
-        try:
-            yield
-            self._flush()
-        finally:
-            for path, value in reversed(bindings):
-                if path.get() is not value:
-                    path.set(value)
-            for owner, track, now in present:
-                owner._track = track
-                _restore(owner, now)
-
-
-def _restore(owner: DTensor, saved: Saved) -> None:
-    """Write saved values back, if a write has made them a copy."""
-    values = saved.get()
-    if values._buffer is not owner._buffer:
-        writable(owner, "ht.recompute", recorded=True)[...] = values._local
-        owner._buffer.written()
+                saved.hold(fresh[at][0].get())
+        return wrong

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
-from hpctensor.autograd.recompute import THREAD_STATE
+from hpctensor.autograd.replay import THREAD_STATE
 from hpctensor.nn import Module, Sequential
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hpctensor.autograd.recompute import on_each_call
+from hpctensor.autograd.replay import on_each_call
 from hpctensor.comm.mesh import LOCAL_AXES, ProcessMesh, known_default
 from hpctensor.core.tensor import DTensor
 from hpctensor.random.generator import Generator

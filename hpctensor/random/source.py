@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hpctensor.autograd.recompute import on_each_call
+from hpctensor.autograd.replay import on_each_call
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.job.runtime import mpi
 from hpctensor.comm.mesh import ProcessMesh, default_mesh, known_default, world_ranks
