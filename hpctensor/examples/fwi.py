@@ -72,7 +72,9 @@ class Survey:
         return records
 
 
-def misfit_to(survey: Survey, records: list[ht.DTensor]) -> Callable[[ht.DTensor], Any]:
+def misfit_to(
+    survey: Survey, records: list[ht.DTensor], snapshots: int | None
+) -> Callable[[ht.DTensor], Any]:
     """Return the function that gives the squared difference of a model's records from these."""
 
     def misfit(c: ht.DTensor) -> Any:
@@ -83,6 +85,8 @@ def misfit_to(survey: Survey, records: list[ht.DTensor]) -> Callable[[ht.DTensor
 
         quiet = ht.zeros_like(survey.source)
         state = quiet, quiet.copy(), ht.zeros_like(records[0])
+        if snapshots:
+            return ht.recompute_loop(step, state, survey.steps, snapshots=snapshots)[2].sum()
         for i in range(survey.steps):
             state = step(state, i)
         return state[2].sum()
@@ -113,12 +117,17 @@ def main() -> None:
     parser.add_argument("--size", type=console.at_least(12), default=32, help="points a side")
     parser.add_argument("--shots", type=console.at_least(1), default=6, help="sources")
     parser.add_argument("--iterations", type=console.at_least(1), default=15, help="of L-BFGS")
+    parser.add_argument(
+        "--snapshots",
+        type=console.at_least(1),
+        help="keep only this many states, and recompute the rest",
+    )
     args = parser.parse_args()
 
     mesh = ht.init_mesh(device=args.device)
     survey = Survey(args.size, args.shots)
     truth = 1 + 0.15 * survey.patch(0.35, 0.38, 0.16) - 0.12 * survey.patch(0.66, 0.64, 0.16)
-    misfit, guess = misfit_to(survey, survey.records(truth)), ht.ones_like(truth)
+    misfit, guess = misfit_to(survey, survey.records(truth), args.snapshots), ht.ones_like(truth)
     ht.print0(
         f"{args.size} x {args.size} points, {args.shots} shots, {survey.steps} steps, "
         f"{mesh.size} rank{'s' * (mesh.size > 1)}"
