@@ -9,7 +9,7 @@ import numpy as np
 
 from hpctensor.autograd.replay import Replay, logging_draws, repeating_draws
 from hpctensor.autograd.saved import SAVING, Saved
-from hpctensor.core.state import STATE, eager, explaining, setting
+from hpctensor.core.state import STATE, explaining, setting
 from hpctensor.layout.spec import DTensorSpec
 
 T = TypeVar("T")
@@ -72,8 +72,6 @@ class _Rerun:
     def _note(self, saved: Saved) -> None:
         fingerprint = self._replay.fingerprints.of(saved.get())
         self._noted.append(_Noted(weakref.ref(saved), saved.spec, fingerprint))
-        if not eager():  # A fused kernel then never stores it.
-            saved.drop(self._replay.refuse_backward)
 
     def _restore(self, at: int) -> None:
         """Bring all values back. One that differs is an error only if backward asks for it."""

@@ -449,3 +449,14 @@ def test_a_difference_that_backward_does_not_need_is_no_error():
     y.backward()
     assert (settings, counts) == ({"power": 3}, {"calls": 2})
     assert_matches(w.grad, 2 * FIELD * np.exp(FIELD**2))
+
+
+def test_a_recomputed_function_may_take_a_gradient_under_jit(line):
+    w = ht.linspace(0, 1, 5).requires_grad_()
+
+    def slope(x):
+        return ht.grad(lambda x: ht.sin(w * x).sum())(x) ** 2
+
+    ht.jit(lambda x: ht.recompute(slope, x))(ht.ones(5)).backward()
+    v = np.linspace(0, 1, 5)
+    assert_matches(w.grad, 2 * v * np.cos(v) * (np.cos(v) - v * np.sin(v)))
