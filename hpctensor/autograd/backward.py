@@ -264,7 +264,12 @@ class _Walk:
                     (Edge(other, i, (), other.specs[i]), g) for i, (g, _) in given.items()
                 ]
                 may_own = False
-        for edge, (gradient, owned) in zip(node.edges, _step(node, given, may_own), strict=False):
+        backward = node.backward
+        if self._wanted is not None and type(backward) is Derivatives:
+            live = {i for i, edge in enumerate(node.edges) if edge and edge.node in self._live}
+            backward = backward.serving(live)
+        found = _step(node, backward, given, may_own)
+        for edge, (gradient, owned) in zip(node.edges, found, strict=False):
             if edge is not None and gradient is not None:
                 self.send(edge, gradient, owned)
 
@@ -277,7 +282,7 @@ def _whole(gradient: Any, spec: DTensorSpec) -> Any:
 
 
 def _step(
-    node: Node, given: dict[int, tuple[DTensor, bool]], may_own: bool
+    node: Node, backward: Any, given: dict[int, tuple[DTensor, bool]], may_own: bool
 ) -> list[tuple[Any, bool]]:
     """Run one node, and return for each edge its gradient and whether nothing else refers to that."""
     if isinstance(node, Write):
@@ -286,9 +291,8 @@ def _step(
             return [(None, False), (follow(gradient, node.path), False)]
         before, part = unwrite(gradient, owned and may_own, node.path)
         return [(before, True), (part, owned and may_own and len(node.path) <= 1)]
-    assert node.backward is not None
     incoming = [given[i][0] if i in given else None for i in range(len(node.specs))]
-    results = list(_recorded(node, incoming) if STATE.recording else node.backward(*incoming))
+    results = list(_recorded(node, backward, incoming) if STATE.recording else backward(*incoming))
     edits = {at: x for at, x in enumerate(results) if type(x) is Edit}
     for at, edit in edits.items():
         results[at] = edit.start
@@ -310,15 +314,14 @@ def _step(
     return found
 
 
-def _recorded(node: Node, incoming: list[Any]) -> Sequence[Any]:
+def _recorded(node: Node, backward: Any, incoming: list[Any]) -> Sequence[Any]:
     """Run a node's backward so that its results have derivatives, or else raise when those are used."""
-    assert node.backward is not None
-    if isinstance(node.backward, Derivatives):
-        return node.backward.recorded(node, incoming)
+    if isinstance(backward, Derivatives):
+        return backward.recorded(node, incoming)
     if node.any_order:
-        return node.backward(*incoming)
+        return backward(*incoming)  # type: ignore[no-any-return]
     with GradMode(False):
-        results = [g if g is None else twin(g.copy()) for g in node.backward(*incoming)]
+        results = [g if g is None else twin(g.copy()) for g in backward(*incoming)]
     error = NotImplementedError(f"{node.name} has no second derivative")
 
     def refuse(*_: Any) -> NoReturn:

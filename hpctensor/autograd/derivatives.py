@@ -57,6 +57,13 @@ class Derivatives:
                 "was called: .detach() that operand if it is meant to be a constant"
             )
 
+    def serving(self, places: set[int]) -> "Derivatives":
+        """Return these without the calls that serve none of some operands."""
+        calls = [call for call in self.calls if not places.isdisjoint(call[1])]
+        if len(calls) == len(self.calls) and not self.missing:
+            return self
+        return replace(self, calls=calls, missing=self.missing & places)
+
     def recorded(self, node: Node, gradients: Sequence[Any]) -> list[Any]:
         """Return the gradients as functions of the operands too, for derivatives of higher order."""
         revived: dict[Saved, DTensor] = {}
