@@ -114,8 +114,12 @@ def gradients(
     *,
     settled: bool = True,
     create_graph: bool = False,
+    independent: bool = False,
 ) -> list[DTensor | None]:
-    """Return the gradients of some inputs, each in its own spec unless not ``settled``."""
+    """Return the gradients of some inputs, each in its own spec unless not ``settled``.
+
+    If they are to count as ``independent``, nothing flows on from one input to another.
+    """
     found: dict[tuple[Node, int], DTensor] = {}
     buckets = Buckets()
 
@@ -130,7 +134,9 @@ def gradients(
             found[node, index] = gradient
 
     with _mode(create_graph):
-        _run(seeds, {(edge.node, edge.index) for edge in inputs}, arrived, retain)
+        _run(
+            seeds, {(edge.node, edge.index) for edge in inputs}, arrived, retain, None, independent
+        )
         buckets.flush()
         wholes = [found.get((edge.node, edge.index)) for edge in inputs]
         return [
@@ -145,12 +151,13 @@ def _run(
     arrived: Callable[[Node, int, Sum], None],
     retain: bool,
     first: set[Node] | None = None,
+    independent: bool = False,
 ) -> list[Seed]:
     """Call ``arrived`` with the gradient of each wanted result, by default of each leaf.
 
     Work that leads to none of the leaves ``first`` is left undone, and its seeds are returned.
     """
-    walk = _Walk([edge.node for edge, _ in seeds], wanted, first, arrived)
+    walk = _Walk([edge.node for edge, _ in seeds], wanted, first, arrived, independent)
     for start, gradient in seeds:
         walk.send(start, gradient, False)
     for scope, group in groupby(walk.nodes, attrgetter("scope")):
@@ -175,8 +182,9 @@ class _Walk:
         wanted: set[tuple[Node, int]] | None,
         first: set[Node] | None,
         arrived: Callable[[Node, int, Sum], None],
+        independent: bool,
     ) -> None:
-        self.nodes, self._live = _needed(roots, wanted)
+        self.nodes, self._live = _needed(roots, wanted, independent)
         self._wanted, self._arrived, self._splits = wanted, arrived, first is not None
         self._inputs = {node for node, _ in wanted or ()}
         self._urgent = urgent = self._live if first is None else set(first)
@@ -336,7 +344,7 @@ def _recorded(node: Node, backward: Any, incoming: list[Any]) -> Sequence[Any]:
 
 
 def _needed(
-    roots: Sequence[Node], wanted: set[tuple[Node, int]] | None
+    roots: Sequence[Node], wanted: set[tuple[Node, int]] | None, independent: bool
 ) -> tuple[list[Node], set[Node]]:
     """Return the nodes that must run, in order and checked, and all nodes that gradients must reach."""
     reached, stack = set(roots), list(roots)
@@ -352,6 +360,8 @@ def _needed(
     if wanted is not None:
         live, candidates, ordered = {node for node, _ in wanted}, ordered, []
         for node in candidates:
+            if independent and node in live:
+                continue
             # A used-up node has lost its edges, so it may have led to any input older than it.
             used_up = node.backward is None and node.serial > first and node not in live
             if used_up or any(edge is not None and edge.node in live for edge in node.edges):
