@@ -12,6 +12,7 @@ from typing import Any
 
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import fitted, follow, spread
+from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.autograd.derivatives import diagonal, prepared
 from hpctensor.autograd.graph import (
     FORWARD,
@@ -304,6 +305,8 @@ def _tangents(
     given: list[Any],
 ) -> Sequence[Any]:
     """Return the tangents of an operator's results, each operand's share by the cheapest rule."""
+    if op.tangents is not None:
+        return op.tangents(given, made, *operands, **static)
     if op.elementwise and all(x is None or x._spec.dtype.kind == "f" for x in (made, *given)):
         return [_diagonal(op, operands, static, made, given)]
     shares, rest = list[Sequence[Any]](), list(given)
@@ -315,7 +318,12 @@ def _tangents(
             rest = [None if at in places else tangent for at, tangent in enumerate(rest)]
     if any(needed := tuple([tangent is not None for tangent in rest])):
         backward = prepared(op, operands, needed, static, made, saving=False)
-        shares.append(transposed(op.name, backward, specs, rest))
+        try:
+            shares.append(transposed(op.name, backward, specs, rest))
+        except NotImplementedError as error:
+            if not (found := op.last_resort and op.last_resort(backward, specs, rest, static)):
+                raise
+            shares.append([without_gradient(str(error), x, operands, rest) for x in found])
     return [_total(terms) for terms in zip(*shares, strict=True)]
 
 
@@ -353,6 +361,7 @@ def transposed(
     That function is linear, so its own gradient, at any point, is the product with the Jacobian.
     """
     create_graph = STATE.taping
+    unknown = f"{name} has no forward derivative, since autograd can't follow its gradient"
     # Unless that is recorded, the tape made here ends here, and is nothing to ht.recompute.
     with setting(SAVING, keeper=SAVING.keeper if create_graph else None):
         probes: list[Any] = [spread(0, s) if s.dtype.kind in "fc" else None for s in specs]
@@ -365,10 +374,13 @@ def transposed(
                 if gradient is None or tangent is None:
                     continue
                 if (edge := taped(edge_of(fitted(gradient, tangent._spec)))) is None:
-                    raise NotImplementedError(
-                        f"{name} has no forward derivative, since autograd can't follow its gradient"
-                    )
+                    raise NotImplementedError(unknown)
                 seeds.append((edge, tangent))
         ends = [edge for edge in map(edge_of, probes) if edge is not None]
-        found = iter(engine.gradients(seeds, ends, True, settled=False, create_graph=create_graph))
-    return [None if probe is None else next(found) for probe in probes]
+        try:
+            found = engine.gradients(seeds, ends, True, settled=False, create_graph=create_graph)
+        except NotImplementedError as error:
+            raise NotImplementedError(f"{unknown}: {error}") from None
+    if seeds and all(tangent is None for tangent in found):
+        raise NotImplementedError(unknown)
+    return [None if probe is None else found.pop(0) for probe in probes]

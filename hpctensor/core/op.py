@@ -140,6 +140,13 @@ class Op:
         #: For forward mode: whether each element of the result depends only on the same of each
         #: operand. A real Jacobian is then diagonal, so the gradient's rule gives the tangent too.
         self.elementwise = False
+        #: For forward mode, where it is much quicker than to transpose the gradient: the results'
+        #: tangents from the operands' (None is zero), the result, the operands and static arguments.
+        self.tangents: Callable[..., Sequence[Any]] | None = None
+        #: For forward mode, if the gradient can't be transposed: a last way to the tangents, which
+        #: may give None. It gets the backward function, the results' specs, the operands' tangents
+        #: and the static arguments. What it finds has no derivatives.
+        self.last_resort: Callable[..., Sequence[Any] | None] | None = None
 
     def differentiate(
         self, *, case: Mapping[str, Any] | None = None, **functions: Callable[..., Any]
