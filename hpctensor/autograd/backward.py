@@ -363,8 +363,9 @@ def _needed(
             if independent and node in live:
                 continue
             # A used-up node has lost its edges, so it may have led to any input older than it.
-            used_up = node.backward is None and node.serial > first and node not in live
-            if used_up or any(edge is not None and edge.node in live for edge in node.edges):
+            hidden = node.backward is None or (node.remote and STATE.recording)
+            may_lead = hidden and node.serial > first and node not in live
+            if may_lead or any(edge is not None and edge.node in live for edge in node.edges):
                 live.add(node)
                 ordered.append(node)
     for node in ordered:

@@ -64,6 +64,8 @@ class Node:
         "__weakref__", "any_order", "backward", "edges", "name", "oldest", "saved", "scope",
         "serial", "severed", "specs",
     )  # fmt: skip
+    #: Whether its history goes on where this rank can't see it, and so may lead to any older node.
+    remote = False
 
     def __init__(
         self,

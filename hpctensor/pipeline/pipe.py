@@ -1,16 +1,19 @@
 """Pipe: a Sequential in stages, and a step of it from the batch to the gradients."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from hpctensor.autograd.graph import FORWARD
+from hpctensor.autograd.graph import FORWARD, edge_of
+from hpctensor.autograd.tape import attach, wanted
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.collectives import AxisGroup, _portable
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import fenced, sections
-from hpctensor.core.state import STATE, unrecorded
+from hpctensor.core.state import STATE, unrecorded, user_frame
 from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import leaves
 from hpctensor.nn import Module, Parameter, Sequential
 from hpctensor.pipeline import norms
 from hpctensor.pipeline.balance import balance_by_size
@@ -152,9 +155,14 @@ class Pipe(Module):
         return f"balance={self._balance}, chunks={self._chunks}, schedule={self._schedule!r}"
 
     def forward(self, *inputs: Any) -> Any:
-        """Return the model's output for a batch, on the whole mesh and with no history. Collective."""
+        """Return the model's output for a batch, on the whole mesh. No gradient flows back. Collective."""
+        _refuse_tangents()
         with no_grad():
-            return self._step(inputs[0] if len(inputs) == 1 else inputs, None, None, "sum")
+            made = self._step(inputs[0] if len(inputs) == 1 else inputs, None, None, "sum")
+        if wanted(*leaves(inputs)):
+            results = [x for x in leaves(made) if isinstance(x, DTensor)]
+            attach("a Pipe", results, list(map(edge_of, leaves(inputs))), _stop, any_order=True)
+        return made
 
     def train_step(
         self,
@@ -188,6 +196,7 @@ class Pipe(Module):
         """
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the output and y, not {loss_fn!r}")
+        _refuse_tangents()
         loss: DTensor = self._step(x, y, loss_fn, reduction)
         return loss
 
@@ -268,8 +277,6 @@ class Pipe(Module):
 
     def _micro_batches(self, batch: Any) -> list[range]:
         """Return each micro-batch's rows, once the ranks have agreed on the batch's."""
-        if FORWARD.levels and STATE.recording:
-            raise NotImplementedError("ht.jvp can't follow a Pipe from stage to stage")
         with AxisGroup(self._mesh).agreement():
             size = batch_size(batch)
         call = f"{size} rows {'with' if STATE.recording else 'without'} gradients"
@@ -290,6 +297,22 @@ class Pipe(Module):
         """Move a result from the last stage to the whole mesh."""
         whole = tensor.reshard(spec_on(self._mesh, tensor.spec))
         return whole[()] if meta.scalar else whole
+
+
+def _stop(*gradients: Any) -> Sequence[Any]:
+    """The backward of a Pipe's output, whose inputs require a gradient."""
+    message = (
+        "no gradient flows back through a Pipe's output: use train_step, or .detach() its input"
+    )
+    if STATE.recording:
+        raise NotImplementedError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1])
+    return ()
+
+
+def _refuse_tangents() -> None:
+    if FORWARD.levels and STATE.recording:
+        raise NotImplementedError("ht.jvp can't follow a Pipe from stage to stage")
 
 
 def _require_same(mesh: ProcessMesh, what: str, text: str) -> None:

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NoReturn, Protocol
 
 from hpctensor.autograd.graph import Edge, Leaf, Node, Track, set_track
-from hpctensor.autograd.tape import attach
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.rpc.refcounts import Claim
@@ -74,6 +73,7 @@ class Arrival(GradEdge):
     """A tensor was received. Its edge leads to a leaf that stands for the other rank."""
 
     __slots__ = ("origin",)
+    remote = True
 
     def __init__(self, tensor: DTensor, origin: Claim) -> None:
         self.origin, spec = origin, tensor.spec
@@ -91,9 +91,15 @@ def _give(origin: Claim, gradient: DTensor | None, dummy: Any) -> list[None]:
     return [None]
 
 
+class _CutOff(Node):
+    __slots__ = ()
+    remote = True
+
+
 def cut_off(tensor: DTensor) -> None:
     """Mark a tensor whose history stayed behind, so that backward can't silently stop at it."""
-    attach("rpc", [tensor], [Edge(Leaf(tensor.spec), 0, (), tensor.spec)], _unrecorded)
+    edge = Edge(Leaf(tensor.spec), 0, (), tensor.spec)
+    set_track(tensor, Track(_CutOff("rpc", [edge], [tensor.spec], _unrecorded)))
 
 
 def _unrecorded(gradient: Any) -> NoReturn:

@@ -179,3 +179,14 @@ def test_an_error_in_a_stage_ends_the_job(ranks):
 
 def test_pipeline_by_tensor_by_data_on_eight_ranks():
     assert succeeds(launch(8, "-m", "tests.pipeline.cube", timeout=180)).split() == SCHEDULES
+
+
+@pytest.mark.mpi
+def test_derivatives_by_the_input_are_not_zero_in_silence(line):
+    pipe, x = pair(line)[0], ht.asarray(batch(4)[0]).requires_grad_()
+    with pytest.raises(NotImplementedError, match="train_step"):
+        ht.grad(pipe(x).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="jvp can't follow"):
+        ht.jvp(pipe, x, x)
+    with pytest.warns(RuntimeWarning, match="train_step"):
+        pipe(x).sum().backward()

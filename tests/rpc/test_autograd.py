@@ -145,7 +145,7 @@ def test_another_trainers_step_does_not_spoil_a_saved_weight():
 
 
 def without_gradient(x):
-    return ht.nextafter(x, 2 * x) + ht.value_and_grad(ht.sum)(x)[0]
+    return ht.power.accumulate(x)
 
 
 def test_a_failure_in_the_middle_of_a_pass_stops_all_of_it(running):  # noqa: F811
@@ -308,3 +308,15 @@ def test_an_optimizer_explains_bad_parameters(running):  # noqa: F811
     ]:
         with pytest.raises(kind, match=text):
             rpc.DistributedOptimizer(optim.SGD, refs)
+
+
+def test_a_gradient_through_a_call_has_no_graph_to_create():
+    x = weight(0)
+    with rpc.context():
+        y = there(1, ht.exp, x)
+        with pytest.raises(RuntimeError, match="came from another rank"):
+            ht.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="lost its history"):
+        ht.grad(there(1, ht.exp, x).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="jvp can't follow"):
+        ht.jvp(lambda x: there(1, ht.exp, x), x, ht.ones_like(x))
