@@ -17,7 +17,8 @@ def with_gradient(name: str, derivative: Callable[..., Any]) -> Callable[..., DT
     """Return ``f(value, *operands)``, which gives a composite's value a gradient of its own.
 
     It is for composites with steps whose gradients are singular, although that of the whole is not.
-    ``derivative(g, *operands)`` returns one for each operand.
+    ``derivative(g, *operands)`` returns one for each operand. For higher derivatives, it must not
+    use an operand that was computed from the others without a history, if those are ``wanted``.
     """
 
     def plan(value: DTensorSpec, *given: DTensorSpec) -> Plan:
@@ -54,3 +55,34 @@ def PROVIDED(x: DTensorSpec, holds: DTensorSpec, *, error: type[Exception], mess
 
 
 PROVIDED.differentiate(x=lambda g: g)
+PROVIDED.elementwise = True
+
+
+def differentiable_if(x: DTensor, holds: Any, message: str) -> DTensor:
+    """Return a tensor's values, whose derivatives raise unless a scalar is true."""
+    return apply(_GUARDED, x, holds, message=message) if wanted(x) else x
+
+
+@operator("check")
+def _GUARDED(x: DTensorSpec, holds: DTensorSpec, *, message: str) -> Plan:
+    return Plan(lambda block, _: block, x)
+
+
+_GUARDED.differentiate(
+    x=lambda g, holds, message: apply(
+        PROVIDED, g, holds, error=NotImplementedError, message=message
+    )
+)
+
+
+def first_order_only(name: str, value: DTensor) -> DTensor:
+    """Make higher derivatives raise at a value that was computed to have only the first one right."""
+    if not wanted(value):
+        return value
+
+    def forward(tangent: DTensor) -> list[DTensor]:
+        return [without_gradient(f"{name} has no second derivative", tangent, value)]
+
+    copy = value.copy("K")
+    attach(name, [copy], [edge_of(value)], lambda g: [g], forward=forward)
+    return copy
