@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from hpctensor.autograd.cotangents import spread
+from hpctensor.autograd.custom_gradients import differentiable_if
 from hpctensor.autograd.sums import Edit
+from hpctensor.autograd.tape import wanted
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover, transfer
 from hpctensor.core.dispatch import apply, mutate, plan_for
@@ -371,6 +373,9 @@ def _to_extremes(
 def _to_factors(g: DTensor, x: DTensor, values: DTensor, indices: Indices, kept: Kept) -> Any:
     """Multiply by the product of the other factors, without dividing by zero."""
     zero = values == 0
+    if wanted(values):
+        message = "multiply.at has no second derivative where a factor is zero"
+        values = differentiable_if(values, ~zero.any(), message)
     safe = where(zero, 1, values).conj()
     scaled = _combined(g, x.spec, safe, indices, kept, np.multiply)
     zeros = _combined(0, x.spec.replace(dtype=np.intp), zero.astype(np.intp), indices, kept, np.add)
