@@ -87,6 +87,8 @@ class _State(threading.local):
     #: Each is called with every operator, its operands, its static arguments and its results. For a
     #: write there are none, and the call comes first. They count only while there are ``WATCHERS``.
     observers: tuple[Callable[..., None], ...] = ()
+    #: While someone needs to know: the tensors whose values have been read as plain numbers.
+    reads: list[Any] | None = None
 
 
 STATE = _State()

@@ -181,6 +181,10 @@ class DTensor(ArrayMethods, GradientMethods):
                 "work under ht.jit that failed"
             )
 
+    def _note_read(self) -> None:
+        if STATE.reads is not None:
+            STATE.reads.append(self)
+
     @property
     def local(self) -> Array:
         """This rank's block, a NumPy or CuPy array, without a copy. Nothing communicates.
@@ -188,6 +192,7 @@ class DTensor(ArrayMethods, GradientMethods):
         Under ``ht.jit``, a sharded tensor with pending work needs :func:`flush` first.
         """
         self._require_values("reading .local", write=True, alone=True)
+        self._note_read()
         if self._spec.partial:
             raise ValueError(
                 f"a tensor with placements {list(self.placements)} is a pending sum, so its blocks "
@@ -250,6 +255,7 @@ class DTensor(ArrayMethods, GradientMethods):
         root : int, optional
             Assemble it only on the rank with this ``mesh.rank``; the others get None.
         """
+        self._note_read()
         return SPECIALS["numpy"](self, root)
 
     def to_numpy(self) -> Any:

@@ -17,6 +17,8 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.layout.split import Shape, Split
 from hpctensor.ops.user import user_function as user
+from hpctensor.ops.user.probing import probed
+from hpctensor.ops.user.user_gradient import checked_gradient, gradients
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Labels, Rule, broadcast_labels, broadcast_shape
 
@@ -61,12 +63,13 @@ class CustomOp:
         repeated = [f for term in map(_letters, terms) for f in term if term.count(f) > 1]
         self._whole = frozenset([*whole, *repeated, *self._new])
         self.op = Op(self.name, lambda *kinds, options: self._plan(kinds, options))
-        self.gradient = user.checked_gradient(gradient, "custom_op")
+        self.gradient = checked_gradient(gradient, "custom_op")
         self.op.differentiate_jointly(
-            lambda g, out, operands, options: user.gradients(
+            lambda g, out, operands, options: gradients(
                 self.name, self.gradient, g, out, operands, options
             )
         )
+        self.op.last_resort = lambda backward, specs, given, _: probed(backward, specs, given)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         """Apply the operator. Keyword arguments are static: each new value makes a new plan."""

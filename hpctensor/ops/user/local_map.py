@@ -17,6 +17,8 @@ from hpctensor.layout.split import Range
 from hpctensor.ops.elementwise.ufunc import DType
 from hpctensor.ops.shape.axes import broadcast_to
 from hpctensor.ops.user import user_function as user
+from hpctensor.ops.user.probing import Reach, probed
+from hpctensor.ops.user.user_gradient import checked_gradient, gradients
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule, broadcast_shape
 from hpctensor_kernels import Array
@@ -80,9 +82,18 @@ LOCAL_MAP.differentiate_jointly(
     lambda g, out, mapped, kinds: [
         None,
         None,
-        *user.gradients(mapped.name, mapped.gradient, g, out, kinds, {}),
+        *gradients(mapped.name, mapped.gradient, g, out, kinds, {}),
     ]
 )
+
+
+def _probed(backward: Any, specs: Any, given: Any, static: dict[str, Any]) -> Any:
+    pairs = zip(static["halo"], static["periodic"], strict=True)
+    reaches = [Reach(max(halo), periodic or static["mode"] == "wrap") for halo, periodic in pairs]
+    return probed(backward, specs, given, reaches)
+
+
+LOCAL_MAP.last_resort = _probed
 
 
 class LocalMap:
@@ -101,7 +112,7 @@ class LocalMap:
         functools.update_wrapper(self, function, updated=())
         self.name, self.function = f"local_map({name})", function
         self.halo, self.periodic, self.boundary, self.dtype = halo, periodic, boundary, dtype
-        self.gradient = user.checked_gradient(gradient, "local_map")
+        self.gradient = checked_gradient(gradient, "local_map")
 
     def __call__(self, *args: Any) -> Any:
         """Run the function on the operands' blocks."""

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from hpctensor.comm.collectives import AxisGroup
-from hpctensor.core.operands import as_tensor
-from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.ops.elementwise.ufunc import DType, sample
 from hpctensor_kernels import Array, cpu, on_gpu
@@ -90,49 +88,6 @@ def result_blocks(
         blocks.append(backend.empty(spec.local_shape, spec.dtype))
         blocks[-1][...] = block
     return blocks
-
-
-def checked_gradient(gradient: Any, caller: str) -> Any:
-    """Return a ``gradient=`` argument, if it is a function or None."""
-    if gradient is not None and not callable(gradient):
-        raise TypeError(f"{caller}: gradient must be a function, not a {type(gradient).__name__}")
-    return gradient
-
-
-def gradients(
-    name: str, function: Any, g: Any, out: Any, operands: Sequence[Any], options: dict[str, Any]
-) -> list[DTensor | None]:
-    """Call a user's gradient, check what it returns, and copy that, since the user may keep it."""
-    if function is None:
-        raise NotImplementedError(f"{name} has no gradient: declare one with gradient=")
-    if isinstance(out, tuple):
-        g = tuple(
-            np.zeros_like(y) if part is None else part for part, y in zip(g, out, strict=True)
-        )
-    made = function(g, out, *operands, **options)
-    parts = made if isinstance(made, tuple | list) else [made]
-    if len(parts) != len(operands):
-        raise ValueError(
-            f"the gradient of {name} returned {len(parts)} values for {len(operands)} operands"
-        )
-    found: list[DTensor | None] = []
-    for place, (part, x) in enumerate(zip(parts, operands, strict=True)):
-        if part is None or not isinstance(x, DTensor):
-            found.append(None)
-            continue
-        tensor = as_tensor(part, x.mesh)
-        pairs = zip(x.shape[::-1], tensor.shape[::-1], strict=False)
-        if (
-            tensor.mesh is not x.mesh
-            or tensor.ndim < x.ndim
-            or any(n not in (1, m) for n, m in pairs)
-        ):
-            raise ValueError(
-                f"the gradient of {name} returned shape {tensor.shape} on {tensor.mesh} for operand "
-                f"{place}, which has shape {x.shape} on {x.mesh}"
-            )
-        found.append(tensor.reshard(tensor.spec))
-    return found
 
 
 def zero_blocks(specs: Sequence[DTensorSpec]) -> list[Array]:
