@@ -23,7 +23,8 @@ _TAIL = {
         -2.413356355057126e-10,
     ),
 }  # fmt: skip
-_CUBIC, _STRETCH = 0.044715, 2 * math.sqrt(2 / math.pi)
+#: The tanh form of GELU is ``x * sigmoid(STRETCH * (x + CUBIC * x**3))``.
+CUBIC, STRETCH = 0.044715, 2 * math.sqrt(2 / math.pi)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -68,7 +69,7 @@ def gelu_slope(x: Expr) -> Expr:
 
 
 def _cubic(x: Expr) -> Expr:
-    return x * (x * x).call("fma", _CUBIC * _STRETCH, _STRETCH)
+    return x * (x * x).call("fma", CUBIC * STRETCH, STRETCH)
 
 
 def gelu_tanh(x: Expr) -> Expr:
@@ -78,5 +79,5 @@ def gelu_tanh(x: Expr) -> Expr:
 
 def gelu_tanh_slope(x: Expr) -> Expr:
     """Return the derivative of :func:`gelu_tanh`."""
-    growth = (x * x).call("fma", 3 * _CUBIC * _STRETCH, _STRETCH)
+    growth = (x * x).call("fma", 3 * CUBIC * STRETCH, STRETCH)
     return sigmoid(_cubic(x)) + x * sigmoid_slope(_cubic(x)) * growth

@@ -69,6 +69,14 @@ LINEAR.differentiate(
     weight=lambda g, x: apply(_TO_WEIGHT, g, x),
     bias=lambda g: g,
 )
+LINEAR.linear_in("weight", "bias")
+LINEAR.linear_in("x", "bias")
+_TO_WEIGHT.differentiate(
+    g=lambda outer, x: apply(LINEAR, x, outer, None),
+    x=lambda outer, g: apply(CONTRACT, g, outer, batch=0, summed=1),
+)
+_TO_WEIGHT.linear_in("g")
+_TO_WEIGHT.linear_in("x")
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:
@@ -150,6 +158,9 @@ def ADD_ROWS(g: DTensorSpec, index: DTensorSpec, *, table: DTensorSpec) -> Plan:
 LOOK_UP.differentiate(
     table=lambda g, index, table_spec: apply(ADD_ROWS, g, index, table=table_spec)
 )
+LOOK_UP.linear_in("table")
+ADD_ROWS.differentiate(g=lambda outer, index: embedding(index, outer))
+ADD_ROWS.linear_in("g")
 
 
 def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> DTensor:

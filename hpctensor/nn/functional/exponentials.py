@@ -12,6 +12,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, widened
+from hpctensor.ops.elementwise.operators import exp
 from hpctensor_kernels import Array, softmax_norms
 
 
@@ -35,14 +36,35 @@ def MASKED_SOFTMAX(x: DTensorSpec, allowed: DTensorSpec | None, *, causal: bool)
 
 
 @operator("softmax backward")
-def _BACKWARD(g: DTensorSpec, out: DTensorSpec, *, dim: int, log: bool) -> Plan:
-    lines = Lines(out, [dim])
+def _BACKWARD(g: DTensorSpec, y: DTensorSpec, *, dim: int, log: bool) -> Plan:
+    lines = Lines(y, [dim])
     formula = softmax_norms.LOG_SOFTMAX_BACK if log else softmax_norms.SOFTMAX_BACK
-    return Plan(lines.kernel(formula), out, lines.aligned(g, out), trusted=True)
+    return Plan(lines.kernel(formula), y, lines.aligned(g, y), trusted=True)
 
 
 SOFTMAX.differentiate(x=lambda g, out, dim, log: apply(_BACKWARD, g, out, dim=dim, log=log))
 MASKED_SOFTMAX.differentiate(x=lambda g, out: apply(_BACKWARD, g, out, dim=out.ndim - 1, log=False))
+
+
+def _to_gradient(outer: DTensor, y: DTensor, dim: int, log: bool) -> Any:
+    if log:
+        return outer - (outer * exp(y)).sum(dim, keepdims=True)
+    return apply(_BACKWARD, outer, y, dim=dim, log=False)  # The Jacobian is symmetric.
+
+
+def _to_result(outer: DTensor, g: DTensor, y: DTensor, dim: int, log: bool) -> Any:
+    if log:
+        return -outer * exp(y) * g.sum(dim, keepdims=True)
+    mean_g, mean_outer = ((x * y).sum(dim, keepdims=True) for x in (g, outer))
+    return outer * (g - mean_g) - g * mean_outer
+
+
+_BACKWARD.differentiate(g=_to_gradient, y=_to_result)
+_BACKWARD.linear_in("g")
+SOFTMAX.tangents = lambda given, y, x, dim, log: [_to_gradient(given[0], y, dim, log)]
+MASKED_SOFTMAX.tangents = lambda given, y, *_, causal: [
+    _to_gradient(given[0], y, y.ndim - 1, False)
+]
 
 
 def _along(name: str, input: Any, dim: int | None, dtype: Any) -> DTensor:

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.cotangents import spread
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.nn.functional.exponentials import log_softmax
+from hpctensor.nn.functional.exponentials import log_softmax, softmax
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, pointwise, widened
 from hpctensor.ops.elementwise.operators import where
@@ -25,6 +26,11 @@ _ERROR_BACK = pointwise("mse_loss backward", lambda x, y, g, factor: (x - y) * (
 _SQUARED_ERROR.differentiate(
     a=lambda g, a, b: apply(_ERROR_BACK, a, b, g, 2.0),
     b=lambda g, a, b: apply(_ERROR_BACK, b, a, g, 2.0),
+)
+_ERROR_BACK.differentiate(
+    a=lambda g, c, operands: g * (c * operands[3]),
+    b=lambda g, c, operands: g * (c * -operands[3]),
+    c=lambda g, a, b, operands: apply(_ERROR_BACK, a, b, g, operands[3]),
 )
 _SQUARES = Formula(lambda x, y: ((x - y) * (x - y)).cast(np.float64), "add")
 
@@ -125,6 +131,25 @@ CROSS_ENTROPY.differentiate(
         _BACKWARD, g[0], x, target, *extras, ignore_index=ignore_index
     )
 )
+
+
+def _to_gradient(
+    outer: DTensor, x: DTensor, target: DTensor, stats: Any, g_spec: DTensorSpec, ignore_index: int
+) -> Any:
+    slopes = apply(_BACKWARD, spread(1, g_spec), x, target, *stats, ignore_index=ignore_index)
+    return (outer * slopes).sum(1)
+
+
+def _to_scores(outer: DTensor, g: DTensor, x: DTensor, target: DTensor, ignore_index: int) -> Any:
+    counted = (target != ignore_index)[:, None]
+    shares = softmax(where(counted, x, 0), 1)  # The scores of ignored samples may be anything.
+    centred = outer - (outer * shares).sum(1, keepdims=True)
+    return where(counted, g[:, None] * shares * centred, 0)
+
+
+# The statistics only save work: the derivative for the scores includes how they change.
+_BACKWARD.differentiate(g=_to_gradient, x=_to_scores, a=lambda g: None, b=lambda g: None)
+_BACKWARD.linear_in("g")
 
 
 def cross_entropy(

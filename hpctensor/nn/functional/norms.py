@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd import tape
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply
@@ -15,6 +16,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, widened
+from hpctensor.ops.elementwise.operators import sqrt
 from hpctensor_kernels import Array, softmax_norms
 
 Dims = tuple[int, ...]
@@ -79,23 +81,84 @@ NORM.differentiate(
         _TO_INPUT, g[0], x, *_moments(extras), weight, eps, dims=dims
     )
 )
-NORM.differentiate_jointly(
-    lambda g, x, extras, eps, weight_spec, bias_spec: apply(
-        _TO_AFFINE, g[0], x, *_moments(extras), eps, like=weight_spec or bias_spec
-    ),
-    "bias",
-    "weight",
-)
 NORMALISE.differentiate(
     x=lambda g, variance, weight, eps: apply(NORMALISE, g, None, variance, weight, None, eps)
 )
-NORMALISE.differentiate_jointly(
-    lambda g, x, variance, mean, eps, weight_spec, bias_spec: apply(
-        _TO_AFFINE, g, x, variance, mean, eps, like=weight_spec or bias_spec
-    ),
-    "bias",
-    "weight",
-)
+
+
+def _norm_to_affine(
+    g: Any, x: DTensor, extras: Any, eps: float, dims: Dims, weight_spec: Any, bias_spec: Any
+) -> Any:
+    if tape.wanted(g[0], x):  # The fused kernel has no derivatives.
+        return g[0], g[0] * apply(NORM, x, None, None, eps, dims=dims, centred=len(extras) > 1)[0]
+    return apply(_TO_AFFINE, g[0], x, *_moments(extras), eps, like=weight_spec or bias_spec)
+
+
+def _normalise_to_affine(
+    g: DTensor, x: DTensor, variance: Any, mean: Any, eps: float, weight_spec: Any, bias_spec: Any
+) -> Any:
+    if tape.wanted(g, x, variance, mean):
+        return g, g * apply(NORMALISE, x, mean, variance, None, None, eps)
+    return apply(_TO_AFFINE, g, x, variance, mean, eps, like=weight_spec or bias_spec)
+
+
+NORM.differentiate_jointly(_norm_to_affine, "bias", "weight")
+NORMALISE.differentiate_jointly(_normalise_to_affine, "bias", "weight")
+
+
+def _from_input_gradient(
+    outer: DTensor,
+    g: DTensor,
+    x: DTensor,
+    variance: DTensor,
+    mean: Any,
+    weight: Any,
+    eps: float,
+    dims: Dims,
+    needs: tuple[bool, ...],
+) -> list[Any]:
+    """Differentiate ``J @ (g * weight)``, where ``J``, the Jacobian of standardising, is symmetric.
+
+    The statistics only save work: the derivative for ``x`` includes how they change.
+    """
+
+    def through(values: DTensor) -> Any:
+        return apply(_TO_INPUT, values, x, variance, mean, None, eps, dims=dims)
+
+    def average(values: Any) -> Any:
+        return values.mean(dims, keepdims=True)
+
+    back, to_x = through(outer), None
+    if needs[1]:
+        centred, scaled = x if mean is None else x - average(x), g if weight is None else g * weight
+        scale = 1 / sqrt(average(centred * centred) + eps)
+        y, result = centred * scale, through(scaled)
+        to_x = -scale * (
+            y * average(outer * result) + back * average(scaled * y) + result * average(outer * y)
+        )
+    to_g = back if weight is None else back * weight
+    return [to_g, to_x, None, None, back * g if needs[4] else None]
+
+
+_TO_INPUT.differentiate_jointly(_from_input_gradient, "g", "x", "variance", "mean", "weight")
+_TO_INPUT.linear_in("g")
+
+
+def _tangents(
+    given: Any, made: Any, x: DTensor, weight: Any, bias: Any, eps: float, dims: Dims, centred: bool
+) -> list[Any]:
+    (of_x, of_weight, of_bias, _), terms = given, []
+    if of_x is not None:
+        standard = apply(_TO_INPUT, of_x, x, *_moments(made[1:]), None, eps, dims=dims)
+        terms.append(standard if weight is None else standard * weight)
+    if of_weight is not None:
+        terms.append(apply(NORM, x, of_weight, of_bias, eps, dims=dims, centred=centred)[0])
+    elif of_bias is not None:
+        terms.append(of_bias)
+    return [sum(terms[1:], terms[0]), *[None] * len(made[1:])]
+
+
+NORM.tangents = _tangents
 
 
 def _operands(name: str, input: Any, shape: Any, **named: Any) -> tuple[list[Any], "np.dtype[Any]"]:

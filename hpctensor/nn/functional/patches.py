@@ -115,3 +115,6 @@ def _OVERLAY(g: DTensorSpec, *, windows: Windows, image: DTensorSpec) -> Plan:
 PATCHES.differentiate(
     x=lambda g, x_spec, windows: apply(_OVERLAY, g, windows=windows, image=x_spec)
 )
+PATCHES.linear_in("x", "fill")
+_OVERLAY.differentiate(g=lambda outer, windows: apply(PATCHES, outer, 0.0, windows=windows))
+_OVERLAY.linear_in("g")

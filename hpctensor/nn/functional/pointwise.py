@@ -80,4 +80,6 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
             pointwise=fused,
         )
 
-    return Op(name, plan)
+    op = Op(name, plan)
+    op.elementwise = True
+    return op
