@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 
+from hpctensor.autograd.custom_gradients import first_order_only
 from hpctensor.autograd.tape import wanted
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.operands import as_tensor
@@ -63,4 +64,5 @@ class Event:
                 return y
             motion = (after - before) / rise
         # Newton's step to the root, which is zero here but has a gradient.
-        return as_tensor(y - (miss - miss.detach()) * motion)
+        moved = as_tensor(y - (miss - miss.detach()) * motion)
+        return first_order_only("solve_ivp: the state at an event", moved)

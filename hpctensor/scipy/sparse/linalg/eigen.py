@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse.linalg import ArpackError, ArpackNoConvergence
 
+from hpctensor.autograd.custom_gradients import without_gradient
 from hpctensor.autograd.tape import attach
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.operands import as_tensor
@@ -15,6 +16,7 @@ from hpctensor.core.state import STATE, unrecorded, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.linalg import inv
+from hpctensor.ops.contract.products import vdot
 from hpctensor.ops.create.creation import zeros_like
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.ops.shape.diagonals import eye
@@ -42,6 +44,7 @@ from hpctensor.scipy.sparse.linalg.system import (
     working_dtype,
 )
 
+_NO_VECTORS = "eigsh: the eigenvectors have no gradient: .detach() them"
 _WHICH = "LM", "SM", "LA", "SA", "BE"
 
 
@@ -273,8 +276,16 @@ def _record(
 
     def backward(of_values: Any, of_vectors: Any) -> list[Any]:
         if of_vectors is not None:
-            raise NotImplementedError("eigsh: the eigenvectors have no gradient: .detach() them")
+            raise NotImplementedError(_NO_VECTORS)
         return [of_values[i] * weight * x for i, weight, x in terms]
 
+    def forward(*slopes: Any) -> list[Any]:
+        total = zeros_like(w)
+        for (i, weight, x), slope in zip(terms, slopes, strict=True):
+            if slope is not None:
+                total[i] += weight * vdot(x, slope).real
+        first = without_gradient("eigsh has no second derivative", total, w)
+        return [first, NotImplementedError(_NO_VECTORS)]
+
     if edges:
-        attach("eigsh", [w, v], edges, backward)
+        attach("eigsh", [w, v], edges, backward, forward=forward)

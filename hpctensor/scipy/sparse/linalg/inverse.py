@@ -19,7 +19,7 @@ from hpctensor.ops.contract.products import conjugated
 from hpctensor.scipy.parameters import mesh_for
 from hpctensor.scipy.sparse import csr_array, lists, product
 from hpctensor.scipy.sparse.algebra import Csr
-from hpctensor.scipy.sparse.linalg.adjoint import with_adjoint
+from hpctensor.scipy.sparse.linalg.adjoint import Frozen, with_adjoint
 from hpctensor.scipy.sparse.linalg.operator import LinearOperator
 from hpctensor_kernels import Array, cpu
 
@@ -103,18 +103,16 @@ class Inverse(LinearOperator):
             made: DTensor = x.astype(np.result_type(self.dtype, b.dtype), copy=False)
         return made
 
-    def _recorded(self, b: DTensor, adjoint: bool) -> DTensor:
+    def _times(self, x: DTensor, adjoint: bool) -> DTensor:
         a = self._a
+        assert a is not None
+        return product.multiply(a.pattern, conjugated(a.data) if adjoint else a.data, x, adjoint)
 
-        def times(x: DTensor) -> DTensor:
-            if a is None or not self._exact:
-                return x  # Only the history of a product is used, and this has none.
-            return product.multiply(
-                a.pattern, conjugated(a.data) if adjoint else a.data, x, adjoint
-            )
-
-        back = partial(self._solved, adjoint=not adjoint)
-        x = with_adjoint(self._name, self._solved(b, adjoint), times, b, lambda: back)
+    def _recorded(self, b: DTensor, adjoint: bool) -> DTensor:
+        a, frozen = self._a, Frozen(self._solved, self._times)
+        times = partial(self._times, adjoint=adjoint) if a is not None and self._exact else None
+        x = self._solved(b, adjoint)
+        x = with_adjoint(self._name, x, times, b, lambda: frozen, adjoint=adjoint)
         if a is None or self._exact:
             return x
         return without_gradient(f"{self._name} has no gradient for its matrix", x, a.data)

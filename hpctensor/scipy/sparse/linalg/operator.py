@@ -9,12 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.graph import edge_of
-from hpctensor.autograd.tape import attach
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.layout.split import Shape
@@ -139,9 +136,6 @@ class LinearOperator:
             result = pullback(y)
         except NotImplementedError as error:
             raise NotImplementedError(f"rmatvec is not defined, and {error}") from None
-        if STATE.recording and any(edges := [edge_of(y), *pullback.sources()]):
-            result = result.copy()
-            attach("rmatvec", [result], edges, _second_derivative)
         return result
 
     def _multiply(self, function: Product, x: Any, adjoint: bool, several: bool) -> DTensor:
@@ -255,10 +249,6 @@ class LinearOperator:
             return conjugated(_times(other, conjugated(x), adjoint, several))
 
         return _Formula((self.input_shape, self.output_shape), multiply, self)
-
-
-def _second_derivative(gradient: DTensor) -> Any:
-    raise NotImplementedError("an rmatvec that comes from autograd has no gradient: define rmatvec")
 
 
 def _by_columns(product: Product, X: DTensor) -> DTensor:

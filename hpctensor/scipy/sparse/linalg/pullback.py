@@ -6,9 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from hpctensor.autograd import backward as engine
-from hpctensor.autograd.graph import Edge, edge_of, owner_of, set_track
+from hpctensor.autograd.graph import Edge, edge_of, owner_of, set_track, taped
+from hpctensor.autograd.tangents import transposed
 from hpctensor.autograd.transforms import detach, enable_grad, no_grad
 from hpctensor.core.dispatch import settle
+from hpctensor.core.state import STATE, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.contract.products import vdot
@@ -33,7 +35,7 @@ def history_of(result: DTensor) -> Edge | None:
     """
     settle(result)
     edge, (owner, _) = edge_of(result), owner_of(result)
-    if edge is not None and not owner.is_leaf:
+    if edge is not None and (edge.node is None or not owner.is_leaf):
         set_track(owner, None)
     return edge
 
@@ -51,18 +53,26 @@ class Pullback:
         assert start is not None
         with enable_grad():
             image = product(leaf)
-        self._start, self._end = start, history_of(image)
+        self._start, self._end = start, taped(history_of(image))
         with no_grad():
             self.image = image.copy()
 
     def __call__(self, y: DTensor) -> DTensor:
-        """Return the adjoint's product, without a history."""
+        """Return the adjoint's product, with the derivatives of ``y`` and of what was captured."""
         found = None
         if self._end is not None:
-            seed = engine.seed(self.image, self._end, detach(y))
-            (found,) = engine.gradients([seed], [self._start], retain=True)
+            seed = engine.seed(self.image, self._end, y)
+            again = STATE.recording and STATE.taping and bool(taped(edge_of(y)) or self.sources())
+            (found,) = engine.gradients([seed], [self._start], retain=True, create_graph=again)
         if found is None:
             raise NotImplementedError("autograd can't follow matvec from its argument")
+        return found
+
+    def forward(self, x: DTensor) -> DTensor:
+        """Return the product with the operator itself, as the adjoint of its adjoint."""
+        with setting(STATE, taping=STATE.recording and STATE.taping):
+            (found,) = transposed("matvec", lambda y: [self(y)], [self.image.spec], [x])
+        assert found is not None
         return found
 
     def sources(self) -> list[Edge]:

@@ -17,7 +17,7 @@ from hpctensor.ops.create.creation import zeros, zeros_like
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.random import Generator
 from hpctensor.scipy.parameters import mesh_for
-from hpctensor.scipy.sparse.linalg.adjoint import with_adjoint
+from hpctensor.scipy.sparse.linalg.adjoint import Frozen, with_adjoint
 from hpctensor.scipy.sparse.linalg.diagonal import Diagonal
 from hpctensor.scipy.sparse.linalg.operator import (
     LinearOperator,
@@ -84,11 +84,12 @@ class Solver:
             if wanted(start) and fixed() is not None:
                 x = placed(where(fixed(), start, x), x.spec)
 
-            def adjoint_solver() -> Product:
+            def freeze() -> Frozen:
                 failed = bool(info) or system.is_unsolved
-                return _AdjointSolver(self, A, M, system, fixed(), failed)
+                solver = _FrozenSolver(self, A, M, system, fixed(), failed)
+                return Frozen(solver.solve, solver.times)
 
-            return with_adjoint(self.name, x, system.A, b, adjoint_solver), info
+            return with_adjoint(self.name, x, system.A, b, freeze), info
 
     def _operators(self, given: Any, M: Any) -> tuple[LinearOperator, LinearOperator | None]:
         A, shift = aslinearoperator(given), self.shift
@@ -132,11 +133,11 @@ def _fixed_unknowns(system: System, start: Any) -> DTensor | None:
     return empty if empty.any() and not (empty & (system.x != start)).any() else None
 
 
-class _AdjointSolver:
-    """Solves with the adjoint of an operator as it was when this was made.
+class _FrozenSolver:
+    """Solves with an operator, or its adjoint, as it was when this was made.
 
     By the time of backward, a loop may have changed what the operator captures. So one product is
-    recorded, and each way to multiply by the adjoint has to pass the dot-product test against it.
+    recorded, and each way to multiply has to agree with it: for the adjoint, by the dot-product test.
     """
 
     def __init__(
@@ -151,12 +152,15 @@ class _AdjointSolver:
         def free_part(x: DTensor) -> Any:
             return x if fixed is None else where(shaped(fixed, x.shape), 0, x)
 
+        self._whole = Pullback(system.A, system.x.spec)
         if fixed is not None:
             free = _like(A, free_part, free_part)
             A, M = free @ A @ free, M and free @ M @ free
         self._solver, self._A, self._M, self._free_part = solver, A, M, free_part
         self._spec, self._failed = system.x.spec, failed
-        self._pullback = Pullback(product_in(A, self._spec), self._spec)
+        self._pullback = (
+            self._whole if fixed is None else Pullback(product_in(A, self._spec), self._spec)
+        )
         # The relative accuracy of the forward solve. It is capped, since `atol` is in b's units.
         loosest = max(system.rtol, 1e-5)
         reached = system.goal / system.b_norm if system.b_norm else system.rtol or loosest
@@ -164,7 +168,12 @@ class _AdjointSolver:
         # The forward solve's limit may have counted on a good start.
         self._maxiter = system.maxiter * (1 if solver.maxiter is None else 10)
 
-    def __call__(self, gradient: DTensor) -> DTensor:
+    def times(self, x: DTensor, adjoint: bool) -> DTensor:
+        """See :attr:`Frozen.times`."""
+        return placed(self._whole(x) if adjoint else self._whole.forward(x), self._spec)
+
+    def solve(self, b: DTensor, adjoint: bool) -> DTensor:
+        """See :attr:`Frozen.solve`."""
         solver, pullback = self._solver, self._pullback
         if self._failed:
             raise LinAlgError(
@@ -172,26 +181,37 @@ class _AdjointSolver:
                 "raise maxiter, or .detach() the result"
             )
         with unrecorded(solver.name, self._spec.mesh):
-            g = placed(self._free_part(gradient), self._spec)
+            g = placed(self._free_part(b), self._spec)
             if not (size := norm(g)):
                 return g
             g /= size
-            adjoint, method = self._adjoint(), solver.general
+            product, method = self._adjoint() if adjoint else self._forward(), solver.general
             if solver.hermitian is not None:
-                gap = norm(adjoint(pullback.vector) - pullback.image)
+                other = product if adjoint else self._adjoint()
+                gap = norm(other(pullback.vector) - pullback.image)
                 if gap <= max(pullback.rounding, self._rtol) * norm(pullback.image):
                     method = solver.hermitian
-            M = self._preconditioner(method is solver.hermitian, g)
-            system = System(adjoint, M, g, zeros_like(g), True, self._rtol, 0.0, self._maxiter)
+            M = self._preconditioner(adjoint and method is not solver.hermitian, g)
+            system = System(product, M, g, zeros_like(g), True, self._rtol, 0.0, self._maxiter)
             # A residual that is updated by a recurrence may shrink although the true one doesn't.
-            if (info := method(system)) or not norm(g - adjoint(system.x)) < max(0.1, self._rtol):
+            if (info := method(system)) or not norm(g - product(system.x)) < max(0.1, self._rtol):
+                kind = "adjoint system" if adjoint else "system for the tangent"
                 raise LinAlgError(
-                    f"{solver.name}: the adjoint system, which gives the gradient, did not converge "
+                    f"{solver.name}: the {kind}, which gives the derivative, did not converge "
                     f"to rtol={self._rtol:.3g} (info={info}). It may be singular, or need a higher "
                     "maxiter or a better preconditioner"
                 )
             result: DTensor = system.x * size
             return result
+
+    def _forward(self) -> Product:
+        """Return the operator's own product, unless that has changed."""
+        pullback, product = self._pullback, product_in(self._A, self._spec)
+        gap = norm(product(pullback.vector) - pullback.image)
+        if gap <= pullback.rounding * norm(pullback.image):
+            return product
+        self._adjoint()  # This raises if autograd can't follow matvec.
+        return lambda x: placed(pullback.forward(x), self._spec)
 
     def _adjoint(self) -> Product:
         """Return the cheapest product that is the adjoint's, or else the nearest."""
@@ -215,11 +235,11 @@ class _AdjointSolver:
             "captures before backward"
         )
 
-    def _preconditioner(self, hermitian: bool, g: DTensor) -> Product | None:
-        """Return ``M.H`` if it is known, and else ``M``, which can only slow convergence."""
+    def _preconditioner(self, adjoint: bool, g: DTensor) -> Product | None:
+        """Return ``M.H`` if it is wanted and known, and else ``M``, which can only slow convergence."""
         if self._M is None:
             return None
-        if not hermitian:
+        if adjoint:
             with suppress(NotImplementedError):
                 product = product_in(self._M.H, self._spec)
                 product(g)
