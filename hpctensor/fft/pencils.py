@@ -76,6 +76,7 @@ def _weights(g: DTensor, work: AnyPass) -> Any:
 
 
 TRANSFORM.differentiate(x=_from_transform)
+TRANSFORM.linear_in("x")
 
 
 def _tiny(x: DTensorSpec, work: AnyPass) -> bool:

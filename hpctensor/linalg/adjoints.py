@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.custom_gradients import PROVIDED
+from hpctensor.autograd.custom_gradients import PROVIDED, differentiable_if, without_gradient
+from hpctensor.autograd.tape import wanted
+from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.dispatch import apply
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
@@ -39,6 +41,17 @@ def _over_gaps(x: DTensor, values: Any) -> Any:
     return x / _on_diagonal(0 * values + 1, values[..., None, :] - values[..., None])
 
 
+def _distinct(name: str, vectors: DTensor, values: DTensor) -> DTensor:
+    """Return the vectors for the gradient of values. Its derivatives raise if any values repeat."""
+    if not wanted(vectors):
+        return vectors
+    with no_grad():
+        least = 1e-10 * abs(values).max(-1, keepdims=True, initial=0)[..., None]
+        near = abs(values[..., None, :] - values[..., None]) <= least
+    message = f"{name} has no second derivative where its values repeat"
+    return differentiable_if(vectors, near.sum() <= values.size, message)
+
+
 def _divided(x: Any, triangle: DTensor, lower: bool) -> Any:
     """Return ``inv(H(triangle)) @ x``."""
     return FUNCTIONS["linalg.solve_triangular"](triangle, x, "C", lower, check_finite=False)
@@ -71,7 +84,8 @@ def leading(name: str, g: DTensor, count: int) -> Any:
     message = (
         f"{name} has no gradient for the vectors that only complete a basis: use the reduced form"
     )
-    return _provided(g[..., :count], g[..., count:] == 0, message)
+    kept = _provided(g[..., :count], g[..., count:] == 0, message)
+    return without_gradient(message, kept, g)  # Their tangents would otherwise seem to be zero.
 
 
 def from_cholesky(g: DTensor, out: DTensor, upper: bool) -> Any:
@@ -98,6 +112,7 @@ def from_qr(gq: Any, gr: Any, q: DTensor, r: DTensor) -> Any:
 def from_eigh(gw: Any, gv: Any, w: DTensor, v: DTensor) -> Any:
     """Return the gradient of a Hermitian matrix. That of vectors needs distinct eigenvalues."""
     if gv is None:
+        v = _distinct("eigh", v, w)
         return (v * gw[..., None, :]) @ H(v)
     inner = H(v) @ gv
     inner = _phase_free("eigh", inner, _diagonal(inner), gv)
@@ -108,7 +123,9 @@ def from_eigh(gw: Any, gv: Any, w: DTensor, v: DTensor) -> Any:
 def from_eig(gw: Any, gv: Any, w: DTensor, v: DTensor) -> Any:
     """Return the gradient of a matrix with a basis of eigenvectors, each of length 1."""
     inner: Any = 0
-    if gv is not None:
+    if gv is None:
+        v = _distinct("eig", v, w)
+    else:
         inner = H(v) @ gv
         inner = _phase_free("eig", inner, _diagonal(inner), gv)
         inner = _over_gaps(inner - H(v) @ (v * _diagonal(inner).real[..., None, :]), w.conj())
@@ -130,7 +147,7 @@ def from_svd(gradients: Any, u: DTensor, s: DTensor, vh: DTensor) -> Any:
     """Return the gradient of a matrix. That of vectors needs distinct singular values above zero."""
     k = s.shape[-1]
     if gradients[0] is None and gradients[2] is None:
-        return (u[..., :k] * gradients[1][..., None, :]) @ vh[..., :k, :]
+        return (_distinct("svd", u[..., :k], s) * gradients[1][..., None, :]) @ vh[..., :k, :]
     gu, gs, gvh = filled(gradients, (u, s, vh))
     gu, gvh, u, vh = leading("svd", gu, k), leading("svd", gvh.mT, k).mT, u[..., :k], vh[..., :k, :]
     left, right, rows, columns = H(u) @ gu, vh @ H(gvh), s[..., None], s[..., None, :]
@@ -155,3 +172,14 @@ def from_pinv(g: DTensor, u: DTensor, s: DTensor, vh: DTensor, f: DTensor) -> An
     odd = where(mixed, (fi + fj) / where(mixed, si + sj, 1), fi * fj)
     inner = (even * (inner + H(inner)) + odd * (inner - H(inner))) / 2
     return _outside(u, vh, inner, left * (fj * fj), right * (fi * fi))
+
+
+def from_full_pinv(g: DTensor, a: DTensor, inverse: DTensor) -> Any:
+    """Return the gradient of a matrix of full rank, from that of its pseudo-inverse."""
+    if a.shape[-2] < a.shape[-1]:
+        return H(from_full_pinv(H(g), H(a), H(inverse)))
+    total = -H(inverse) @ (g @ H(inverse))
+    if a.shape[-2] == a.shape[-1]:
+        return total
+    spare = H(g) @ (inverse @ H(inverse))
+    return total + spare - a @ (inverse @ spare)

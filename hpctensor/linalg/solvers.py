@@ -24,7 +24,7 @@ from hpctensor.linalg.stacks import (
     rounded,
     row_split,
 )  # fmt: skip
-from hpctensor.ops.contract.products import conjugated
+from hpctensor.ops.contract.products import conjugated, summed_matmul
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.ops.shape.diagonals import tril, triu
 from hpctensor_kernels import Array
@@ -266,15 +266,17 @@ def cholesky(a: Any, /, *, upper: bool = False) -> DTensor:
     return rounded(matrixwise(CHOLESKY, x, upper=bool(upper)), dtype)
 
 
-def _from_solution(solver: Callable[[Any], Any], g: Any, x: Any, vector: bool, needs: Any) -> Any:
+def _from_solution(
+    solver: Callable[[Any], Any], g: Any, a: DTensor, x: Any, vector: bool, needs: Any
+) -> Any:
     """Return the gradients of ``a`` and ``b``, given what solves the adjoint system."""
     gb = solver(g[..., None] if vector else g)
-    ga = -gb @ H(x[..., None] if vector else x) if needs[0] else None
+    ga = summed_matmul(-gb, H(x[..., None] if vector else x), a.shape) if needs[0] else None
     return ga, gb[..., 0] if vector else gb
 
 
 def _from_solve(g: DTensor, a: DTensor, out: DTensor, b_spec: DTensorSpec, needs: Any) -> Any:
-    return _from_solution(partial(solve, H(a)), g, out, b_spec.ndim == 1, needs)
+    return _from_solution(partial(solve, H(a)), g, a, out, b_spec.ndim == 1, needs)
 
 
 def _from_triangular(
@@ -283,7 +285,7 @@ def _from_triangular(
     solver = partial(
         solve_triangular, a, trans="C", lower=lower, unit_diagonal=unit, check_finite=False
     )
-    ga, gb = _from_solution(solver, g, out, b_spec.ndim == 1, needs)
+    ga, gb = _from_solution(solver, g, a, out, b_spec.ndim == 1, needs)
     return None if ga is None else tril(ga, -int(unit)) if lower else triu(ga, int(unit)), gb
 
 
@@ -297,6 +299,8 @@ def _from_slogdet(g: Any, a: DTensor, out: Any) -> Any:
 
 SOLVE.differentiate_jointly(_from_solve)
 SOLVE_TRIANGULAR.differentiate_jointly(_from_triangular)
+SOLVE.linear_in("b")
+SOLVE_TRIANGULAR.linear_in("b")
 INV.differentiate(a=lambda g, out: -H(out) @ g @ H(out))
 SLOGDET.differentiate(a=_from_slogdet)
 CHOLESKY.differentiate(a=from_cholesky)

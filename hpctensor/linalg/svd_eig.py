@@ -1,11 +1,13 @@
 """Singular values, what follows from them, and eigenvalues."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from hpctensor.autograd.custom_gradients import with_gradient
+from hpctensor.autograd.custom_gradients import differentiable_if, with_gradient
 from hpctensor.autograd.tape import wanted
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import Plan, operator
@@ -13,7 +15,15 @@ from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.state import GradMode, need_values
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.linalg.adjoints import H, folded, from_eig, from_eigh, from_pinv, from_svd
+from hpctensor.linalg.adjoints import (
+    H,
+    folded,
+    from_eig,
+    from_eigh,
+    from_full_pinv,
+    from_pinv,
+    from_svd,
+)
 from hpctensor.linalg.stacks import in_double, local_plan, matrices, real_of, rounded
 from hpctensor.linalg.tsqr import is_tall, qr
 from hpctensor.ops.create.creation import empty
@@ -89,19 +99,42 @@ SVD.differentiate(
 EIGH.differentiate(a=lambda g, a, triangle: _from_eigh((g, None), eigh(a, triangle), triangle))
 EIG.differentiate(a=lambda g, a: from_eig(g, None, *apply(EIG, a, vectors=True)))
 
+
+def _from_values(g: DTensor, a: DTensor, *factors: DTensor) -> list[Any]:
+    if wanted(a):  # The factors that were kept have no history.
+        factors = _decomposed(a, False, True, False)
+    return [from_svd((None, g, None), *factors), None, None, None]
+
+
+def _inverse_of(a: DTensor, parts: Sequence[DTensor], hermitian: bool) -> DTensor:
+    """Return the pseudo-inverse with its history, from factors and reciprocals that have none."""
+    u, _, vh, f = parts
+    return _pseudo_inverses[hermitian]((H(vh) * f[..., None, :]) @ H(u), a, *parts)
+
+
+def _from_pinv(g: DTensor, a: DTensor, *parts: DTensor, hermitian: bool = False) -> list[Any]:
+    found = from_pinv(g, *parts)
+    if wanted(a):  # Only a formula in the inverse itself changes as the matrix does.
+        full = (parts[3] != 0).all()
+        a = differentiable_if(a, full, "pinv and lstsq have second derivatives only at full rank")
+        smooth = from_full_pinv(g, a, _inverse_of(a, parts, hermitian))
+        found = where(full, smooth, found)
+    return [folded(found) if hermitian else found, *[None] * 4]
+
+
 # Through the factors, a matrix of low rank or with equal singular values would have no gradient.
-_singular_values = with_gradient(
-    "svd", lambda g, a, u, s, vh: [from_svd((None, g, None), u, s, vh), None, None, None]
-)
+_singular_values = with_gradient("svd", _from_values)
 _pseudo_inverses = {
-    False: with_gradient("pinv", lambda g, a, *parts: [from_pinv(g, *parts), *[None] * 4]),
-    True: with_gradient("pinv", lambda g, a, *parts: [folded(from_pinv(g, *parts)), *[None] * 4]),
+    hermitian: with_gradient("pinv", partial(_from_pinv, hermitian=hermitian))
+    for hermitian in (False, True)
 }
 
 
-def _from_lstsq(g: Any, a: DTensor, b: Any, u: Any, s: DTensor, vh: Any, f: DTensor) -> list[Any]:
+def _from_lstsq(g: Any, a: DTensor, b: Any, *parts: DTensor) -> list[Any]:
+    u, _, vh, f = parts
     outer = g[:, None] * b.conj() if b.ndim == 1 else g @ H(b)
-    return [from_pinv(outer, u, s, vh, f), (u * f) @ (vh @ g), *[None] * 4]
+    to_b = H(_inverse_of(a, parts, False)) @ g if wanted(a) else (u * f) @ (vh @ g)
+    return [_from_pinv(outer, a, *parts)[0], to_b, *[None] * 4]
 
 
 _least_squares = with_gradient("lstsq", _from_lstsq)
@@ -183,7 +216,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNS
         standard = max(u.shape[-2], vh.shape[-1]) * float(np.finfo(s.dtype).eps)
         rcond = 1e-15 if rtol is _UNSET else standard if rtol is None else rtol
     f = _reciprocals(s, s > _largest(s, rcond))
-    return _pseudo_inverses[bool(hermitian)]((H(vh) * f[..., None, :]) @ H(u), x, u, s, vh, f)
+    return _inverse_of(x, (u, s, vh, f), bool(hermitian))
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[DTensor, DTensor, DTensor, DTensor]:
@@ -207,7 +240,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[DTensor, DTensor,
     x, s = _least_squares(x, a, b, u, s, vh, f), _singular_values(s, a, u, s, vh)
     rank = kept.sum(dtype=np.int32)
     if m > n and int(rank) == n:
-        misfit = abs(b - a @ x) ** 2
+        error = b - a @ x
+        misfit = (error.conj() * error).real  # The square of abs has no curvature at zero.
         residuals = (misfit if b.ndim == 2 else misfit[:, None]).sum(0)
     else:
         residuals = empty(0, mesh=a.mesh)

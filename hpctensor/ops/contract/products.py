@@ -69,12 +69,30 @@ def _conj(x: DTensor) -> Any:
     return x.conj() if x.dtype.kind == "c" else x
 
 
+def summed_matmul(a: DTensor, b: DTensor, shape: Sequence[int]) -> DTensor:
+    """Return ``a @ b``, summed over the stacked dims along which an operand of a shape was broadcast.
+
+    Those dims join the contraction, so the whole stack of products is never formed.
+    """
+    stack = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    wanted = (*[1] * len(stack), *shape[:-2])[len(shape[:-2]) :]
+    if wanted == stack:
+        return matmul(a, b)
+    terms: list[Term] = [(x, [*range(2 - x.ndim, 0), *core]) for x, core in ((a, "mk"), (b, "kn"))]
+    kept = [dim for dim in range(-len(stack), 0) if wanted[dim] == stack[dim]]
+    order: list[Hashable] = [*kept, "m", "n"]
+    left, right = without_broadcasts(terms, "matmul")
+    total = arranged(contract(left, right, order), order)
+    dims = range(min(kept, default=0), 0)
+    if len(dims) == len(kept):  # A view would settle a Partial sum.
+        return total
+    return total[tuple(slice(None) if dim in kept else None for dim in dims)]  # type: ignore[no-any-return]
+
+
 def _to_left(g: DTensor, b: DTensor, a_spec: DTensorSpec) -> Any:
     if b.ndim == 1:
         return (g[..., None] if g.ndim else g) * _conj(b)
-    if a_spec.ndim == 1:
-        return (_conj(b) * g[..., None, :]).sum(-1)
-    return matmul(g, _conj(b).mT)
+    return summed_matmul(g[..., None, :] if a_spec.ndim == 1 else g, _conj(b).mT, a_spec.shape)
 
 
 def _to_right(g: DTensor, a: DTensor, b_spec: DTensorSpec, b_order: tuple[int, ...]) -> Any:
@@ -82,7 +100,7 @@ def _to_right(g: DTensor, a: DTensor, b_spec: DTensorSpec, b_order: tuple[int, .
     if a.ndim == 1:
         return a * g if b_spec.ndim == 1 else a[:, None] * g[..., None, :]
     if b_spec.ndim > 2:
-        return matmul(a.mT, g)
+        return summed_matmul(a.mT, g, b_spec.shape)
     # One contraction over the rows of the whole stack, in b's memory order: `x @ w.T` is common.
     rows = [tuple(range(a.ndim - 1))] * 2
     if b_order != (1, 0):
@@ -112,6 +130,9 @@ CONTRACT.differentiate(
     b=lambda g, a, b_spec, batch, summed: _contract_back(g, a, b_spec.ndim, 1, batch, summed),
 )
 VDOT.differentiate(a=lambda g, b: _conj(g) * b, b=lambda g, a: g * a)
+for _op in MATMUL, CONTRACT, VDOT:
+    _op.linear_in("a")
+    _op.linear_in("b")
 
 
 def _fuses(a: DTensor, b: DTensor) -> bool:

@@ -77,12 +77,20 @@ def _TO_TAPS(g: DTensorSpec, x: DTensorSpec, *, start: int, count: int) -> Plan:
     return Plan(kernel, DTensorSpec.of(x.mesh, [Split.whole(count)], x.dtype, g.tiling.axes))
 
 
+def _to_signal(g: DTensor, taps: DTensor, x_spec: DTensorSpec, start: int) -> Any:
+    return apply(CONVOLVE, g, taps[::-1].conj(), start=taps.size - 1 - start, spec=x_spec)
+
+
 CONVOLVE.differentiate(
-    x=lambda g, taps, x_spec, start: apply(
-        CONVOLVE, g, taps[::-1].conj(), start=taps.size - 1 - start, spec=x_spec
-    ),
+    x=_to_signal,
     taps=lambda g, x, taps_spec, start: apply(_TO_TAPS, g, x, start=start, count=taps_spec.size),
 )
+_TO_TAPS.differentiate(
+    g=lambda taps, x, g_spec, start: apply(CONVOLVE, x, taps, start=start, spec=g_spec),
+    x=lambda taps, g, x_spec, start: _to_signal(g, taps, x_spec, start),
+)
+CONVOLVE.linear_in("x")
+CONVOLVE.linear_in("taps")
 
 
 def _convolved(name: str, a: DTensor, v: DTensor, mode: Any, centre: int) -> DTensor:

@@ -56,6 +56,7 @@ def CAST(
 
 CAST.differentiate(x=lambda g: g)
 CAST.elementwise = True
+CAST.linear_in("x")
 
 
 def _astype(x: DTensor, dtype: Any, order: str | None, casting: Any, copy: bool) -> DTensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.tape import wanted
 from hpctensor.core.operands import SCALARS, as_operands, as_tensor
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.ops.elementwise.casts import imag, iscomplexobj, real, result_type
@@ -15,6 +16,7 @@ from hpctensor.ops.elementwise.operators import (
     multiply,
     not_equal,
     sin,
+    sinh,
     trunc,
     where,
 )
@@ -41,10 +43,23 @@ def angle(z: Any, deg: bool = False) -> Any:
 
 def sinc(x: Any) -> Any:
     """Return ``sin(pi x) / (pi x)``, and 1 at zero. Nothing communicates."""
-    arc = multiply(math.pi, x)
-    # Sine is the identity on so small a number.
-    arc = where(arc != 0, arc, np.finfo(result_type(arc)).eps)
-    return sin(arc) / arc
+    return sine_ratio(multiply(math.pi, x))
+
+
+def sine_ratio(x: Any, *, hyperbolic: bool = False) -> Any:
+    """Return ``sin(x) / x`` or ``sinh(x) / x``, with right derivatives at and near zero too."""
+    sine = sinh if hyperbolic else sin
+    if not wanted(x):
+        # Sine is the identity on so small a number.
+        x = where(x != 0, x, np.finfo(result_type(x)).eps)
+        return sine(x) / x
+    # The quotient's derivatives cancel near zero, where those of Taylor's series don't.
+    small = absolute(x) < 0.25
+    near, far, series = where(small, x, 0), where(small, 1, x), 1
+    square = near * near if hyperbolic else -near * near
+    for n in range(16, 0, -2):
+        series = 1 + series * square / (n * (n + 1))
+    return where(small, series, sine(far) / far)
 
 
 def i0(x: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hpctensor.autograd import tape
 from hpctensor.core.operands import as_operands, as_tensor, is_operand
 from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor
@@ -101,14 +102,17 @@ def _share(g: Any, mine: Any, other: Any, out: Any) -> Any:
     return where(mine == out, where(other == out, g / 2, g), 0)
 
 
+def _to_base(g: Any, a: Any, b: Any) -> Any:
+    """Keep the slope of ``0 ** 0`` finite. At other bases the slope changes with an exponent of 0."""
+    flat = (b == 0) & (a == 0) if tape.wanted(b) else b == 0
+    return g * b * a ** (b - 1 + flat)
+
+
 _LN2 = math.log(2)
 _FLAT = (None, None)
 _CHOSEN = (lambda g, a, b, out: _share(g, a, b, out), lambda g, a, b, out: _share(g, b, a, out))
 _BOUND = (lambda g, a, out: where(a == out, g, 0), lambda g, a, out: where(a == out, 0, g))
-_POWER = (
-    lambda g, a, b: g * b * a ** (b - 1 + (b == 0)),
-    lambda g, a, out: g * out * log(_nonzero(a) + 0 * out),
-)
+_POWER = (_to_base, lambda g, a, out: g * out * log(_nonzero(a) + 0 * out))
 
 add = Ufunc(np.add, lambda a, b: a + b, ALL, linear=True, grad=(_same, _same))
 subtract = Ufunc(np.subtract, lambda a, b: a - b, ALL, linear=True, grad=(_same, lambda g: -g))
@@ -283,6 +287,10 @@ EXPONENT: Ufunc = Ufunc(
     nin=1,
     loop=lambda _, a: (np.frexp(sample(a))[0].dtype,),
 )
+
+# The tangents of complex values can't use the gradients' rules as they are.
+for _row, _names in (multiply, "a"), (multiply, "b"), (divide, "a"), (conj, "a"), (WHERE, "bc"):
+    _row.op.linear_in(*_names)
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:

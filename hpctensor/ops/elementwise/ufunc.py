@@ -139,6 +139,8 @@ class Ufunc:
 
         self.op = UfuncOp(self.__name__, plan, takes_partial=linear)
         self.op.elementwise = True
+        if linear:
+            self.op.linear_in(*"abc"[: self.nin])
         for operand, derivative in zip("abc", grad, strict=False):
             if derivative is not NotImplemented:
                 self.op.differentiate(

@@ -33,6 +33,7 @@ def _plan_element(x: DTensorSpec) -> Plan:
 
 ELEMENT = Op("getitem", _plan_element)
 ELEMENT.differentiate(x=lambda g: g[None])
+ELEMENT.linear_in("x")
 
 
 def _bound(value: Any) -> int | None:

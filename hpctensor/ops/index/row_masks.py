@@ -123,3 +123,5 @@ def _to_values(g: DTensor, x_spec: DTensorSpec, mask: DTensor, spec: DTensorSpec
 
 SELECT_ROWS.differentiate(x=lambda g, x_spec, mask, spec: _placed(0, g, x_spec, mask, spec))
 PLACE_ROWS.differentiate(x=_to_unwritten, values=_to_values)
+SELECT_ROWS.linear_in("x")
+PLACE_ROWS.linear_in("x", "values")

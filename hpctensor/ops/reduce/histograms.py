@@ -70,6 +70,7 @@ def _to_weights(g: DTensor, cell: DTensor, inside: DTensor) -> Any:
 
 
 BINCOUNT.differentiate(weights=lambda g, x, length: _to_weights(g, x, x < length))
+BINCOUNT.linear_in("weights")
 
 
 def _bincount(x: DTensor, weights: Any, length: int) -> DTensor:

@@ -222,20 +222,10 @@ def to_extremes(g: DTensor, x: DTensor, out: DTensor, axis: Any = None) -> Any:
     )
 
 
-def _to_factors(g: DTensor, x: DTensor, axis: Any = None) -> Any:
-    """Multiply by the product of the other factors, without dividing by zero."""
-    zero = x == 0
-    safe = operators.where(zero, 1, x).conj()
-    alone = zero.sum(axis, keepdims=True) == zero
-    return operators.where(
-        alone, unreduced(g, x.spec, axis) * safe.prod(axis, keepdims=True) / safe, 0
-    )
-
-
 SUM.op.differentiate(
     x=lambda g, x_spec, axis=None: spread(unreduced(g, x_spec, axis), x_spec.replace(dtype=g.dtype))
 )
-PROD.op.differentiate(x=_to_factors)
+SUM.op.linear_in("x")
 MAX.op.differentiate(x=to_extremes)
 MIN.op.differentiate(x=to_extremes)
 

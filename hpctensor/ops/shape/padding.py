@@ -41,6 +41,7 @@ ROLL.differentiate(
         ROLL, g, shifts=tuple(by and n - by for by, n in zip(shifts, g.shape, strict=True))
     )
 )
+ROLL.linear_in("x")
 
 
 def roll(a: Any, shift: Any, axis: Any = None) -> DTensor:

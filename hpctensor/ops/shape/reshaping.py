@@ -96,6 +96,7 @@ def RESHAPE(x: DTensorSpec, *, shape: Shape) -> Plan:
 
 
 RESHAPE.differentiate(x=lambda g, x_spec: g.reshape(x_spec.shape))
+RESHAPE.linear_in("x")
 
 
 @lru_cache(maxsize=1024)

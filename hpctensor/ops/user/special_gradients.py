@@ -5,8 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from hpctensor.autograd.tape import wanted
 from hpctensor.core.table import counterpart
 from hpctensor.core.tensor import DTensor
+from hpctensor.ops.elementwise.composites import sine_ratio
 from hpctensor.ops.elementwise.operators import (
     clip,
     cos,
@@ -16,7 +18,6 @@ from hpctensor.ops.elementwise.operators import (
     log1p,
     sign,
     sin,
-    sinh,
     sqrt,
     trunc,
     where,
@@ -47,13 +48,21 @@ def _density(x: Any) -> Any:
 
 
 def _ratio(a: Any, b: Any) -> Any:
-    """Return ``a / b``, and zero where ``a`` is, whatever ``b``."""
-    return a / where(a == 0, 1, b)
+    """Return ``a / b``, and zero where both are."""
+    return a / where((a == 0) & (b == 0), 1, b)
 
 
 def _over(value: Any, x: Any, limit: Any) -> Any:
     """Return ``value / x``, and its limit where ``x`` is zero."""
     return where(x == 0, limit, value / where(x == 0, 1, x))
+
+
+def _first_order_slope(kind: str, x: Any, out: Any) -> Any:
+    """Return the slope of a Bessel function of order 1. Only the slower form is smooth at zero."""
+    zeroth, general = {"j": ("j0", "jv"), "i": ("i0", "iv"), "ie": ("i0e", "ive")}[kind]
+    if not wanted(x):
+        return _special(zeroth, x) - _over(out, x, 0.5)
+    return (_special(zeroth, x) + (-1 if kind == "j" else 1) * _special(general, 2.0, x)) / 2
 
 
 def _psi_gap(a: Any, b: Any) -> Any:
@@ -70,10 +79,13 @@ def _beta_density(a: Any, b: Any, x: Any) -> Any:
 
 
 def _rgamma_slope(x: Any) -> Any:
-    """At the poles of gamma, where the product rule has zero times infinity, it is a factorial."""
+    """At the poles of gamma, where the product rule has zero times infinity, it is reflected."""
     pole = (x.imag == 0) & (x.real <= 0) & (x.real % 1 == 0)
-    smooth = where(pole, 1, x)
-    at_poles = (1 - 2 * (x.real % 2)) * _special("gamma", 1 - x.real)
+    smooth, mirror = where(pole, 1, x), 1 - where(pole, x, 0)
+    turn = math.pi * mirror
+    at_poles = -_special("gamma", mirror) * (
+        cos(turn) + _special("psi", mirror) * sin(turn) / math.pi
+    )
     return where(pole, at_poles, -_special("rgamma", smooth) * _special("psi", smooth))
 
 
@@ -214,12 +226,12 @@ GRADIENTS: dict[str, Gradients] = {
     "hankel2": _bessel("hankel2", 0.5, -0.5),
     "i0": (lambda g, a: g * _special("i1", a),),
     "i0e": (lambda g, a, out: g * (_special("i1e", a) - sign(a) * out),),
-    "i1": (lambda g, a, out: g * (_special("i0", a) - _over(out, a, 0.5)),),
-    "i1e": (lambda g, a, out: g * (_special("i0e", a) - _over(out, a, 0.5) - sign(a) * out),),
+    "i1": (lambda g, a, out: g * _first_order_slope("i", a, out),),
+    "i1e": (lambda g, a, out: g * (_first_order_slope("ie", a, out) - sign(a) * out),),
     "iv": _bessel("iv", 0.5, 0.5),
     "ive": _scaled(_bessel("ive", 0.5, 0.5), lambda g, z: -g.real * sign(z.real)),
     "j0": (lambda g, a: -g * _special("j1", a),),
-    "j1": (lambda g, a, out: g * (_special("j0", a) - _over(out, a, 0.5)),),
+    "j1": (lambda g, a, out: g * _first_order_slope("j", a, out),),
     "jv": _bessel("jv", 0.5, -0.5),
     "k0": (lambda g, a: -g * _special("k1", a),),
     "k0e": (lambda g, a, out: g * (out - _special("k1e", a)),),
@@ -269,6 +281,6 @@ SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "airy": lambda z, ai, aip, bi, bip: (aip, z * ai, bip, z * bi),
     "ellipj": lambda u, m, sn, cn, dn, phi: (cn * dn, -sn * dn, -sn * cn * m, dn),
     "fresnel": lambda z, s, c: (sin(math.pi / 2 * z * z), cos(math.pi / 2 * z * z)),
-    "shichi": lambda z, shi, chi: (_over(sinh(z), z, 1), cosh(z) / z),
-    "sici": lambda z, si, ci: (_over(sin(z), z, 1), cos(z) / z),
+    "shichi": lambda z, shi, chi: (sine_ratio(z, hyperbolic=True), cosh(z) / z),
+    "sici": lambda z, si, ci: (sine_ratio(z), cos(z) / z),
 }

@@ -130,6 +130,7 @@ def _from_solution(
 
 
 BANDED.differentiate_jointly(_from_solution)
+BANDED.linear_in("b")
 
 
 def _with_dims(x: DTensor, ndim: int) -> DTensor:

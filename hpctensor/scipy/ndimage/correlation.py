@@ -109,6 +109,7 @@ def _weights_gradient(
 
 
 CORRELATE.differentiate(x=input_gradient, weights=_weights_gradient)
+CORRELATE.linear_in("x", case={"cval": 0})
 
 
 def _correlated(

@@ -235,6 +235,7 @@ def _uniform_gradient(g: DTensor, axis: int, size: int, origin: int, mode: str) 
 
 
 UNIFORM.differentiate(x=_uniform_gradient)
+UNIFORM.linear_in("x", case={"cval": 0})
 
 
 def _mean(

@@ -145,3 +145,5 @@ PRODUCT.differentiate(
     data=_to_values,
     x=lambda g, data, pattern, transposed: multiply(pattern, data.conj(), g, not transposed),
 )
+PRODUCT.linear_in("data")
+PRODUCT.linear_in("x")

@@ -41,8 +41,18 @@ def _next_derivative(name: str, n: int) -> tuple[Any, ...]:
 
 
 def _spherical(name: str, derivative: bool) -> tuple[Any, ...]:
-    slope = (_NONE, lambda g, a, b: g * _operator(name, 2, derivative=True)(a, b))
-    return () if derivative else slope
+    below, above = {"i": (1, 1), "k": (-1, -1)}.get(name[-2], (1, -1))
+
+    def slope(n: Any, z: Any) -> Any:
+        return _operator(name, 2, derivative=True)(n, z)
+
+    def curvature(g: Any, a: Any, b: Any) -> Any:
+        """A slope is a combination of the two neighbouring orders, and so its own is of theirs."""
+        n = a * 1.0 // 1
+        sides = below * n * slope(abs(n - 1), b) + above * (n + 1) * slope(n + 1, b)
+        return g * sides / (2 * n + 1)
+
+    return _NONE, curvature if derivative else lambda g, a, b: g * slope(a, b)
 
 
 def _factorial(name: str, extend: str) -> tuple[Any, ...]:
