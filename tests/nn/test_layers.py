@@ -7,7 +7,8 @@ import torch
 
 import hpctensor as ht
 from hpctensor.nn.functional import pointwise
-from tests.support.pytorch import assert_close, assert_matches
+from tests.support.derivatives import has_turn
+from tests.support.pytorch import assert_close, assert_derivatives_match, assert_matches
 
 pytestmark = pytest.mark.mpi
 
@@ -93,6 +94,16 @@ def test_layers_match_pytorch(line, name):
     mesh = ht.init_mesh((2, 2)) if line.size == 4 else line  # A line of four adds nothing to three.
     make, *arrays = CASES[name]
     assert_matches(make(ht.nn), make(torch.nn), arrays, mesh)
+
+
+def test_higher_derivatives_and_tangents_match_pytorch(mesh):
+    for seed, (name, (make, *arrays)) in enumerate(CASES.items()):
+        if has_turn(mesh, seed):
+            try:
+                assert_derivatives_match(make(ht.nn), make(torch.nn), arrays, mesh, seed)
+            except Exception as error:
+                error.add_note(name)
+                raise
 
 
 @pytest.mark.one_rank

@@ -94,6 +94,20 @@ ROWS = [
         np.eye(5, 3),
         real(5),
     ),
+    case(
+        "a**2, a**3, a**4.0, xp.sinc(a), a.prod(), a[:2].prod((0, 1)), (a + 4) ** b",
+        ZEROS,
+        0 * ZEROS,
+    ),
+    case(
+        "a.prod(), a.prod(0), a.cumprod(), a[:, :1].prod(1)", np.array([[0, 2.0], [3, 0], [1, 2]])
+    ),
+    case(
+        "a @ b, b @ a.mT, a[0, 0, 0] @ b, a[:, :1] @ b, a[:1] @ b[None], xp.linalg.solve(b, a.mT)",
+        both(3, 2, 1, 4),
+        real(2, 4, 4),
+    ),
+    case("xp.linalg.pinv(a), xp.linalg.pinv(a.T), xp.linalg.lstsq(a.T, a[0])[0]", both(5, 3)),
     case("xp.linalg.pinv(a, 0.6), xp.linalg.lstsq(a.T, b, 0.6)[0]", both(5, 3), both(3, 2)),
 ]
 # The table's rows for ufuncs have special values, and so few smooth points.

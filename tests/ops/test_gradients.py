@@ -1,6 +1,7 @@
 """The gradient of every row of the operator table matches NumPy's finite differences.
 
-Layouts rotate over the rows and the numbers of ranks. HPCTENSOR_TEST_SCALE above 1 runs them all.
+So do its tangents and second derivatives, for which each row has one number of ranks. Layouts
+rotate over the rows and the numbers of ranks. HPCTENSOR_TEST_SCALE above 1 runs them all.
 """
 
 import re
@@ -10,10 +11,17 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
-from hpctensor.core.trees import leaves
 from hpctensor.ops.contract import polynomials
 from tests.ops.gradient_cases import ROWS
 from tests.ops.test_table import TABLE
+from tests.support.derivatives import (
+    check_rows,
+    directions_for,
+    moved,
+    noise,
+    values_of,
+    written_by,
+)
 from tests.support.layouts import place
 from tests.support.table import layouts
 from tests.test_random_programs import SCALE
@@ -34,35 +42,22 @@ NO_GRADIENT = (
     "qr has no gradient for the vectors that only complete a basis",
     "svd has no gradient for the vectors that only complete a basis",
 )
+#: What else has a gradient, but no second derivative.
+FIRST_ORDER_ONLY = (
+    "multiply.at has no second derivative where a factor is zero",
+    "pinv and lstsq have second derivatives only at full rank",
+    "no second derivative where its values repeat",
+)
 #: Rows that are moved a little, since their values are singular, or tie in ways that differences miss.
 KINKS = re.compile(
     r"^xp\.(sign|cbrt|copysign|remainder|mod|sort|linalg\.slogdet)\(a|linalg\.qr\(a\)"
 )
 #: Rows whose NaNs and infinities are replaced, since they spoil the gradients of finite results.
 NANS = re.compile(r"^xp\.(prod|var|std|remainder|mod|add\.reduce)\(a|nanvar\(a, 1, ddof=2")
+#: Rows whose tangents overflow although their results don't, or that take long to show only refusals.
+SKIPPED = re.compile(r"cumprod\(1 / a\)|histogram_bin_edges\(x, rule")
 #: Rows that write to a float's bits, which a recorded tensor refuses.
 BITS = re.compile(r"put\(a\.view")
-
-
-def noise(rng, like):
-    real, imaginary = rng.normal(size=(2, *like.shape))
-    return real + 1j * imaginary if like.dtype.kind == "c" else real
-
-
-def moved(arrays, directions, h):
-    pairs = zip(arrays, directions, strict=True)
-    return [a.copy() if d is None else np.array(a + h * d, a.dtype) for a, d in pairs]
-
-
-def values_of(row, xp, arrays, written):
-    """Return a row's results, and the operands that it writes to."""
-    return leaves([row.function(xp, *arrays), [arrays[i] for i in written]])
-
-
-def written_by(row):
-    after = [a.copy() for a in row.arrays]
-    row.function(np, *after)
-    return [i for i, a in enumerate(row.arrays) if a.tobytes() != after[i].tobytes()]
 
 
 def difference(behind, here, ahead):
@@ -117,13 +112,11 @@ def check(row, written, specs, directions, samples, rng):
     assert slope == pytest.approx(expected, abs=error + 1e-7)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family_matches_finite_differences(mesh, family):
+def rows_of(family):
+    """Yield the number of each row that can be differentiated, the row, a direction and a generator."""
     for seed, row in enumerate(FAMILIES[family]):
         rng = np.random.default_rng(seed)
-        directions, nudges = (
-            [noise(rng, a) if a.dtype.char in "dD" else None for a in row.arrays] for _ in range(2)
-        )
+        directions, nudges = (directions_for(row, rng) for _ in range(2))
         if row.raises or all(d is None for d in directions) or BITS.search(row.text):
             continue
         if NANS.search(row.text):
@@ -132,6 +125,18 @@ def test_family_matches_finite_differences(mesh, family):
             )
         if KINKS.search(row.text):
             row = row._replace(arrays=moved(row.arrays, nudges, 0.1))
+        yield seed, row, directions, rng
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tangents_and_second_derivatives(mesh, family):
+    rows = [(seed, row) for seed, row, *_ in rows_of(family) if not SKIPPED.search(row.text)]
+    check_rows(mesh, rows, NO_GRADIENT + FIRST_ORDER_ONLY)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_finite_differences(mesh, family):
+    for seed, row, directions, rng in rows_of(family):
         choices = list(layouts(mesh, row.arrays, seed))
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             written = written_by(row)

@@ -2,6 +2,8 @@
 
 import numpy as np
 import torch
+from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hpctensor as ht
 from tests.support.layouts import place, random_spec
@@ -65,3 +67,59 @@ def assert_matches(ours, theirs, arrays, mesh, trials=4, wrap=lambda f: f):
             assert_close(x.grad, twin.grad, what)
         for name, buffer in ours.named_buffers() if is_module else ():
             assert_close(buffer, theirs.get_buffer(name), name)
+
+
+def assert_derivatives_match(ours, theirs, arrays, mesh, seed, wrap=lambda f: f):
+    """Compare the second and third derivatives of a loss, by inputs and parameters, in one layout."""
+    rng, names = np.random.default_rng(seed), []
+    if isinstance(ours, ht.nn.Module):
+        names = [name for name, _ in ours.double().named_parameters()]
+        theirs.double()
+    count = len(arrays)
+    arrays = [*arrays, *(rng.normal(size=theirs.get_parameter(name).shape) / 2 for name in names)]
+    places = [at for at, a in enumerate(arrays) if a.dtype.kind == "f"]
+    directions = [rng.normal(size=arrays[at].shape) for at in places]
+
+    def loss(results, xp):
+        results = results if isinstance(results, tuple) else (results,)
+        return sum(xp.sin(y + 1).sum() for y in results if y is not None)
+
+    def our_loss(*values):
+        merged = [values[places.index(at)] if at in places else x for at, x in enumerate(given)]
+        for name, value in zip(names, merged[count:], strict=True):
+            path, _, last = name.rpartition(".")
+            vars(dict(ours.named_modules())[path])[last] = value
+        return loss(ours(*merged[:count]), ht)
+
+    def slope(function):
+        def along(*values):
+            gradients = ht.grad(function, range(len(values)))(*values)
+            return sum((g * d).sum() for g, d in zip(gradients, directions, strict=True))
+
+        return along
+
+    twins = [torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in arrays]
+    inputs, parameters = twins[:count], dict(zip(names, twins[count:], strict=True))
+    with sdpa_kernel(SDPBackend.MATH):  # The others have no second derivatives.
+        made = functional_call(theirs, parameters, tuple(inputs)) if names else theirs(*inputs)
+    total, expected = loss(made, torch), []
+    for _ in range(3):
+        expected.append(torch.autograd.grad(total, [twins[at] for at in places], create_graph=True))
+        total = sum(
+            (g * torch.tensor(d)).sum() for g, d in zip(expected[-1], directions, strict=True)
+        )
+
+    given = [place(a, random_spec(rng, mesh, a.shape, a.dtype)) for a in arrays]
+    everything = range(len(places))
+    ways = [
+        (1, ht.grad(slope(our_loss), everything)),
+        (1, lambda *values: ht.hvp(our_loss, values, directions)[1]),
+        (1, ht.grad(lambda *values: ht.jvp(our_loss, values, directions)[1], everything)),
+        (2, lambda *values: ht.hvp(slope(our_loss), values, directions)[1]),
+    ]
+    # PyTorch's own third derivatives of norms treat the saved statistics as constants.
+    for order, way in ways[: 3 if "Norm" in type(theirs).__name__ else 4]:
+        found = wrap(way)(*[given[at] for at in places])
+        for x, wanted in zip(found, expected[order], strict=True):
+            size = float(wanted.detach().abs().max())
+            np.testing.assert_allclose(x.numpy(), wanted.detach().numpy(), 1e-7, 1e-9 * (1 + size))
