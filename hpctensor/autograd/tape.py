@@ -82,12 +82,12 @@ def record(op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any) 
     given = edges = list(map(edge_of, operands))
     if FORWARD.depth:
         edges = _taped(given)  # type: ignore[assignment]
-    node = _node(op.name, results, edges)
+    node = _node(op.name, results, edges) if any(edges) else None
     for level in FORWARD.levels:  # Before the result is saved, with its tangents.
         level.push_operator(op, operands, static, made, given)
     if node is not None:
         _derive(node, op, operands, static, made)
-    elif any_severed(operands):
+    elif not all(given) and any_severed(operands):
         for result in results:
             sever(result)
 

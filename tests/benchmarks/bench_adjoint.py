@@ -6,7 +6,7 @@ import numpy as np
 
 import hpctensor as ht
 from tests.benchmarks.harness import COMM, Baseline, extra_peer, note, ours, row
-from tests.benchmarks.scratch import forget_peak, resident
+from tests.benchmarks.scratch import resident
 from tests.benchmarks.shot import (
     HALO,
     STEPS,
@@ -52,16 +52,17 @@ def with_autograd():
     courant2 = ht.asarray(np.pad(courant_squared(N), HALO))
     run = partial(ht.value_and_grad(misfit_function()), courant2)
     run()
-    forget_peak()
     value, gradient = run()
     return run, with_peak([[] if COMM.rank else [float(value)], shifted(gradient).local])
 
 
-def with_devito(language, mpi):
-    """The forward run saves the field. The adjoint runs in two buffers, and sums the gradient in its sweep.
+def with_devito(language, mpi, fused):
+    """The forward run saves the field. The adjoint runs backward, and sums the gradient.
 
     With c the squared Courant number, v is c times the adjoint field, so that it obeys the wave
     equation too. The gradient is the sum over time of u times v's second difference, over c squared.
+    Devito's tutorials sum that in a sweep of its own. If ``fused``, the equation's right side takes
+    the difference's place, so that one sweep does both, in two buffers.
     """
     import devito as dv
 
@@ -69,7 +70,7 @@ def with_devito(language, mpi):
         dv.configuration[name] = value
     grid = dv.Grid((N, N, N), extent=(N - 1.0,) * 3, dtype=np.float32)
     field = partial(dv.TimeFunction, grid=grid, time_order=2, space_order=(8, HALO, HALO))
-    u, v = field(name="u", save=STEPS + 2), field(name="v", save=dv.Buffer(2))
+    u, v = field(name="u", save=STEPS + 2), field(name="v", save=dv.Buffer(2 if fused else 3))
     c, total = (dv.Function(name=name, grid=grid, space_order=1) for name in ("c", "total"))
     c.data[:] = courant_squared(N)
     source, receivers = (
@@ -80,18 +81,22 @@ def with_devito(language, mpi):
     forward = [
         dv.Eq(u.forward, 2 * u - u.backward + c * u.laplace),
         source.inject(u.forward, c * source),
-        receivers.interpolate(u.forward),
     ]
+    # Within the forward operator, this makes Devito 4.8 write C for MPI that doesn't compile.
+    record = [receivers.interpolate(u.forward)]
     adjoint = [
-        dv.Inc(total, u.forward * v.laplace),
         dv.Eq(v.backward, 2 * v - v.forward + c * v.laplace),
         receivers.inject(v.backward, c * receivers),
-        receivers.inject(total, receivers * receivers),  # There, u is the record.
     ]
+    if fused:  # At the receivers, u is the record.
+        adjoint = [dv.Inc(total, u.forward * v.laplace), *adjoint]
+        adjoint.append(receivers.inject(total, receivers * receivers))
+    else:
+        adjoint.append(dv.Inc(total, u.forward * (v.backward - 2 * v + v.forward)))
     steps, calls = {"time_m": 1, "time_M": STEPS}, []
-    for equations in (forward, adjoint):
+    for equations in (forward, record, adjoint):
         operator = dv.Operator(equations, subs=grid.spacing_map)
-        tuned = operator.arguments(autotune=("aggressive", "preemptive"), **steps)
+        tuned = operator.arguments(autotune=("aggressive", "destructive"), **steps)
         blocks = {name: size for name, size in tuned.items() if name.endswith("_blk0_size")}
         calls.append(partial(operator.apply, **steps, **blocks))
 
@@ -101,19 +106,22 @@ def with_devito(language, mpi):
         for call in calls:
             call()
         value = COMM.allreduce(np.square(np.asarray(receivers.data)[1:-1], dtype=float).sum() / 2)
-        return value, np.asarray(total.data) / np.asarray(c.data)
+        return value, np.asarray(total.data) / np.asarray(c.data) ** (1 if fused else 2)
 
-    forget_peak()  # Tuning copies the fields.
     value, gradient = run()
     return run, with_peak([[] if COMM.rank else [value], gradient])
 
 
-def same_gradient(name, mine, theirs):
+def same_values(mine, theirs):
     same_shot(mine[:2], theirs[:2])
+
+
+def same_gradient(mine, theirs):
+    same_values(mine, theirs)
     (ours_peak,), (their_peak,) = mine[2], theirs[2]
     note(
         f"The wave's gradient peaks at {ours_peak:.0f} MiB over both ranks, which is "
-        f"{ours_peak / their_peak:.2f} of Devito's {their_peak:.0f} MiB with {name} (target 1.3)."
+        f"{ours_peak / their_peak:.2f} of Devito's {their_peak:.0f} MiB in one process (target 1.3)."
     )
 
 
@@ -127,14 +135,28 @@ def shot(tangent):
     return partial(misfit, courant2), (ahead - behind) / 2e-2
 
 
-DEVITO = (
-    extra_peer("OpenMP", with_devito, "openmp", False, check=partial(same_gradient, "OpenMP")),
-    extra_peer(
-        "MPI", with_devito, "C", "diag2", ranks=2, threads=1, check=partial(same_gradient, "MPI")
-    ),
-)
+def devito(name, fused):
+    """The peak is noted beside that of the side that takes the least memory."""
+    check = same_gradient if fused else same_values
+    sides = (
+        extra_peer(
+            "OpenMP" + ", 2 buffers" * fused, with_devito, "openmp", False, fused, check=check
+        ),
+        extra_peer(
+            "MPI" + ", 2 buffers" * fused, with_devito, "C", "diag2", fused, ranks=2, threads=1
+        ),
+    )
+    return Baseline(name, sides, target=1.5)
+
+
 WORK = f"{STEPS} wave steps, order 8, {N}³ float32"
-row(f"value and gradient of {WORK}", ours(with_autograd), Baseline("Devito", DEVITO, target=1.5))
+row(
+    f"value and gradient of {WORK}",
+    ours(with_autograd),
+    devito("Devito", False),
+    devito("Devito in one sweep", True),
+    check=same_values,
+)
 row(
     f"jvp of {WORK}",
     ours(shot, True),

@@ -8,12 +8,10 @@ import argparse
 import gc
 import itertools
 import math
-import re
 import statistics
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
@@ -24,6 +22,7 @@ from hpctensor_kernels.cpu.pool import POOL
 from tests.benchmarks.bench_heat import eager_step
 from tests.benchmarks.harness import COMM
 from tests.benchmarks.report import duration
+from tests.benchmarks.scratch import forget_peak, resident
 
 MIB = 1 << 20
 #: The elements of the benchmark's own fields, and of those in a long run.
@@ -106,10 +105,6 @@ WORKS = {
 }
 
 
-def resident(field="VmRSS"):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def most(value):
     return COMM.allreduce(value, MPI.MAX)
 
@@ -118,8 +113,8 @@ def cost(make, size):
     """Return the time of a step, and the peak of resident memory, its operands included."""
     gc.collect()
     POOL.clear()
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
-    before, step, times = resident(), make(size), []
+    forget_peak()
+    before, step, times = resident("VmRSS"), make(size), []
     for _ in range(4 if size > USUAL else 8):
         COMM.Barrier()
         start = time.perf_counter()
@@ -146,7 +141,7 @@ def long_run(name, make, steps):
     for _ in range(5):
         for _ in range(steps // 5):
             step()
-        marks.append((resident(), sys.getallocatedblocks()))
+        marks.append((resident("VmRSS"), sys.getallocatedblocks()))
         idle = max(idle, POOL.idle_bytes)
     grown, blocks = (most(b - a) for a, b in zip(marks[0], marks[-1], strict=True))
     ht.print0(

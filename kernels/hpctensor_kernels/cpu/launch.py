@@ -18,6 +18,8 @@ THREAD_POINTS = 1 << 17
 _PARTS_A_THREAD = 8
 #: How much of a plane a stencil sweeps before the next, so that it finds its neighbours in the cache.
 STRIP_BYTES = 96 << 10
+#: That is for a stencil that reads so many planes again, as one of order 8 does. More get less each.
+_STRIP_PLANES = 8
 #: The points of a column that are done before its neighbour, which shares their cache lines.
 _COLUMN = 256
 
@@ -121,7 +123,13 @@ def _strips(pieces: list[Sweep]) -> list[list[Sweep]]:
     if len(whole.shape) < 3 or len(set(whole.arrays)) > len(whole.arrays) - 2:
         return [pieces]
     n, row = whole.shape[1], math.prod(whole.shape[2:]) * max(abs(s[-1]) for s in whole.strides)
-    rows = max(STRIP_BYTES // max(row, 1), 8)
+    planes = 0
+    for array in set(whole.arrays):
+        uses = [k for k, other in enumerate(whole.arrays) if other == array and whole.strides[k][0]]
+        reach = [whole.offsets[k] / whole.strides[k][0] for k in uses] or [0]
+        planes += min(round(max(reach) - min(reach)), len(uses) - 1 if uses else 0)
+    rows = max(STRIP_BYTES * _STRIP_PLANES // max(planes, _STRIP_PLANES) // max(row, 1), 8)
+    rows = -(-n // -(-n // rows))
     return [[p.part(1, at, min(at + rows, n)) for p in pieces] for at in range(0, n, rows)]
 
 
