@@ -171,7 +171,8 @@ def save(tensor: DTensor) -> Saved:
         SAVING.keeper(saved)
     elif buffer.result is not None:  # Under jit, it may be better computed again than stored.
         where = tensor._view and tensor._view.selection
-        if buffer.result() is (tensor._base if where else tensor):
+        if buffer.result() is (tensor._base if where else tensor) and STATE.recorder is not None:
+            STATE.recorder.saving = True
             buffer.log.temporaries.append((saved, buffer.slot, where))
     if FORWARD.levels:
         _save_tangents(saved, edge_of(tensor))

@@ -66,7 +66,8 @@ def mutate(op: Op, target: DTensor, *operands: Any, **static: Any) -> None:
         if active.dry:
             operands = tuple(map(active.adopt, operands))
             target = operands[0]
-        active.before_write(target)
+        if active.saving:
+            active.before_write(target)
     commit = None
     if (plan := _known_plan(op, operands, static)) is None:
         if target._buffer.parent is not None and not target._buffer.family.foreign:

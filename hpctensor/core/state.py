@@ -25,6 +25,8 @@ class Recorder(Protocol):
     call: Any
     #: How many callers will call ``resume`` before the user's code goes on.
     postponing: int
+    #: Whether autograd has saved any of its pending results, so that it must learn of writes.
+    saving: bool
 
     def adopt(self, tensor: Any) -> Any:
         """Return what operators should use in place of a tensor, which if dry is a stand-in."""

@@ -67,7 +67,7 @@ class Call:
 class Recorder:
     """One thread's logs. See ``core.state.Recorder`` for the methods that the library calls."""
 
-    dry = False
+    dry = saving = False
 
     def __init__(self) -> None:
         self.logs: dict[Any, Log] = {}
