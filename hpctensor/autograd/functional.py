@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,7 +12,17 @@ import numpy as np
 
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
-from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, edge_of, linked, serials, taped
+from hpctensor.autograd.graph import (
+    FORWARD,
+    Edge,
+    Leaf,
+    Node,
+    any_severed,
+    edge_of,
+    linked,
+    serials,
+    taped,
+)
 from hpctensor.autograd.tangents import Level
 from hpctensor.autograd.tape import attach
 from hpctensor.autograd.transforms import (
@@ -23,7 +34,7 @@ from hpctensor.autograd.transforms import (
 )
 from hpctensor.core.dispatch import settle
 from hpctensor.core.operands import SCALARS, as_tensor, mesh_of
-from hpctensor.core.state import STATE, setting
+from hpctensor.core.state import STATE, setting, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, map_leaves, unpack
 from hpctensor.core.views import viewable
@@ -224,6 +235,7 @@ def value_and_grad(
                 f"and dtype {value.dtype}: for others, use .backward(gradient) or ht.vjp"
             )
         settle(value)
+        _warn_if_severed(value)
         sources = [] if create_graph is False else call.sources([value, aux])
         edge, again = taped(edge_of(value)), bool(sources)
         trees = call.gradients([engine.seed(value, edge, None)] if edge else [], again, again)
@@ -234,6 +246,17 @@ def value_and_grad(
         return (value, aux) if has_aux else value, trees[0] if isinstance(argnums, int) else trees
 
     return both
+
+
+def _warn_if_severed(result: Any) -> None:
+    """No pass meets a result that has no history at all, so none would warn of it."""
+    if any_severed(list(leaves(result))):
+        warnings.warn(
+            "the function's result comes from a gradient that was taken without create_graph=True, so "
+            "its derivatives are zero. Pass create_graph=True there, or .detach() it if that is meant",
+            RuntimeWarning,
+            stacklevel=user_frame()[1],
+        )
 
 
 def _split(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -274,6 +297,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     call = _Recording(function, primals, {}, range(len(primals)))
     result, aux = _split(call.result, has_aux)
     result = _as_tensors(result, call.mesh)
+    _warn_if_severed(result)
     depends, call.result = bool(call.sources([result, aux])), None
     edges = [
         taped(edge_of(viewable(x))) if isinstance(x, DTensor) else None for x in leaves(result)

@@ -89,7 +89,9 @@ def record(op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any) 
         _derive(node, op, operands, static, made)
     elif not all(given) and any_severed(operands):
         for result in results:
-            sever(result)
+            # A real sign is flat, so no derivative is lost behind it.
+            if op.name != "sign" or result._spec.dtype.kind == "c":
+                sever(result)
 
 
 def _derive(

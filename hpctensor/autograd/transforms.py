@@ -9,6 +9,7 @@ from hpctensor.autograd.graph import (
     Edge,
     Leaf,
     Track,
+    any_severed,
     edge_of,
     owner_of,
     set_track,
@@ -115,6 +116,11 @@ def set_grad(tensor: DTensor, gradient: Any) -> None:
 def needed_edge(tensor: Any, role: str) -> Edge:
     """Return a tensor's edge on the tape, or raise."""
     edge = taped(edge_of(tensor if (active := recorder()) is None else active.adopt(tensor)))
+    if edge is None and any_severed([tensor]):
+        raise RuntimeError(
+            f"{role} does not require a gradient: it comes from a gradient that was taken without "
+            "create_graph=True"
+        )
     if edge is None:
         raise RuntimeError(
             f"{role} does not require a gradient: it must be, or be computed outside ht.no_grad() "

@@ -241,3 +241,19 @@ def test_wrong_uses_are_clear_errors(line):
         with pytest.raises(error, match=text):
             wrong()
     assert_matches(forward(ht.sin)(x), np.cos(X))
+
+
+def test_a_result_that_is_only_a_gradient_without_its_graph(line):
+    def slope(x):
+        return ht.grad(x**3, x)[0].sum()
+
+    x = ht.asarray(X).requires_grad_()
+    for transform in (lambda: ht.grad(slope)(x), lambda: ht.vjp(slope, x)):
+        with pytest.warns(RuntimeWarning, match="create_graph=True"):
+            transform()
+    for again in (lambda: ht.grad(slope(x), x), lambda: slope(x).backward()):
+        with pytest.raises(RuntimeError, match="create_graph=True"):
+            again()
+    with warnings.catch_warnings(action="error"):  # As in adversarial training.
+        (x + ht.sign(slope(x))).backward()
+    assert_matches(x.grad, np.ones(7))
