@@ -18,6 +18,7 @@ from hpctensor.autograd.graph import (
     twin,
 )
 from hpctensor.autograd.tape import attach
+from hpctensor.autograd.uses import check_view, uses
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE, WATCHERS, GradMode, need_values, recorder
 from hpctensor.core.table import SPECIALS
@@ -152,6 +153,9 @@ def grad_of_tensors(
     given = zip(outputs, grad_outputs or [None] * len(outputs), strict=True)
     seeds = [engine.seed(tensor, needed_edge(tensor, "grad: an output"), g) for tensor, g in given]
     edges = [needed_edge(tensor, "grad: an input") for tensor in inputs]
+    if any(edge.path for edge in edges):
+        for edge, used in zip(edges, uses([start for start, _ in seeds], edges), strict=True):
+            check_view(edge.path, used)
     retain = retain_graph or create_graph
     found = gradients_or_zeros(seeds, edges, retain, create_graph)
     for at, gradient in enumerate(found):

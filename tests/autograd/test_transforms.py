@@ -257,3 +257,17 @@ def test_a_result_that_is_only_a_gradient_without_its_graph(line):
     with warnings.catch_warnings(action="error"):  # As in adversarial training.
         (x + ht.sign(slope(x))).backward()
     assert_matches(x.grad, np.ones(7))
+
+
+def test_a_view_as_an_input_objects_to_other_uses_of_its_elements(line):
+    points = ht.stack([ht.asarray(X)] * 2, 1).requires_grad_()
+    x, y = points[:, :1], points[:, 1:]
+    with warnings.catch_warnings(action="error"):
+        found = ht.grad((x * y).sum() + x[::-1, 0].sum(), x) + ht.grad(points**2, points[:, 0])
+    assert_matches(found, [X[:, None] + 1, 2 * X])
+    for other in (points, points[1:]):
+        with pytest.warns(RuntimeWarning, match="overlapping view"):
+            ht.grad(x.sum() + other.sum(), x)
+    wide = ht.broadcast_to(x, (7, 3))
+    with pytest.raises(ValueError, match="broadcast view"):
+        ht.grad(wide * wide, wide)
