@@ -22,8 +22,13 @@ def _mode(create_graph: bool) -> AbstractContextManager[None]:
     return GradMode(create_graph)
 
 
-def accumulate(seeds: Sequence[Seed], retain: bool, create_graph: bool = False) -> None:
-    """Send gradients back from some edges, and add what arrives at each leaf to its ``grad``."""
+def accumulate(
+    seeds: Sequence[Seed],
+    retain: bool,
+    create_graph: bool = False,
+    only: Sequence[Leaf] | None = None,
+) -> None:
+    """Send gradients back from some edges, and add to the ``grad`` of each leaf, or ``only`` some."""
     buckets, reached = Buckets(), list[Any]()
 
     def arrived(leaf: Node, index: int, total: Sum) -> None:
@@ -31,7 +36,7 @@ def accumulate(seeds: Sequence[Seed], retain: bool, create_graph: bool = False) 
         _add(buckets, leaf, *total.value())
 
     with _mode(create_graph):
-        run(seeds, None, arrived, retain)
+        run(seeds, None if only is None else {(leaf, 0) for leaf in only}, arrived, retain)
         buckets.flush()
     if retain and not create_graph:  # Another pass is to come, perhaps from these gradients.
         for leaf in reached:

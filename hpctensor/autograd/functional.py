@@ -173,15 +173,19 @@ def _bytes_behind(last: Node, since: int) -> int:
     return total
 
 
-def grad(function: Any, *args: Any, **options: Any) -> Any:
+def grad(function: Any = None, *args: Any, **options: Any) -> Any:
     """Differentiate a function, or tensors that have been computed. It leaves ``.grad`` alone.
 
     ``grad(function, argnums=0, *, has_aux=False, create_graph=None)`` returns the function that
     gives the gradient; see :func:`value_and_grad`.
-    ``grad(outputs, inputs, grad_outputs=None, retain_graph=False, create_graph=False)`` returns a
-    tuple with the gradient of each input, which with ``create_graph`` can be differentiated in turn.
+    ``grad(outputs, inputs, grad_outputs=None, retain_graph=None, create_graph=False)`` returns a
+    tuple with the gradient of each input, or for a dict of inputs a dict. With ``create_graph`` they
+    can be differentiated in turn. An input that the outputs don't use gets zeros, or with
+    ``allow_unused=True`` None, unless ``materialize_grads``. With ``allow_unused=False`` it raises.
     Gradients have their tensors' placements, and communicate about as much as the computation did.
     """
+    if function is None and not args:
+        return grad_of_tensors(**options)
     if not callable(function):
         return grad_of_tensors(function, *args, **options)
     both = value_and_grad(function, *args, **options)

@@ -1,6 +1,6 @@
 """Autograd as PyTorch's users know it: ``backward``, ``.grad``, ``detach`` and ``no_grad``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hpctensor.autograd import backward as engine
@@ -130,46 +130,87 @@ def needed_edge(tensor: Any, role: str) -> Edge:
     return edge
 
 
-def run_backward(tensor: DTensor, gradient: Any, retain_graph: bool, create_graph: bool) -> None:
+def run_backward(
+    tensor: DTensor, gradient: Any, retain_graph: bool | None, create_graph: bool, inputs: Any
+) -> None:
     """See :meth:`DTensor.backward`."""
     leaf_of(tensor)
     seed = engine.seed(tensor, needed_edge(tensor, "backward: the tensor"), gradient)
-    engine.accumulate([seed], retain_graph or create_graph, create_graph)
+    wanted = None
+    if inputs is not None:
+        ends = [leaf_of(_holder(x)) for x in _tensors(inputs, "backward: inputs")]
+        wanted = [leaf for leaf in ends if leaf is not None]
+        if not ends or len(wanted) < len(ends):
+            raise RuntimeError(
+                "backward: inputs must be one or more leaves that require a gradient: for other "
+                "tensors, use ht.grad"
+            )
+    engine.accumulate([seed], retain_graph or create_graph, create_graph, wanted)
 
 
 def grad_of_tensors(
     outputs: Any,
     inputs: Any,
     grad_outputs: Any = None,
-    retain_graph: bool = False,
+    retain_graph: bool | None = None,
     create_graph: bool = False,
-) -> tuple[DTensor, ...]:
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    *,
+    materialize_grads: bool = False,
+) -> Any:
     """See :func:`hpctensor.grad`."""
-    if isinstance(outputs, DTensor):
-        if not (isinstance(grad_outputs, list | tuple) and _is_one_tensor(grad_outputs, outputs)):
-            grad_outputs = [grad_outputs]
-        outputs = [outputs]
-    inputs = [inputs] if isinstance(inputs, DTensor) else list(inputs)
-    given = zip(outputs, grad_outputs or [None] * len(outputs), strict=True)
+    if not only_inputs:
+        raise ValueError("grad leaves .grad alone, so only_inputs must be True: use .backward()")
+    if isinstance(outputs, DTensor) and not _is_one_tensor(grad_outputs, outputs):
+        grad_outputs = [grad_outputs]
+    outputs = _tensors(outputs, "grad: outputs")
+    if grad_outputs is None:
+        grad_outputs = [None] * len(outputs)
+    grad_outputs = [grad_outputs] if isinstance(grad_outputs, DTensor) else list(grad_outputs)
+    if len(grad_outputs) != len(outputs):
+        raise ValueError(
+            f"grad: {len(outputs)} outputs were given {len(grad_outputs)} grad_outputs"
+        )
+    given = zip(outputs, grad_outputs, strict=True)
     seeds = [engine.seed(tensor, needed_edge(tensor, "grad: an output"), g) for tensor, g in given]
-    edges = [needed_edge(tensor, "grad: an input") for tensor in inputs]
-    if any(edge.path for edge in edges):
-        for edge, used in zip(edges, uses([start for start, _ in seeds], edges), strict=True):
-            check_view(edge.path, used)
-    retain = retain_graph or create_graph
-    found = gradients_or_zeros(seeds, edges, retain, create_graph)
+    edges = [needed_edge(tensor, "grad: an input") for tensor in _tensors(inputs, "grad: inputs")]
+    unused = []
+    if allow_unused is not None or any(edge.path for edge in edges):
+        for at, used in enumerate(uses([start for start, _ in seeds], edges)):
+            check_view(edges[at].path, used)
+            unused += [] if used else [at]
+    if unused and allow_unused is False:
+        raise RuntimeError(
+            f"grad: the outputs were not computed from input {unused[0]}, and allow_unused is False"
+        )
+    found: list[Any] = gradients_or_zeros(seeds, edges, retain_graph or create_graph, create_graph)
     for at, gradient in enumerate(found):
-        if create_graph and edge_of(gradient) is None:
+        if at in unused and allow_unused and not materialize_grads:
+            found[at] = None
+        elif create_graph and edge_of(gradient) is None:
             # A linear function's gradient is constant, and the next derivative is zero, not an error.
             found[at] = detach(gradient)
             with enable_grad():
                 attach("grad", [found[at]], [edges[at]], lambda g: [None], any_order=True)
         elif STATE.recording:
             sever(gradient)
-    return tuple(found)
+    return dict(zip(inputs, found, strict=True)) if isinstance(inputs, Mapping) else tuple(found)
 
 
-def _is_one_tensor(items: Sequence[Any], like: DTensor) -> bool:
+def _tensors(given: Any, role: str) -> list[DTensor]:
+    """Return a tensor, or those of a dict or an iterable, as a list."""
+    items = given.values() if isinstance(given, Mapping) else given
+    found = list(items) if isinstance(items, Iterable) and not hasattr(items, "shape") else [items]
+    for item in found:
+        if not isinstance(item, DTensor):
+            raise TypeError(f"{role} must be tensors, not a {type(item).__name__}")
+    return found
+
+
+def _is_one_tensor(items: Any, like: DTensor) -> bool:
+    if not isinstance(items, list | tuple):
+        return False
     return len(items) == 1 and isinstance(items[0], DTensor) and items[0].shape == like.shape
 
 

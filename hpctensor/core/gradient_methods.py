@@ -39,7 +39,11 @@ class GradientMethods:
         SPECIALS["set grad"](self, gradient)
 
     def backward(
-        self, gradient: Any = None, retain_graph: bool = False, create_graph: bool = False
+        self,
+        gradient: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
     ) -> None:
         """Add this tensor's gradient to the ``grad`` of every leaf behind it. Collective.
 
@@ -52,8 +56,10 @@ class GradientMethods:
         create_graph : bool, optional
             Record this pass too, so that the gradients can be differentiated in turn. It keeps the
             saved values, which those need.
+        inputs : tensor or iterable of tensors, optional
+            The only leaves that get a gradient. Work that leads to none of them is skipped.
         """
-        SPECIALS["backward"](self, gradient, retain_graph, create_graph)
+        SPECIALS["backward"](self, gradient, retain_graph, create_graph, inputs)
 
     def detach(self) -> Any:
         """Return a tensor with the same memory and no history."""

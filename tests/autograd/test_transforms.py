@@ -271,3 +271,26 @@ def test_a_view_as_an_input_objects_to_other_uses_of_its_elements(line):
     wide = ht.broadcast_to(x, (7, 3))
     with pytest.raises(ValueError, match="broadcast view"):
         ht.grad(wide * wide, wide)
+
+
+def test_the_spellings_of_pytorch(line):
+    x, y = (ht.asarray(X).requires_grad_() for _ in range(2))
+    usual = {"retain_graph": None, "create_graph": True, "only_inputs": True}
+    (slope,) = ht.grad(outputs=[x**3], inputs=x, grad_outputs=ht.ones_like(x), **usual)
+    found = ht.grad(slope, {"x": x, "y": y}, allow_unused=True, **usual)
+    assert found["y"] is None
+    assert_matches(found["x"], 6 * X)
+    for output, options in (ht.floor(y), {}), (slope, {"materialize_grads": True}):
+        assert_matches(ht.grad(output, y, allow_unused=True, **options), [np.zeros(7)])
+    (x * y).backward(inputs=[y])
+    assert x.grad is None
+    assert_matches(y.grad, X)
+    for wrong, error, text in [
+        (lambda: ht.grad(slope, y, allow_unused=False), RuntimeError, "input 0"),
+        (lambda: ht.grad(slope, x, only_inputs=False), ValueError, "only_inputs"),
+        (lambda: ht.grad([slope, x], x, x), ValueError, "2 outputs"),
+        (lambda: ht.grad(slope, X), TypeError, "ndarray"),
+        (lambda: slope.backward(inputs=slope), RuntimeError, "leaves"),
+    ]:
+        with pytest.raises(error, match=text):
+            wrong()
