@@ -178,7 +178,7 @@ def grad(function: Any = None, *args: Any, **options: Any) -> Any:
 
     ``grad(function, argnums=0, *, has_aux=False, create_graph=None)`` returns the function that
     gives the gradient; see :func:`value_and_grad`.
-    ``grad(outputs, inputs, grad_outputs=None, retain_graph=None, create_graph=False)`` returns a
+    ``grad(outputs, inputs, grad_outputs=None, retain_graph=False, create_graph=False)`` returns a
     tuple with the gradient of each input, or for a dict of inputs a dict. With ``create_graph`` they
     can be differentiated in turn. An input that the outputs don't use gets zeros, or with
     ``allow_unused=True`` None, unless ``materialize_grads``. With ``allow_unused=False`` it raises.
@@ -216,7 +216,8 @@ def value_and_grad(
         The positional arguments to differentiate by. Each may be a tensor, an array, a float, or
         lists, tuples, dicts and dataclasses of them; its gradient has the same structure.
     has_aux : bool, optional
-        The function returns a pair, whose second item is passed through.
+        The function returns a pair, whose second item is passed through. That has a history only
+        inside another transform, or with ``create_graph=True``.
     create_graph : bool, optional
         Whether the results have a history, if the arguments or anything else that the function uses
         require a gradient. By default they do, but outside another transform, only the latest
@@ -240,13 +241,16 @@ def value_and_grad(
             )
         settle(value)
         _warn_if_severed(value)
+        unasked = create_graph is None and not _TRANSFORMS.inside
+        if unasked:  # It often holds state for the next call, which must not extend this graph.
+            aux = _aliases(aux, history=False)
         sources = [] if create_graph is False else call.sources([value, aux])
         edge, again = taped(edge_of(value)), bool(sources)
         trees = call.gradients([engine.seed(value, edge, None)] if edge else [], again, again)
         if not again:
             value, aux = _aliases([value, aux], history=False)
-        elif create_graph is None and not _TRANSFORMS.inside:
-            value, aux, trees = _expiring([value, aux, trees], call, sources)
+        elif unasked:
+            value, trees = _expiring([value, trees], call, sources)
         return (value, aux) if has_aux else value, trees[0] if isinstance(argnums, int) else trees
 
     return both

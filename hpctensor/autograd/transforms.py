@@ -152,7 +152,7 @@ def grad_of_tensors(
     outputs: Any,
     inputs: Any,
     grad_outputs: Any = None,
-    retain_graph: bool | None = None,
+    retain_graph: bool | None = False,
     create_graph: bool = False,
     only_inputs: bool = True,
     allow_unused: bool | None = None,

@@ -41,7 +41,7 @@ class GradientMethods:
     def backward(
         self,
         gradient: Any = None,
-        retain_graph: bool | None = None,
+        retain_graph: bool | None = False,
         create_graph: bool = False,
         inputs: Any = None,
     ) -> None:

@@ -175,6 +175,9 @@ def test_a_descent_with_a_captured_parameter_keeps_only_the_latest_graphs(line, 
     assert_matches(ht.grad(descend(4), w), [ht.grad(descend(4, create_graph=True), w)[0].numpy()])
     assert ht.grad(descend(10, create_graph=True), w)[0].all()
     assert not descend(2, create_graph=False).requires_grad
+    for asked in (None, True):
+        _, aux = ht.grad(lambda x: (energy(x), w * x), has_aux=True, create_graph=asked)(X)
+        assert aux.requires_grad == bool(asked)
 
 
 @WRAPS
