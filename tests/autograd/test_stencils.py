@@ -154,3 +154,14 @@ def test_what_is_kept_in_place_of_temporaries_survives_any_write(line, small_blo
         ht.jit(lambda f, v: f.fill(v)),
     ):
         np.testing.assert_array_equal(gradient(ht.jit, refill), gradient(lambda f: f, refill))
+
+
+def test_a_temporary_that_changes_after_others_were_made_of_it(line, small_blocks):
+    def function(x, a):
+        t = a + 1
+        y = (t * 2) * x + (t * 4) * x
+        t += ht.sin(a)
+        return (y + t * x + (t * 3) * x).sum()
+
+    found = ht.grad(ht.jit(function))(ht.ones((8, 3)), ht.ones((8, 3)))
+    assert_matches(found, np.full((8, 3), 6 * 2 + 4 * (2 + np.sin(1))))

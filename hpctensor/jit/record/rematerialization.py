@@ -131,7 +131,11 @@ def _recipes(
             recipes[target.slot] = _Recipe(frozenset(numbers), frozenset(sources))
         else:
             recipes.pop(target.slot, None)
-    found = node.recipes[wanted, whole] = steps, {s: r for s, r in recipes.items() if s in wanted}
+    recipes = {slot: recipe for slot, recipe in recipes.items() if slot in wanted}
+    # A replay has one array for each slot, so what it makes as it once was can't be a source too.
+    remade = {steps[at].writes[0].slot for recipe in recipes.values() for at in recipe.steps}
+    recipes = {s: r for s, r in recipes.items() if remade.isdisjoint(b.slot for b in r.sources)}
+    found = node.recipes[wanted, whole] = steps, recipes
     return found
 
 
