@@ -28,6 +28,7 @@ class Saved:
         "always_copy",
         "read",
         "redo",
+        "remake",
         "spec",
         "tangents",
         "tensor",
@@ -40,6 +41,8 @@ class Saved:
         self.read = False
         #: For a value that was dropped: the call that brings it back.
         self.redo: Callable[[], None] | None = None
+        #: For a value that was brought back cheaply: the call that can do so again.
+        self.remake: Callable[[], None] | None = None
         #: None once it is spoilt or dropped.
         self.tensor: DTensor | None = None
         #: Inside ``ht.jvp``, by level: its tangent and that one's history, or the error that it has none.

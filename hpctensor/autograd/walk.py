@@ -47,6 +47,9 @@ def run(
                 walk.visit(node)
                 if not retain:
                     node.backward, node.saved, node.edges = None, (), ()
+                for saved in node.saved:
+                    if saved.remake is not None:
+                        saved.drop(saved.remake)
             while walk.sliced:
                 walk.sliced.popitem()[0].settle()
     for node, totals in walk.sums.items():

@@ -107,7 +107,7 @@ def test_the_adjoint_of_a_stencil_takes_two_kernels(line):
     assert len(fields) == 1 + 2
 
 
-def kept_fields(step, steps=6):
+def kept_fields(step, steps=6, then=lambda state, k: None):
     """Return the memory that the tape takes for each step, in fields."""
     u, k = ht.ones((600, 200)).requires_grad_(), ht.full((600, 200), 0.1).requires_grad_()
     step, sizes = ht.jit(step), []
@@ -118,6 +118,7 @@ def kept_fields(step, steps=6):
         for _ in range(2):
             for _ in range(steps):
                 state = step(*state, k)
+            then(state, k)
             gc.collect()
             POOL.clear()
             sizes.append(tracemalloc.get_traced_memory()[0])
@@ -130,6 +131,17 @@ def kept_fields(step, steps=6):
 @pytest.mark.parametrize("step", [wave, burgers, fluxes])
 def test_the_tape_keeps_one_field_a_step(line, step):
     assert 0.9 < kept_fields(step) < 1.4
+
+
+@on_cpu
+def test_a_retained_tape_does_not_keep_what_backward_made_again(line):
+    found = []
+
+    def differentiate(state, k):
+        found[:] = (float(ht.grad(state[0], k, retain_graph=True)[0].sum()) for _ in range(2))
+
+    assert kept_fields(fluxes, 2, differentiate) < 1.4
+    assert found[0] == found[1]
 
 
 @on_cpu

@@ -193,7 +193,7 @@ class _Replay:
                     mutate(step.op, *map(operand, step.operands), **step.static)
         for reference, slot, where in self._dropped:
             if (saved := reference()) is not None:
-                saved.tensor, saved.redo = view(slot, where), None
+                saved.tensor, saved.redo, saved.remake = view(slot, where), None, self
 
 
 def _apart(block: Any, spec: DTensorSpec) -> DTensor:
