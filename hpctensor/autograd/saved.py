@@ -7,6 +7,7 @@ from typing import Any
 
 from hpctensor.autograd.graph import FORWARD, Edge, edge_of, linked, taped, twin
 from hpctensor.core.buffer import Buffer
+from hpctensor.core.snapshot import same_bits
 from hpctensor.core.state import STATE
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View, wrap
@@ -107,8 +108,17 @@ class _Index:
         self.kept = False
         #: Those that ``stand_in`` made.
         self.stand_ins: Bucket = {}
+        self._copy: weakref.ref[DTensor] | None = None
         #: By a base's buffer and geometry, a dim, and the logarithm of the cells' width.
         self._grids: dict[tuple[int, Geometry, int, int], dict[int, Bucket]] = {}
+
+    def copy_of(self, tensor: DTensor) -> DTensor:
+        """Return a copy, which is the last one if that has the same values, as a loop's constant does."""
+        copy, block = None if self._copy is None else self._copy(), tensor._local
+        comparable = copy is not None and block is not None and copy._spec is tensor._spec
+        if copy is None or not (comparable and same_bits(copy._local, block)):
+            self._copy = weakref.ref(copy := _snapshot(tensor))
+        return copy
 
     def bucket_for(self, tensor: DTensor) -> Bucket:
         """Return the set to which a tensor's ``Saved`` belongs."""
@@ -222,7 +232,7 @@ def shield(buffer: Buffer) -> None:
         saved = index.stand_ins.popitem()[0]()
         if saved is not None and saved.tensor._buffer.family is buffer.family:
             saved._leave()
-            saved.tensor = _snapshot(saved.tensor)
+            saved.tensor = index.copy_of(saved.tensor)
 
 
 def protect(buffer: Buffer, target: DTensor | None, recorded: bool) -> None:

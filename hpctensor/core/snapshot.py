@@ -16,13 +16,21 @@ class Snapshot:
 
     def matches(self, block: Array) -> bool:
         """Tell whether a block of the same shape and dtype has these bits."""
-        now, then = _bits(block if block.flags.c_contiguous else block.copy(order="C")), self._bits
-        starts = range(0, then.size, _CHUNK)
-        return not any((now[at : at + _CHUNK] != then[at : at + _CHUNK]).any() for at in starts)
+        return _equal(_bits(block), self._bits)
 
 
-def _bits(dense: Array) -> Array:
-    flat = dense.reshape(-1)
+def same_bits(a: Array, b: Array) -> bool:
+    """Tell whether two blocks of one shape and dtype have the same bits."""
+    return _equal(_bits(a), _bits(b))
+
+
+def _equal(a: Array, b: Array) -> bool:
+    starts = range(0, a.size, _CHUNK)
+    return not any((a[at : at + _CHUNK] != b[at : at + _CHUNK]).any() for at in starts)
+
+
+def _bits(block: Array) -> Array:
+    flat = (block if block.flags.c_contiguous else block.copy(order="C")).reshape(-1)
     if flat.dtype.char in "gG":  # A copy need not keep their padding.
         with np.errstate(all="ignore"):
             flat = np.concatenate([high := flat.astype(complex), (flat - high).astype(complex)])

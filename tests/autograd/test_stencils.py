@@ -134,6 +134,11 @@ def test_the_tape_keeps_one_field_a_step(line, step):
 
 
 @on_cpu
+def test_a_constant_whose_block_the_user_has_is_not_copied_for_each_step(line):
+    assert kept_fields(fluxes, 2, lambda state, k: k.local) < 1.4
+
+
+@on_cpu
 def test_a_retained_tape_does_not_keep_what_backward_made_again(line):
     found = []
 
