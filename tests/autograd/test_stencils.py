@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.autograd.graph import edge_of
 from hpctensor.jit.record import rematerialization
 from hpctensor_kernels.cpu.pool import POOL
 from tests.autograd.test_autograd import check_program
@@ -107,7 +108,7 @@ def test_the_adjoint_of_a_stencil_takes_two_kernels(line):
     assert len(fields) == 1 + 2
 
 
-def kept_fields(step, steps=6, then=lambda state, k: None):
+def kept_fields(step, steps=6, then=lambda k: None):
     """Return the memory that the tape takes for each step, in fields."""
     u, k = ht.ones((600, 200)).requires_grad_(), ht.full((600, 200), 0.1).requires_grad_()
     step, sizes = ht.jit(step), []
@@ -118,7 +119,7 @@ def kept_fields(step, steps=6, then=lambda state, k: None):
         for _ in range(2):
             for _ in range(steps):
                 state = step(*state, k)
-            then(state, k)
+            then(k)
             gc.collect()
             POOL.clear()
             sizes.append(tracemalloc.get_traced_memory()[0])
@@ -135,18 +136,16 @@ def test_the_tape_keeps_one_field_a_step(line, step):
 
 @on_cpu
 def test_a_constant_whose_block_the_user_has_is_not_copied_for_each_step(line):
-    assert kept_fields(fluxes, 2, lambda state, k: k.local) < 1.4
+    assert kept_fields(fluxes, 2, lambda k: k.local) < 1.4
 
 
-@on_cpu
-def test_a_retained_tape_does_not_keep_what_backward_made_again(line):
-    found = []
-
-    def differentiate(state, k):
-        found[:] = (float(ht.grad(state[0], k, retain_graph=True)[0].sum()) for _ in range(2))
-
-    assert kept_fields(fluxes, 2, differentiate) < 1.4
-    assert found[0] == found[1]
+def test_a_retained_tape_does_not_keep_what_backward_made_again(line, small_blocks):
+    x, a = ht.ones((8, 3)).requires_grad_(), ht.ones((8, 3))
+    y = ht.jit(lambda x, a: x * (a + 1) * (a + 2))(x, a)
+    (factor,) = edge_of(y).node.saved
+    for _ in range(2):
+        assert_matches(ht.grad(y, x, retain_graph=True)[0], np.full((8, 3), 6.0))
+        assert factor.tensor is None
 
 
 @on_cpu
