@@ -181,3 +181,11 @@ def test_a_temporary_that_changes_after_others_were_made_of_it(line, small_block
 
     found = ht.grad(ht.jit(function))(ht.ones((8, 3)), ht.ones((8, 3)))
     assert_matches(found, np.full((8, 3), 6 * 2 + 4 * (2 + np.sin(1))))
+
+
+def test_a_replay_does_not_raise_what_the_first_run_ignored(line, small_blocks):
+    x, a = ht.ones((8, 3)).requires_grad_(), ht.zeros((8, 3))
+    with np.errstate(divide="ignore"):
+        y = ht.jit(lambda x, a: x * ht.where(a > 0, 1 / a, 2) * (a + 3))(x, a)
+    with np.errstate(divide="raise"):
+        assert_matches(ht.grad(y, x)[0], np.full((8, 3), 6.0))

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpctensor.autograd.saved import Saved, is_kept, note_reuse, stand_in
 from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import apply, mutate
@@ -185,7 +187,7 @@ class _Replay:
         def operand(x: Any) -> Any:
             return view(x.slot, x.selection) if isinstance(x, Access) else self._scalars[x.slot]
 
-        with GradMode(False):
+        with GradMode(False), np.errstate(all="ignore"):  # The first run has reported those.
             for step in self._steps:
                 if step.results:
                     arrays[step.slot] = apply(step.op, *map(operand, step.operands), **step.static)
