@@ -102,6 +102,8 @@ def factors(
     """Return an elementwise operator's derivatives as numbers, if they are numbers."""
     if spec.dtype.char not in "fd" or (rules := diagonal(op, tuple(map(bool, edges)))) is None:
         return None
+    if op.name == "ldexp":  # Its rule takes an integer, and gives powers far out of the range.
+        return None
     found: list[float | None] = [None] * len(edges)
     for function, place, sources in rules:
         given, have = {}, edges[place].spec  # type: ignore[union-attr]

@@ -189,3 +189,8 @@ def test_a_replay_does_not_raise_what_the_first_run_ignored(line, small_blocks):
         y = ht.jit(lambda x, a: x * ht.where(a > 0, 1 / a, 2) * (a + 3))(x, a)
     with np.errstate(divide="raise"):
         assert_matches(ht.grad(y, x)[0], np.full((8, 3), 6.0))
+
+
+def test_scaling_by_a_power_of_two(line):
+    found = ht.grad(ht.jit(lambda x: ht.ldexp(x, 3).sum()))(ht.ones(5))
+    assert_matches(found, np.full(5, 8.0))
