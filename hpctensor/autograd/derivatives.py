@@ -14,7 +14,8 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves
 from hpctensor.layout.spec import DTensorSpec
 
-_REALS = (float, int, np.floating, np.integer)
+_INTEGERS = (int, np.integer)
+_REALS = (float, np.floating, *_INTEGERS)
 
 #: A derivative, the operands that it serves, and its keyword arguments.
 Call = tuple[Derivative, Sequence[int], dict[str, Any]]
@@ -102,8 +103,6 @@ def factors(
     """Return an elementwise operator's derivatives as numbers, if they are numbers."""
     if spec.dtype.char not in "fd" or (rules := diagonal(op, tuple(map(bool, edges)))) is None:
         return None
-    if op.name == "ldexp":  # Its rule takes an integer, and gives powers far out of the range.
-        return None
     found: list[float | None] = [None] * len(edges)
     for function, place, sources in rules:
         given, have = {}, edges[place].spec  # type: ignore[union-attr]
@@ -113,8 +112,10 @@ def factors(
             number = operands[at] if at >= 0 else None
             if not (isinstance(number, _REALS) and SMALLEST <= abs(float(number)) <= LARGEST):
                 return None
-            given[name] = float(number)
+            given[name] = int(number) if isinstance(number, _INTEGERS) else float(number)
         factor = function(1.0, **given)
+        if factor is not None and not SMALLEST <= abs(factor) <= LARGEST:
+            return None
         found[place] = None if factor is None else float(factor)
     return Factors(found)
 
