@@ -122,12 +122,12 @@ def test_an_array_may_be_refilled_before_backward(wrap):
 
 @pytest.mark.one_rank
 @pytest.mark.parametrize("wrap", [lambda f: f, ht.jit], ids=["eager", "jit"])
-def test_a_second_derivative_through_a_closure_raises(wrap):
+def test_a_second_derivative_through_a_closure(wrap):
     w = ht.ones(3).requires_grad_()
     slope = wrap(ht.grad(lambda x: (w * x).sum()))(ht.ones(3))
     assert_matches(slope, ONES)
-    with pytest.raises(NotImplementedError, match="again"):
-        (slope + w).backward()
+    (slope + w).backward()
+    assert_matches(w.grad, 2 * ONES)
 
 
 @pytest.mark.one_rank

@@ -10,6 +10,7 @@ import hpctensor as ht
 from hpctensor.core.trees import map_leaves
 from hpctensor.examples.heat import step
 from hpctensor.inspection.simulation import simulated_mesh
+from hpctensor.jit.record.trie import TRIE
 from hpctensor.jit.run import tiling
 from hpctensor.jit.schedule import chains, cost
 from hpctensor.layout.split import Split
@@ -245,16 +246,24 @@ def test_a_rank_outside_the_mesh_takes_no_part(line, tiled):
     np.testing.assert_array_equal(sides[1].local, sides[0].local)
 
 
-def test_gradients_go_through_a_chain(line, tiled):
-    values, gradients = np.random.default_rng(0).random((48, 9)), []
-    for form in (heat(2), ht.jit(heat(2))):
+def test_gradients_go_through_a_chain(line, tiled, monkeypatch):
+    values = np.random.default_rng(0).random((48, 9))
+
+    def gradient(form):
         start = ht.asarray(values).requires_grad_()
         u = start.copy()
         form(u, start.copy(), 0.2)
         (u * u).sum().backward()
-        gradients.append(start.grad)
+        return start.grad
+
+    chained = gradient(ht.jit(heat(2)))
     assert tiled
-    assert_matches(gradients[1], gradients[0].numpy(), exact=True)
+    assert_matches(chained, gradient(heat(2)).numpy())
+    monkeypatch.setattr(chains.Chain, "pays", False)
+    TRIE.clear()
+    tiled.clear()
+    assert_matches(chained, gradient(ht.jit(heat(2))).numpy(), exact=True)
+    assert not tiled
 
 
 @pytest.mark.parametrize(("rows", "exchanges", "depth"), [(2048, 1, 16), (256, 2, 8), (16, 16, 1)])
