@@ -62,6 +62,7 @@ def test_its_error_arrives_once_at_the_next_call(line, tmp_path, monkeypatch, ca
         ("pass", 0, True),
         ("MPI.Finalize()", 0, True),
         ("x.mesh.rank and MPI.Finalize()", 0, True),
+        ("time.sleep(0.15); MPI.Finalize.__wrapped__()", 0, True),  # As compiled code calls it.
         ("assert x.mesh.rank; x.sum()", 1, True),
         ("checksums.of_files = None", 1, False),
     ],
