@@ -13,19 +13,18 @@ import numpy as np
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import (
-    FORWARD,
     Edge,
     Leaf,
     Node,
     any_severed,
     edge_of,
-    linked,
     serials,
     taped,
 )
 from hpctensor.autograd.tangents import Level
 from hpctensor.autograd.tape import attach
 from hpctensor.autograd.transforms import (
+    alias_of,
     detach,
     enable_grad,
     grad_of_tensors,
@@ -62,22 +61,13 @@ def _taping() -> bool:
     return STATE.recording and STATE.taping
 
 
-def _alias(tensor: DTensor, *, history: bool) -> DTensor:
-    """Return a new tensor with the same memory and tangents, and if asked for, the same history."""
-    edge = edge_of(tensor := viewable(tensor)) if STATE.recording else None
-    made = linked(detach(tensor), edge if history else None, "an argument")
-    for level in FORWARD.levels:
-        level.give(made, level.tangent(edge))
-    return made
-
-
 def _argument(value: Any, mesh: Any) -> DTensor:
     """Return a tensor that stands for an argument alone, apart from other uses of its value."""
     if not isinstance(value, (DTensor, np.ndarray, *SCALARS)):
         raise TypeError(
             f"can't differentiate by a {type(value).__name__}: pass tensors, or containers of them"
         )
-    made = _alias(as_tensor(value, mesh), history=_taping())
+    made = alias_of(as_tensor(value, mesh), history=_taping())
     if made.dtype.kind not in "fc":
         raise TypeError(f"only floating-point and complex tensors have gradients, not {made.dtype}")
     return made
@@ -120,7 +110,7 @@ class _Recording:
 
 
 def _aliases(tree: Any, *, history: bool) -> Any:
-    return map_leaves(lambda x: _alias(x, history=history) if isinstance(x, DTensor) else x, tree)
+    return map_leaves(lambda x: alias_of(x, history=history) if isinstance(x, DTensor) else x, tree)
 
 
 def _expiring(tree: Any, call: _Recording, sources: list[Edge]) -> Any:

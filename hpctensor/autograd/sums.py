@@ -103,7 +103,7 @@ class Sum:
     def _add_slice(self, where: Selection, gradient: DTensor, owned: bool, factor: float) -> None:
         if not where.shape:  # One element of a sharded gradient has no 0-d view.
             where = where._replace(shape=(1,))
-        elif self.spec.is_replicated and joins_pending_sum(gradient, where, self.spec):
+        elif joins_pending_sum(gradient, where, self.spec):
             self.add(as_addend(gradient, where, self.spec), True, factor)
             return
         if not owned and not eager():

@@ -6,11 +6,13 @@ from typing import Any
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import (
+    FORWARD,
     Edge,
     Leaf,
     Track,
     any_severed,
     edge_of,
+    linked,
     owner_of,
     set_track,
     sever,
@@ -41,6 +43,15 @@ def detach(tensor: DTensor) -> DTensor:
     source = viewable(tensor)
     source._shared().plain = False  # Two tensors now own one buffer.
     return twin(source)
+
+
+def alias_of(tensor: DTensor, *, history: bool) -> DTensor:
+    """Return a new tensor with the same memory and tangents, and if asked for, the same history."""
+    edge = edge_of(tensor := viewable(tensor)) if STATE.recording else None
+    made = linked(detach(tensor), edge if history else None, "an argument")
+    for level in FORWARD.levels:
+        level.give(made, level.tangent(edge))
+    return made
 
 
 def require_grad(tensor: DTensor, wanted: bool) -> None:

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeResult
 
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.contract.products import tensordot
@@ -44,7 +43,7 @@ def lbfgsb(
     for name, option in ("maxcor", maxcor), ("maxls", maxls):
         if not option >= 1:
             raise ValueError(f"minimize: {name} must be positive, not {option}")
-    space, history = objective.space, History(objective.space, int(maxcor))
+    history = History(objective.space, int(maxcor))
     here, products, nit = _evaluate(objective, x), np.zeros(0), 0
     outcome = _FLAT if here.optimality <= gtol and math.isfinite(here.value) else None
     while outcome is None:
@@ -78,18 +77,7 @@ def lbfgsb(
                 x - before, here.gradient - start.gradient, here.gradient, least
             )
         del before, start
-    return OptimizeResult(
-        message=outcome[1],
-        success=not outcome[0],
-        status=outcome[0],
-        fun=np.float64(here.value),
-        x=space.unpack(x)[0],
-        nit=nit,
-        jac=space.unpack(here.gradient)[0],
-        nfev=objective.nfev,
-        njev=objective.njev,
-        hess_inv=LbfgsInvHessProduct(history),
-    )
+    return objective.result(outcome, x, here, nit, hess_inv=LbfgsInvHessProduct(history))
 
 
 def _evaluate(

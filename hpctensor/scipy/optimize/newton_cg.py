@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeResult
 
 from hpctensor.quasinewton.line_search import Trial, measure, strong_wolfe
 from hpctensor.quasinewton.space import Space, Vector
@@ -80,19 +79,8 @@ def newton_cg(
             outcome = _HALTED
         elif found.step * length <= size * xtol:
             outcome = _SUCCESS
-    return OptimizeResult(
-        message=outcome[1],
-        success=not outcome[0],
-        status=outcome[0],
-        fun=np.float64(here.value),
-        x=space.unpack(x)[0],
-        nit=nit,
-        jac=space.unpack(here.gradient)[0],
-        nfev=objective.nfev,
-        njev=objective.njev,
-        nhev=hessian.nhev,
-        **({"allvecs": iterates} if return_all else {}),
-    )
+    more = {"allvecs": iterates} if return_all else {}
+    return objective.result(outcome, x, here, nit, nhev=hessian.nhev, **more)
 
 
 def _newton_step(

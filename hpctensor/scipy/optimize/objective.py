@@ -13,6 +13,7 @@ from hpctensor.autograd.transforms import enable_grad
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.quasinewton.line_search import Trial
 from hpctensor.quasinewton.space import Space, Vector
 from hpctensor.scipy.optimize.bounds import Box
 from hpctensor.scipy.sparse.linalg.operator import shaped
@@ -62,6 +63,23 @@ class Objective:
             )
         self._note_sources(edge_of(tensor))
         return self.space.pack([shaped(tensor.detach(), self.spec.shape)])
+
+    def result(
+        self, outcome: tuple[int, str], x: Vector, here: Trial, nit: int, **more: Any
+    ) -> Any:
+        """Return SciPy's result for a method's last point, with its status and message."""
+        return OptimizeResult(
+            message=outcome[1],
+            success=not outcome[0],
+            status=outcome[0],
+            fun=np.float64(here.value),
+            x=self.space.unpack(x)[0],
+            nit=nit,
+            jac=self.space.unpack(here.gradient)[0],
+            nfev=self.nfev,
+            njev=self.njev,
+            **more,
+        )
 
     def _note_sources(self, edge: Edge | None) -> None:
         if edge is None or self.sources:

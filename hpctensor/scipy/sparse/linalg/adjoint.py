@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
-from hpctensor.autograd.graph import FORWARD, Edge, edge_of, linked, serials, taped
+from hpctensor.autograd.graph import FORWARD, Edge, edge_of, serials, taped
 from hpctensor.autograd.saved import Saved, save
 from hpctensor.autograd.tape import attach
-from hpctensor.autograd.transforms import detach, enable_grad, no_grad
+from hpctensor.autograd.transforms import alias_of, detach, enable_grad, no_grad
 from hpctensor.core.state import STATE, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.scipy.sparse.linalg.pullback import Product, history_of
@@ -111,9 +111,7 @@ class _Solution:
         saved, node = self._kept
         x = saved.revived(Edge(node(), 0, (), saved.spec))
         with enable_grad():
-            start = linked(detach(y), edge_of(y), "an adjoint solution")
-            for level in FORWARD.levels:
-                level.give(start, level.tangent(edge_of(y)))
+            start = alias_of(y, history=True)
             image = self._A.times(start, not self._adjoint)
         found: list[Any] = []
         if (end := taped(edge_of(image))) is not None:
