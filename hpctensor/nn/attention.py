@@ -123,8 +123,9 @@ class MultiheadAttention(Module):
         """Return the output, and the attention weights or None.
 
         Inputs are ``(L, N, E)``, or ``(N, L, E)`` if ``batch_first``, or ``(L, E)``. A boolean mask
-        is True where attention is *not* allowed. ``is_causal`` needs no mask beside it. Averaging
-        the weights over sharded heads communicates, so pass ``need_weights=False`` unless you use them.
+        is True where attention is *not* allowed. ``is_causal`` needs no mask beside it. The weights
+        take memory that is quadratic in the length, and averaging them over sharded heads
+        communicates, so pass ``need_weights=False`` unless you use them.
         """
         given = as_tensors(query, key, value, self.out_proj.weight)[:3]
         shapes, single = [x.shape for x in given], given[0].ndim == 2
@@ -154,13 +155,14 @@ class MultiheadAttention(Module):
             )
         biases = [None] * 3 if self.in_proj_bias is None else _thirds(self.in_proj_bias)
         q, k, v = map(self._project, given, self._weights(), biases)
-        heads, weights = attend(q, k, v, masks, self.dropout * self.training, is_causal, None)
+        p = self.dropout * self.training
+        heads, weights = attend(q, k, v, masks, p, is_causal, None, need_weights=need_weights)
         order = (0, 2, 1, 3) if self.batch_first or single else (2, 0, 1, 3)
         joined = heads.transpose(order)
         output = self.out_proj(
             joined.reshape(*((length,) if single else joined.shape[:2]), self.embed_dim)
         )
-        if not need_weights:
+        if weights is None or not need_weights:
             return output, None
         weights = weights.mean(1) if average_attn_weights else weights
         return output, weights[0] if single else weights

@@ -139,12 +139,17 @@ class Source:
         spec = layout_for(mesh, placements, shape, dtype, tensors[0].mesh if tensors else None)
         if tensors and tensors[0].mesh is not spec.mesh:
             raise ValueError(f"the parameters are on {tensors[0].mesh}, not on {spec.mesh}")
-        ticket = on_each_call(lambda: self._serving(spec.mesh)._advance(spec.mesh), Ticket(0, 0))
-        whole = spec.replace(partial=())
+        ticket, whole = next_ticket(self, spec.mesh), spec.replace(partial=())
         made: DTensor = apply(DRAW, ticket, *parameters, sampler=sampler, spec=whole)
         if spec.partial:
             return reshard(made, spec, None)
         return made[()] if size is None and not shape else made
+
+
+def next_ticket(source: Source, mesh: ProcessMesh) -> Ticket:
+    """Take a generator's next draw for a tensor on a mesh."""
+    ticket: Ticket = on_each_call(lambda: source._serving(mesh)._advance(mesh), Ticket(0, 0))
+    return ticket
 
 
 @cache

@@ -93,7 +93,7 @@ class _Batch(threading.local):
 BATCH = _Batch()
 
 
-def _first_drawn(shape: tuple[int, ...]) -> int:
+def first_drawn(shape: tuple[int, ...]) -> int:
     """Return the place in its stream at which a random tensor starts.
 
     A micro-batch skips what the rows before it take, and so gets its part of the whole batch's draw.
@@ -108,7 +108,7 @@ def _bits(ticket: Ticket, spec: DTensorSpec) -> Bits:
     if not math.prod(local):
         return Bits(ticket, xp.zeros(0, np.int64), 0)
     last = max((dim for dim in range(spec.ndim) if local[dim] != shape[dim]), default=0)
-    starts = xp.full(1, _first_drawn(shape), np.int64)
+    starts = xp.full(1, first_drawn(shape), np.int64)
     for dim, (start, stop) in enumerate(spec.box[: last + 1]):
         indices = xp.arange(start, stop if dim < last else start + 1)
         starts = (starts[:, None] + indices * math.prod(shape[dim + 1 :])).ravel()

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from hpctensor_kernels import cpu, cuda
+from hpctensor_kernels.attention import Kernels
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.folds import RowProgram, RowStrides
 from hpctensor_kernels.loops import Nest, Tiler
@@ -58,6 +59,9 @@ class Backend(Protocol):
 
     def bind_rows(self, program: RowProgram, rows: RowStrides) -> Callable[..., None] | None:
         """Return one kernel for a program on whole rows, or None if its passes do better."""
+
+    def attention_kernels(self) -> Kernels:
+        """Return what does attention on one tile."""
 
     def bind_many(self, kernel: Kernel) -> Callable[..., None] | None:
         """Return ``f(sets, params)``, one launch over many sets of dense blocks, if that pays."""

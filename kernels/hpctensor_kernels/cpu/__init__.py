@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from hpctensor_kernels.attention import Kernels
 from hpctensor_kernels.cpu import threads as _threads
 from hpctensor_kernels.cpu.pool import POOL, default_limit
 from hpctensor_kernels.expr import Kernel
@@ -84,6 +86,14 @@ def bind_rows(program: RowProgram, rows: RowStrides) -> Callable[..., None] | No
     from hpctensor_kernels.cpu.rows import bind
 
     return bind(program, rows)
+
+
+@cache
+def attention_kernels() -> Kernels:
+    """Return what does attention on one tile."""
+    from hpctensor_kernels.cpu import attention
+
+    return attention
 
 
 def bind_many(kernel: Kernel) -> None:

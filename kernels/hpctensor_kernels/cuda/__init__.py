@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor_kernels.attention import Kernels
 from hpctensor_kernels.cpu.pool import Pool, default_limit
 from hpctensor_kernels.expr import Kernel
 from hpctensor_kernels.folds import RowProgram, RowStrides
@@ -156,6 +157,14 @@ def bind_rows(program: RowProgram, rows: RowStrides) -> Callable[..., None] | No
 
     launch = bind(program, rows)
     return launch and on_device(launch)
+
+
+@cache
+def attention_kernels() -> Kernels:
+    """Return what does attention on one tile."""
+    from hpctensor_kernels.cuda import attention
+
+    return attention
 
 
 def bind_many(kernel: Kernel) -> Callable[..., None]:
