@@ -37,6 +37,7 @@ setup(
         "zarr": ["zarr>=3.1.3"],  # From this version on, a chunk is replaced atomically.
         "safetensors": ["safetensors>=0.4"],
         "gpt2": ["safetensors>=0.4", "huggingface-hub>=0.25", "tokenizers>=0.20,<1"],
+        "llama": ["hpctensor[gpt2]", "jinja2>=3.1.6"],
         "test": [
             "pytest>=8",
             "pytest-mpi>=0.6",
@@ -44,7 +45,7 @@ setup(
             "xarray>=2025.1",
             "vtk>=9.4",
             "torch==2.13.0",  # An oracle and a peer. The library never imports it.
-            "hpctensor[plot,hdf5,netcdf,zarr,safetensors,gpt2]",
+            "hpctensor[plot,hdf5,netcdf,zarr,safetensors,llama]",
         ],
         # Enough to compile kernels and read CuPy's signatures. None of it needs a GPU.
         "test-cuda": [

@@ -30,6 +30,25 @@ class Cache:
     length: int = 0
     layers: dict[nn.Module, tuple[ht.DTensor, ht.DTensor]] = field(default_factory=dict)
 
+    def extended(self, layer: nn.Module, k: ht.DTensor, v: ht.DTensor) -> tuple[Any, Any]:
+        """Append to a layer's keys and values, of shape ``(batch, heads, tokens, head)``."""
+        if self.length:
+            k, v = (
+                ht.concatenate(pair, 2) for pair in zip(self.layers[layer], (k, v), strict=True)
+            )
+        self.layers[layer] = k, v
+        return k, v
+
+    @staticmethod
+    def start_of(cache: "Cache | None", count: int, context: int) -> int:
+        """Return the position of the first of some new tokens, if a model can take them."""
+        start = 0 if cache is None else cache.length
+        if start + count > context:
+            raise ValueError(f"{start + count} tokens exceed the context of {context}")
+        if start and count > 1:
+            raise ValueError(f"a cache that is in use takes one token at a time, not {count}")
+        return start
+
 
 class Attention(nn.Module):
     """Causal self-attention. With whole heads on each rank, only ``out`` communicates."""
@@ -49,11 +68,7 @@ class Attention(nn.Module):
             for layer in (self.query, self.key, self.value)
         )
         if cache is not None:
-            if cache.length:
-                k, v = (
-                    ht.concatenate(pair, 2) for pair in zip(cache.layers[self], (k, v), strict=True)
-                )
-            cache.layers[self] = k, v
+            k, v = cache.extended(self, k, v)
         # After the first call a cache takes one token at a time, which may see every key.
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=tokens > 1)
         return self.out(mixed.swapaxes(1, 2).reshape(x.shape))
@@ -91,22 +106,19 @@ class GPT(nn.Module):
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.02)
 
-    def forward(self, ids: Any, cache: Cache | None = None) -> Any:
-        """Return the logits of the token after each of ``(batch, tokens)``.
+    def forward(self, ids: Any, cache: Cache | None = None, *, last: int = 0) -> Any:
+        """Return the logits of the token after each of ``(batch, tokens)``, or of the ``last`` few.
 
         With a cache, ``ids`` follow those that it has seen, and only the last one gets logits.
         """
-        start, count = 0 if cache is None else cache.length, ids.shape[1]
-        if start + count > self.config.context:
-            raise ValueError(f"{start + count} tokens exceed the context of {self.config.context}")
-        if start and count > 1:
-            raise ValueError(f"a cache that is in use takes one token at a time, not {count}")
+        count = ids.shape[1]
+        start = Cache.start_of(cache, count, self.config.context)
         x = self.tokens(ids) + self.positions.weight[start : start + count]
         for block in self.blocks:
             x = block(x, cache)
         if cache is not None:
-            cache.length, x = start + count, x[:, -1:]
-        return self.head(self.norm(x))
+            cache.length, last = start + count, 1
+        return self.head(self.norm(x[:, -last:] if last else x))
 
 
 def plan(config: Config, axis: str, *, sequence: bool = False) -> dict[str, Style]:
@@ -133,14 +145,15 @@ def plan(config: Config, axis: str, *, sequence: bool = False) -> dict[str, Styl
 
 @ht.no_grad()
 def generate(
-    model: GPT, prompt: list[int], count: int, stop: int | None = None
+    model: Any, prompt: list[int], count: int, stop: int | list[int] | None = None
 ) -> tuple[list[int], ht.DTensor]:
-    """Continue a prompt greedily, by ``count`` tokens or up to ``stop``.
+    """Continue a prompt greedily, by ``count`` tokens or up to a ``stop`` token.
 
     Return the new tokens, and the logits that each was chosen from.
     """
     cache, made, logits = Cache(), list[int](), []
-    while len(made) < count and stop not in made[-1:]:
+    stops = stop if isinstance(stop, list) else [stop]
+    while len(made) < count and not (made and made[-1] in stops):
         logits.append(model(ht.asarray([made[-1:] or prompt]), cache)[0, 0])
         made.append(int(logits[-1].argmax()))
     return made, ht.stack(logits)
