@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-programs test-processors test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 test-petsc lint format clean
+.PHONY: run test test-programs test-processors test-serial test-examples test-openmpi test-slurm test-wheel test-gpt2 test-llama test-petsc lint format clean
 .PHONY: test-cuda test-cuda-generated test-cuda-serial test-cuda-1 test-gpu
 .PHONY: bench bench-planning bench-growth bench-gpu
 
@@ -127,6 +127,10 @@ test-slurm: $(VENV)/.test
 # Downloads distilgpt2 (350 MB) once, and compares it with the transformers library's.
 test-gpt2: $(VENV)/.test $(VENV)/.test-models
 	$(PYTEST) -s tests/examples/real_gpt2.py $(ARGS)
+
+# The same for SmolLM2-135M-Instruct (270 MB), and for small models of each family that llama reads.
+test-llama: $(VENV)/.test $(VENV)/.test-models
+	$(PYTEST) -s tests/examples/real_llama.py $(ARGS)
 
 # Installs a built wheel in a new environment, and runs the example away from the checkout.
 test-wheel: $(VENV)/.lint

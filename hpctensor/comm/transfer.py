@@ -80,6 +80,10 @@ class Transfer:
 
     def __call__(self, source: Array, target: Array) -> Array:
         """Fill the wanted parts of ``target``, which must not overlap what is sent, and return it."""
+        if self.hidden and not self._peers and not self._combine and type(source) is type(target):
+            for old, new in self.kept:
+                target[new] = source[old]
+            return target
         if (
             self._pair is None
             or LISTENERS

@@ -1,6 +1,7 @@
 """How ranges map through a reshape, and the layouts to pass through when they don't."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from hpctensor.layout.selection import owned_by
@@ -33,6 +34,7 @@ class Detour(NamedTuple):
     end: DTensorSpec
 
 
+@lru_cache(maxsize=1024)
 def resolve_shape(size: int, shape: Shape) -> Shape:
     """Fill in an unknown extent, and check that the shape holds ``size`` elements."""
     unknown = sum(extent < 0 for extent in shape)

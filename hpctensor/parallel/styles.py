@@ -6,6 +6,7 @@ the batch stays split over the others. It changes what a layer costs, and never 
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any
 
 from hpctensor import nn
@@ -15,8 +16,10 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 
 PROJECTIONS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+_WHOLE, _BY_FEATURE = Replicate(), Shard(-1)
 
 
+@lru_cache(maxsize=1024)
 def placed_along(spec: DTensorSpec, axis: int, placement: Placement, unit: int = 1) -> DTensorSpec:
     """Change a spec along one mesh axis. A dim is cut only at multiples of ``unit``."""
     splits = list(spec.splits)
@@ -59,7 +62,7 @@ class Style:
 
     def before(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Move a layer's arguments to where it computes. By default, they are replicated."""
-        return self._moved_all(args, Replicate())
+        return self._moved_all(args, _WHOLE)
 
     def after(self, layer: nn.Module, args: tuple[Any, ...], result: Any) -> Any:
         """Move a layer's result, or the first of several, to ``output``."""
@@ -72,10 +75,13 @@ class Style:
     def _moved(self, x: Any, placement: Placement, unit: int = 1) -> Any:
         if not isinstance(x, DTensor):
             return x
-        spec = placed_along(x.spec, x.mesh.axis_index(self.axis), placement, unit)
-        return x if spec is x.spec else x.reshard(spec)
+        have = x.spec
+        spec = placed_along(have, have.mesh.axis_index(self.axis), placement, unit)
+        return x if spec is have else x.reshard(spec)
 
     def _moved_all(self, args: tuple[Any, ...], to: Placement, unit: int = 1) -> tuple[Any, ...]:
+        if len(args) == 1:
+            return (self._moved(args[0], to, unit),)
         # Self-attention is given one tensor three times, which must travel once.
         moved = {key: self._moved(x, to, unit) for key, x in {id(x): x for x in args}.items()}
         return tuple(moved[id(x)] for x in args)
@@ -159,7 +165,7 @@ class RowwiseParallel(_WeightStyle):
     def before(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Cut a Linear's input as its weight is. Indices are replicated."""
         if isinstance(layer, nn.Linear):
-            return self._moved_all(args, Shard(-1), self.multiple_of)
+            return self._moved_all(args, _BY_FEATURE, self.multiple_of)
         return super().before(layer, args)
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from hpctensor.comm.job import gpus
+from tests.examples import test_llama
 from tests.examples.test_gpt2 import write
 from tests.support.jobs import ROOT, launch, run_script, succeeds
 
@@ -112,6 +113,7 @@ EXAMPLES = {
     "restart": "--size 24 --steps 8 --every 3",
     "taylor_green": "--size 8 --steps 2",
     "gpt2": "--model . --prompt Hi --tokens 3",
+    "llama": "--model llama --prompt Hi --tokens 3 --train llama/config.json --steps 1 --length 8",
     "embed": "--size 10 --steps 7",
     "scaling": "--heat 16 --fft 8 --matmul 8 --seconds 0.001",
 }
@@ -138,6 +140,8 @@ def test_the_examples_run_on_gpus(tmp_path):
             status = exit.code
         ht.print0(name, "ran on", ht.empty(1).mesh.device, "with status", status or 0)
     """
+    (tmp_path / "llama").mkdir()
+    test_llama.write(tmp_path / "llama")
     job = run_script(2, source, env=STANDIN, cwd=write(tmp_path), timeout=300)
     output = succeeds(job)
     for name in EXAMPLES | UNFINISHED:

@@ -54,8 +54,8 @@ def greedy(ids, count):
     return greedy([*ids, int(reference(ids)[-1].argmax())], count - 1) if count else ids
 
 
-def write(folder, prefix="transformer.", **changes):
-    from safetensors.numpy import save_file
+def write_tokenizer(folder):
+    """Each byte is a token."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -63,6 +63,12 @@ def write(folder, prefix="transformer.", **changes):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write(folder, prefix="transformer.", **changes):
+    from safetensors.numpy import save_file
+
+    write_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps({**CONFIG, **changes}))
     save_file({prefix + k: v for k, v in weights().items()}, folder / "model.safetensors")
     return folder

@@ -1,11 +1,13 @@
 """Joining tensors, and cutting them into views.
 
-To join, a balanced result is allocated, and each part is assigned to its slice. Cutting leaves each
+To join, a balanced result is allocated, and each part is assigned to its slice, unless nothing has to
+move or to fuse. Cutting leaves each
 rank the elements that it has, so nothing communicates.
 """
 
-import operator
+import operator as builtin_operator
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,13 +15,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from hpctensor.core.assign import assign
+from hpctensor.core.dispatch import apply
+from hpctensor.core.op import Plan, operator
 from hpctensor.core.operands import as_tensor, as_tensors, mesh_of
+from hpctensor.core.state import eager
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
-from hpctensor.ops.create.creation import asarray, empty
+from hpctensor.ops.create.creation import asarray, empty, zeros_like
 from hpctensor.ops.elementwise.ufunc import output
 from hpctensor.ops.shape.axes import expand_dims, moveaxis, ndim
+from hpctensor_kernels import Array
 
 __all__ = [
     "append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "block", "column_stack",
@@ -108,6 +114,57 @@ def _leader(parts: Sequence[DTensor]) -> DTensorSpec:
     return max((part.spec for part in parts), key=lambda spec: (bool(spec.tiling.axes), spec.size))
 
 
+@lru_cache(maxsize=256)
+def _in_line(dim: int, *specs: DTensorSpec) -> DTensorSpec | None:
+    """Return the spec of a concatenation, if each rank can make its block from its own."""
+    first, others = specs[0], {(*spec.splits[:dim], *spec.splits[dim + 1 :]) for spec in specs}
+    alike = all(
+        x.mesh is first.mesh and (x.dtype, x.ndim) == (first.dtype, first.ndim) for x in specs
+    )
+    if not alike or len(others) > 1 or any(spec.splits[dim].axes or spec.partial for spec in specs):
+        return None
+    joined = first.tiling.replace(dim, Split.whole(sum(spec.shape[dim] for spec in specs)))
+    result = first.replace(splits=joined.splits)
+    return result if resized_spec(first, result.shape, first.dtype) is result else None
+
+
+def _appends(parts: Sequence[DTensor]) -> bool:
+    """Tell whether an array that exists is being extended, as a cache of keys or a history is.
+
+    It has a new length each time, so jit would have to schedule the copies again and again.
+    """
+    first = parts[0]
+    # Ranks may differ in whether a replicated tensor is pending.
+    pending = first._buffer.log is not None and not first._spec.is_replicated
+    if len(parts) != 2 or first._view is not None or pending:
+        return False
+    return parts[1]._base is not first and parts[1] is not first and first.size > parts[1].size
+
+
+@operator("concatenate")
+def JOIN(*parts: DTensorSpec, dim: int) -> Plan:
+    """Concatenate along a dim that isn't sharded, as one copy."""
+    result = _in_line(dim, *parts)
+    assert result is not None
+    backend, shape, dtype = result.mesh.backend, result.local_shape, result.dtype
+
+    def kernel(*blocks: Array) -> Array:
+        return backend.xp.concatenate(blocks, dim, out=backend.empty(shape, dtype))
+
+    return Plan(kernel, result, trusted=True)
+
+
+def _to_parts(g: DTensor, parts_spec: Sequence[DTensorSpec], dim: int) -> list[DTensor]:
+    cuts = [0, *accumulate(spec.shape[dim] for spec in parts_spec)]
+    return [along(g, dim, *bounds) for bounds in pairwise(cuts)]
+
+
+JOIN.differentiate_jointly(_to_parts)
+JOIN.tangents = lambda given, _, *parts, dim: [
+    concatenate([zeros_like(x) if t is None else t for t, x in zip(given, parts, strict=True)], dim)
+]
+
+
 def concatenate(
     arrays: Any,
     /,
@@ -132,7 +189,10 @@ def concatenate(
         ]
     if not parts[0].ndim:
         raise ValueError("concatenate: zero-dimensional arrays cannot be concatenated")
-    dim = normalize_axis_index(0 if axis is None else operator.index(axis), parts[0].ndim)
+    dim = normalize_axis_index(0 if axis is None else builtin_operator.index(axis), parts[0].ndim)
+    plain = out is None and dtype is None and casting == "same_kind"
+    if plain and (eager() or _appends(parts)) and _in_line(dim, *[x._spec for x in parts]):
+        return apply(JOIN, *parts, dim=dim)  # type: ignore[no-any-return]
     return _joined("concatenate", parts, dim, _leader(parts), out, dtype, casting)
 
 
