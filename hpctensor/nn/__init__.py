@@ -20,8 +20,9 @@ from hpctensor.nn.activations import (
 )
 from hpctensor.nn.attention import MultiheadAttention
 from hpctensor.nn.containers import ModuleDict, ModuleList, Sequential
+from hpctensor.nn.embeddings import Embedding
 from hpctensor.nn.images import AvgPool2d, Conv2d, MaxPool2d, Upsample
-from hpctensor.nn.linear import Embedding, Linear
+from hpctensor.nn.linear import Linear
 from hpctensor.nn.losses import CrossEntropyLoss, MSELoss
 from hpctensor.nn.module import Module
 from hpctensor.nn.norms import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm

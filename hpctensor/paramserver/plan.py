@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctensor.core.observe.text import columns, in_bytes
 from hpctensor.core.tensor import DTensor
-from hpctensor.nn.linear import Embedding
+from hpctensor.nn.embeddings import Embedding
 from hpctensor.nn.module import Module
 from hpctensor.paramserver.blocks import DISPATCHERS, Variable, lay_out
 from hpctensor.paramserver.deltas import Host, Piece

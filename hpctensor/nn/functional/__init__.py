@@ -1,8 +1,9 @@
 """The layers as functions, with PyTorch's names and arguments."""
 
 from hpctensor.nn.functional.activations import dropout, gelu, leaky_relu, relu, sigmoid, silu, tanh
-from hpctensor.nn.functional.affine import embedding, linear
+from hpctensor.nn.functional.affine import linear
 from hpctensor.nn.functional.attention import scaled_dot_product_attention
+from hpctensor.nn.functional.embeddings import embedding
 from hpctensor.nn.functional.exponentials import log_softmax, softmax
 from hpctensor.nn.functional.images import avg_pool2d, conv2d, interpolate, max_pool2d
 from hpctensor.nn.functional.losses import cross_entropy, mse_loss
