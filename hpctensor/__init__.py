@@ -11,10 +11,11 @@ import typing as _typing
 import numpy as _numpy
 
 from hpctensor import ops as _ops  # noqa: F401
+from hpctensor.autograd import local_tensors as _local_tensors  # noqa: F401
 from hpctensor.autograd.functional import grad, hvp, jvp, value_and_grad, vjp
 from hpctensor.autograd.recompute import recompute
 from hpctensor.autograd.recompute_loop import recompute_loop
-from hpctensor.autograd.transforms import enable_grad, no_grad
+from hpctensor.autograd.transforms import enable_grad, no_grad, no_sync
 from hpctensor.comm.debug import watchdog as _watchdog
 from hpctensor.comm.debug.divergence import DivergenceError
 from hpctensor.comm.job.signals import watch_signals
@@ -112,7 +113,7 @@ __all__ = [
     "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
     "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
     "enable_grad", "flush", "from_local", "grad", "hvp", "init_mesh", "jit", "jvp", "ndarray",
-    "no_grad", "print0", "profile", "recompute", "recompute_loop", "shard_tensor", "ufunc",
+    "no_grad", "no_sync", "print0", "profile", "recompute", "recompute_loop", "shard_tensor", "ufunc",
     "value_and_grad", "vjp", "watch_signals",
 ]  # fmt: skip
 __all__ += sorted([*_table.FUNCTIONS, *_borrowed.__all__])

@@ -1,12 +1,14 @@
 """Backward passes: where they start, and where their gradients end up."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from hpctensor.autograd.accumulation import add_to, is_pending, is_unsynced
 from hpctensor.autograd.buckets import Buckets
 from hpctensor.autograd.cotangents import follow, spread
-from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, edge_of, sever
+from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, sever
+from hpctensor.autograd.row_sparse import RowSparse
 from hpctensor.autograd.sums import Sum
 from hpctensor.autograd.walk import Seed as Seed
 from hpctensor.autograd.walk import run
@@ -32,39 +34,27 @@ def accumulate(
     buckets, reached = Buckets(), list[Any]()
 
     def arrived(leaf: Node, index: int, total: Sum) -> None:
+        assert isinstance(leaf, Leaf)
         reached.append(leaf)
-        _add(buckets, leaf, *total.value())
+        defer = is_unsynced(leaf) and not STATE.recording
+        add_to(leaf, *total.gradient(pending=defer or is_pending(leaf)), buckets, defer)
 
     with _mode(create_graph):
         run(seeds, None if only is None else {(leaf, 0) for leaf in only}, arrived, retain)
         buckets.flush()
     if retain and not create_graph:  # Another pass is to come, perhaps from these gradients.
         for leaf in reached:
-            sever(leaf.grad)
-
-
-def _add(buckets: Buckets, leaf: Node, gradient: DTensor, owned: bool) -> None:
-    assert isinstance(leaf, Leaf)
-
-    def store(total: DTensor) -> None:
-        if leaf.grad is None:
-            leaf.grad = total
-        elif STATE.recording:
-            leaf.grad = leaf.grad + total
-        elif edge_of(leaf.grad) is not None:  # Its history would no longer be true of it.
-            leaf.grad = leaf.grad + total
-            sever(leaf.grad)
-        else:
-            leaf.grad += total
-
-    buckets.deliver(gradient, owned, leaf.grad_spec, store)
+            if not leaf.grad.is_sparse:
+                sever(leaf.grad)
 
 
 class Passes:
     """Backward passes, such as those of micro-batches, whose pending sums are taken only once."""
 
-    def __init__(self) -> None:
-        self._pending: dict[Node, Sum] = {}
+    def __init__(self, unsynced: Collection[Leaf] = ()) -> None:
+        """The sums of the ``unsynced`` leaves stay pending even after ``finish``."""
+        self._pending: dict[Leaf, Sum] = {}
+        self._unsynced = unsynced
 
     def run(
         self, seeds: Sequence[Seed], inputs: Sequence[Node] = (), *, split: bool = False
@@ -77,13 +67,14 @@ class Passes:
 
         def arrived(leaf: Node, index: int, total: Sum) -> None:
             assert isinstance(leaf, Leaf)
-            gradient, owned = total.value()
+            defer = leaf in self._unsynced
+            gradient, owned = total.gradient(pending=defer)
             # A gradient that is kept sharded to save memory is reduced at once.
             waits = gradient._spec.partial and gradient._spec.tiling == leaf.grad_spec.tiling
-            if waits and leaf not in first:
+            if (waits or gradient.is_sparse) and not defer and leaf not in first:
                 self._pending.setdefault(leaf, Sum(total.spec)).add(gradient, owned)
             else:
-                _add(buckets, leaf, gradient, owned)
+                add_to(leaf, gradient, owned, buckets, defer)
 
         with GradMode(False):
             rest = run(seeds, None, arrived, False, first if split else None)
@@ -95,7 +86,7 @@ class Passes:
         buckets = Buckets()
         with GradMode(False):
             for leaf in list(self._pending):
-                _add(buckets, leaf, *self._pending.pop(leaf).value())
+                add_to(leaf, *self._pending.pop(leaf).gradient(), buckets, False)
             buckets.flush()
 
 
@@ -107,17 +98,21 @@ def gradients(
     settled: bool = True,
     create_graph: bool = False,
     independent: bool = False,
-) -> list[DTensor | None]:
+    sparse: bool = False,
+) -> list[Any]:
     """Return the gradients of some inputs, each in its own spec unless not ``settled``.
 
-    If they are to count as ``independent``, nothing flows on from one input to another.
+    If they are to count as ``independent``, nothing flows on from one input to another. With
+    ``sparse``, the gradient of a whole table may be a RowSparse. Inputs that none reaches get None.
     """
-    found: dict[tuple[Node, int], DTensor] = {}
+    found: dict[tuple[Node, int], Any] = {}
     buckets = Buckets()
 
     def arrived(node: Node, index: int, total: Sum) -> None:
-        gradient, owned = total.value()
-        if settled:
+        gradient, owned = total.gradient() if sparse else total.value()
+        if isinstance(gradient, RowSparse):
+            found[node, index] = gradient.copy().coalesce() if settled else gradient.copy()
+        elif settled:
             spec = total.spec.replace(partial=())
             buckets.deliver(
                 gradient, owned and not node.edges, spec, lambda g: found.update({(node, index): g})
@@ -130,7 +125,7 @@ def gradients(
         buckets.flush()
         wholes = [found.get((edge.node, edge.index)) for edge in inputs]
         return [
-            None if g is None else follow(g, edge.path)
+            follow(g.to_dense(), edge.path) if g is not None and edge.path else g
             for g, edge in zip(wholes, inputs, strict=True)
         ]
 

@@ -66,6 +66,10 @@ class Node:
     )  # fmt: skip
     #: Whether its history goes on where this rank can't see it, and so may lead to any older node.
     remote = False
+    #: Whether other ranks need it to run, even if nothing that this rank wants lies behind it.
+    joins_ranks = False
+    #: Whether its backward takes a RowSparse. Other nodes get such a gradient made dense.
+    takes_sparse = False
 
     def __init__(
         self,
@@ -101,7 +105,8 @@ class Leaf(Node):
         self.tensor = None if tensor is None else weakref.ref(tensor)
         self.grad_spec = spec.replace(partial=())
         super().__init__("leaf", (), (self.grad_spec,))
-        self.grad: DTensor | None = None
+        #: A tensor or a RowSparse, once a gradient has arrived.
+        self.grad: Any = None
 
 
 class Write(Node):

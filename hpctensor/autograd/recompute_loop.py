@@ -208,7 +208,7 @@ class _Loop:
                 if edge.node.serial < self._serial:
                     self._older.append(edge)
 
-    def _backward(self, *given: DTensor | None) -> list[DTensor | None]:
+    def _backward(self, *given: DTensor | None) -> list[Any]:
         cotangents = {key: g for key, g in zip(self._outputs, given, strict=True) if g is not None}
         totals: dict[Source, Sum] = {}
         last, self._last = self._last, None
@@ -220,7 +220,7 @@ class _Loop:
             cotangents = self._reverse(*last, cotangents, totals, retain=True)
             expected, last = last[0].fingerprints, None
             self._reverse_steps(self._steps - 1, expected, cotangents, totals)
-        return [totals[x].value()[0] if x in totals else None for x in self._inputs]
+        return [totals[x].gradient()[0] if x in totals else None for x in self._inputs]
 
     def _reverse_steps(
         self,
@@ -318,7 +318,12 @@ def _gradients_within(
     try:
         seeds = [(ended(edge), gradient) for edge, gradient in seeds]
         found = engine.gradients(
-            seeds, list(ends.values()), retain, settled=False, create_graph=create_graph
+            seeds,
+            list(ends.values()),
+            retain,
+            settled=False,
+            create_graph=create_graph,
+            sparse=True,
         )
     finally:  # The pass that has called this one may go through those nodes too.
         for node, former in zip(nodes, edges, strict=False):

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import starmap
 from typing import NamedTuple
 
+from hpctensor.autograd.addends import pending_sum
 from hpctensor.autograd.cotangents import (
     as_addend,
     compact,
@@ -15,6 +15,7 @@ from hpctensor.autograd.cotangents import (
     unview,
 )
 from hpctensor.autograd.graph import Hop
+from hpctensor.autograd.row_sparse import Gradient, RowSparse
 from hpctensor.autograd.stencils import Spares, Term, scaled, split_terms
 from hpctensor.core.assign import assign
 from hpctensor.core.state import eager
@@ -46,7 +47,16 @@ class Sum:
     A tensor is ``owned`` if nothing else refers to its memory, so that it may be added into.
     """
 
-    __slots__ = ("_scaled", "_shared", "_slices", "_spares", "_waiting", "_whole", "spec")
+    __slots__ = (
+        "_scaled",
+        "_shared",
+        "_slices",
+        "_spares",
+        "_sparse",
+        "_waiting",
+        "_whole",
+        "spec",
+    )
 
     def __init__(self, spec: DTensorSpec, spares: Spares | None = None) -> None:
         self.spec, self._spares = spec, spares
@@ -58,9 +68,14 @@ class Sum:
         self._slices: dict[Selection, tuple[DTensor, bool]] = {}
         self._shared: dict[int, Term] = {}
         self._waiting = 0
+        self._sparse: RowSparse | None = None
 
-    def add(self, gradient: DTensor, owned: bool, factor: float = 1) -> None:
+    def add(self, gradient: Gradient, owned: bool, factor: float = 1) -> None:
         """Add a multiple of a gradient of the whole tensor."""
+        if isinstance(gradient, RowSparse):
+            self._sparse = self._sparse or RowSparse(self.spec)
+            self._sparse._addends += (gradient if factor == 1 else gradient * factor)._addends
+            return
         if not (self._whole or self._scaled):
             self._scaled = gradient, factor, owned
             return
@@ -174,21 +189,37 @@ class Sum:
         """Like ``value``, with a factor that has yet to be applied."""
         if (
             self._scaled
-            and not (self._slices or self._shared)
+            and not (self._slices or self._shared or self._sparse)
             and self._fits(self._scaled[0]._spec)
         ):
             return self._scaled
         gradient, owned = self.value()
         return gradient, 1, owned
 
-    def value(self) -> tuple[DTensor, bool]:
-        """Return the sum, sharded wherever the tensor is, and whether it is owned."""
+    def gradient(self, *, pending: bool = False) -> tuple[Gradient, bool]:
+        """Like ``value``, but a sum of sparse gradients alone stays sparse."""
+        if self._sparse and not (self._whole or self._scaled or self._slices or self._shared):
+            return self._sparse, True
+        return self.value(pending=pending)
+
+    def value(self, *, pending: bool = False) -> tuple[DTensor, bool]:
+        """Return the sum, sharded wherever the tensor is, and whether it is owned.
+
+        With ``pending``, a sum over ranks is left untaken even where that needs more room.
+        """
+        if self._sparse:
+            sparse, self._sparse = self._sparse, None
+            for addend in sparse._dense_addends():
+                self.add(addend, True)
         if self._slices or self._shared:
             self._add_slices()
         self._multiply()
-        (total, owned), *others = starmap(self._placed, self._whole.values())
+        (total, owned), *others = [
+            part if pending and axes else self._placed(*part) for axes, part in self._whole.items()
+        ]
         for part, _ in others:
-            total, owned = total + part, True
+            joint = pending_sum(total, part) if pending else None
+            total, owned = total + part if joint is None else joint, True
         return total, owned
 
     def _fits(self, have: DTensorSpec) -> bool:

@@ -1,9 +1,11 @@
 """Autograd as PyTorch's users know it: ``backward``, ``.grad``, ``detach`` and ``no_grad``."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from hpctensor.autograd import backward as engine
+from hpctensor.autograd.accumulation import UNSYNCED
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import (
     FORWARD,
@@ -19,10 +21,11 @@ from hpctensor.autograd.graph import (
     taped,
     twin,
 )
+from hpctensor.autograd.row_sparse import RowSparse
 from hpctensor.autograd.tape import attach
 from hpctensor.autograd.uses import check_view, uses
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.state import STATE, WATCHERS, GradMode, need_values, recorder
+from hpctensor.core.state import STATE, WATCHERS, GradMode, need_values, recorder, setting
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View
 from hpctensor.core.views import viewable
@@ -36,6 +39,27 @@ def no_grad() -> GradMode:
 def enable_grad() -> GradMode:
     """Record again inside :func:`no_grad`."""
     return GradMode(True)
+
+
+@contextmanager
+def no_sync(parameters: DTensor | Iterable[DTensor] | None = None) -> Iterator[None]:
+    """Accumulate gradients on each rank, and sum them over ranks only once: ``with ht.no_sync():``.
+
+    A backward pass in the block leaves each ``grad`` a pending sum. The next pass outside it that
+    reaches the parameter takes that sum, or else clipping or the optimizer's step does. Until then,
+    all ranks must use such a ``grad`` together, and ZeRO keeps it unsharded.
+
+    Parameters
+    ----------
+    parameters : tensor or iterable of tensors, optional
+        By default all. :meth:`Module.no_sync` names those of one module.
+    """
+    leaves = None
+    if parameters is not None:
+        found = (leaf_of(_holder(x)) for x in _tensors(parameters, "no_sync: parameters"))
+        leaves = set(filter(None, found))
+    with setting(UNSYNCED, scopes=(*UNSYNCED.scopes, leaves)):
+        yield
 
 
 def detach(tensor: DTensor) -> DTensor:
@@ -93,12 +117,11 @@ def _holder(tensor: DTensor) -> DTensor:
     return tensor if tensor._view is None or (former := tensor._former) is None else former
 
 
-def _grad(tensor: DTensor) -> DTensor | None:
+def _grad(tensor: DTensor) -> Any:
     leaf = leaf_of(holder := _holder(tensor))
     if leaf is None or leaf.grad is None:
         return None
-    gradient: DTensor = leaf.grad if holder is tensor else leaf.grad.reshape(tensor.shape)
-    return gradient
+    return leaf.grad if holder is tensor else leaf.grad.to_dense().reshape(tensor.shape)
 
 
 def set_grad(tensor: DTensor, gradient: Any) -> None:
@@ -107,12 +130,19 @@ def set_grad(tensor: DTensor, gradient: Any) -> None:
     if gradient is not None:
         if leaf is None:
             raise RuntimeError("only a leaf that requires a gradient has a .grad to set")
-        gradient = as_tensor(gradient, tensor.mesh)
+        if not isinstance(gradient, RowSparse):
+            gradient = as_tensor(gradient, tensor.mesh)
+        elif holder is not tensor or gradient.mesh is not tensor.mesh:
+            gradient = gradient.to_dense()
         if (gradient.shape, gradient.dtype) != (tensor.shape, tensor.dtype):
             raise ValueError(
                 f"a tensor of shape {tensor.shape} and dtype {tensor.dtype} can't have a gradient of "
                 f"shape {gradient.shape} and dtype {gradient.dtype}"
             )
+        if isinstance(gradient, RowSparse):
+            fits = gradient.spec is leaf.grad_spec
+            leaf.grad = gradient if fits else gradient._placed(leaf.grad_spec).coalesce()
+            return
         with no_grad():
             gradient = gradient if holder is tensor else gradient.reshape(holder.shape, copy=True)
             fits = (
@@ -195,7 +225,8 @@ def grad_of_tensors(
         raise RuntimeError(
             f"grad: the outputs were not computed from input {unused[0]}, and allow_unused is False"
         )
-    found: list[Any] = gradients_or_zeros(seeds, edges, retain_graph or create_graph, create_graph)
+    retain = retain_graph or create_graph
+    found: list[Any] = gradients_or_zeros(seeds, edges, retain, create_graph, sparse=True)
     for at, gradient in enumerate(found):
         if at in unused and allow_unused and not materialize_grads:
             found[at] = None
@@ -204,7 +235,7 @@ def grad_of_tensors(
             found[at] = detach(gradient)
             with enable_grad():
                 attach("grad", [found[at]], [edges[at]], lambda g: [None], any_order=True)
-        elif STATE.recording:
+        elif STATE.recording and not gradient.is_sparse:
             sever(gradient)
     return dict(zip(inputs, found, strict=True)) if isinstance(inputs, Mapping) else tuple(found)
 
@@ -226,10 +257,15 @@ def _is_one_tensor(items: Any, like: DTensor) -> bool:
 
 
 def gradients_or_zeros(
-    seeds: Sequence[engine.Seed], edges: Sequence[Edge], retain: bool, create_graph: bool
+    seeds: Sequence[engine.Seed],
+    edges: Sequence[Edge],
+    retain: bool,
+    create_graph: bool,
+    *,
+    sparse: bool = False,
 ) -> list[DTensor]:
     """Return the gradient of each input, which is zero if the seeds don't depend on it."""
-    found = engine.gradients(seeds, edges, retain, create_graph=create_graph)
+    found = engine.gradients(seeds, edges, retain, create_graph=create_graph, sparse=sparse)
     return [spread(0, edge.spec) if g is None else g for g, edge in zip(found, edges, strict=True)]
 
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from hpctensor.autograd.cotangents import fitted, follow, spread, unwrite
 from hpctensor.autograd.derivatives import LARGEST, SMALLEST, Derivatives, Factors, split_off
 from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, Write, edge_of, twin
+from hpctensor.autograd.row_sparse import Gradient, RowSparse
 from hpctensor.autograd.stencils import Spares, scaled
 from hpctensor.autograd.sums import Edit, Sum
 from hpctensor.autograd.tape import attach
@@ -18,7 +19,7 @@ from hpctensor.core.state import STATE, GradMode, eager, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 
-Seed = tuple[Edge, DTensor]
+Seed = tuple[Edge, Gradient]
 
 _SEVERED = (
     "backward: an operand of {} comes from a gradient that was taken without create_graph=True, so "
@@ -101,7 +102,10 @@ class _Walk:
         if type(gradient) is Edit:
             total.edit(path, gradient.change)
             return
-        if gradient._spec is not spec:
+        if type(gradient) is RowSparse:
+            if path:
+                gradient, owned = gradient.to_dense(), True
+        elif gradient._spec is not spec:
             fit = fitted(gradient, spec)
             gradient, owned = fit, owned or fit._buffer is not gradient._buffer
         if path:
@@ -148,7 +152,8 @@ class _Walk:
             self.send(edge, gradient, owned and may_own and len(ways) == 1, factor * own)
 
     def _derive(self, node: Node, totals: dict[int, Sum], may_own: bool) -> None:
-        given = {index: total.value() for index, total in totals.items()}
+        value = Sum.gradient if node.takes_sparse else Sum.value
+        given: dict[int, Any] = {index: value(total) for index, total in totals.items()}
         if self._splits:
             places = {i for i, edge in enumerate(node.edges) if edge and edge.node in self._urgent}
             if (other := split_off(node, places)) is not None:
@@ -185,9 +190,12 @@ def _step(
         return [(before, True), (part, owned and may_own and len(node.path) <= 1)]
     incoming = [given[i][0] if i in given else None for i in range(len(node.specs))]
     results = list(_recorded(node, backward, incoming) if STATE.recording else backward(*incoming))
-    edits = {at: x for at, x in enumerate(results) if type(x) is Edit}
+    if node.takes_sparse:
+        return [(t, False) for t in results]
+    # Only tensors can share memory, so the others step aside while that is looked into.
+    edits = {at: x for at, x in enumerate(results) if type(x) in (Edit, RowSparse)}
     for at, edit in edits.items():
-        results[at] = edit.start
+        results[at] = edit.start if type(edit) is Edit else None
     others = [g for g, owned in given.values() if not (owned and may_own)]
     others += [saved.tensor for saved in node.saved]
     families = [t._shared().family for t in (*others, *results) if t is not None]
@@ -247,7 +255,7 @@ def _needed(
             if independent and node in live:
                 continue
             # A used-up node has lost its edges, so it may have led to any input older than it.
-            hidden = node.backward is None or (node.remote and STATE.recording)
+            hidden = node.backward is None or node.joins_ranks or (node.remote and STATE.recording)
             may_lead = hidden and node.serial > first and node not in live
             if may_lead or any(edge is not None and edge.node in live for edge in node.edges):
                 live.add(node)

@@ -150,6 +150,7 @@ def from_local(
     Parameters
     ----------
     block : numpy.ndarray, or for a mesh on GPUs a CuPy array or any with ``__cuda_array_interface__``
+        Or a tensor on a mesh of this rank alone, which is copied, and gets its part of the gradient.
         Blocks may have any lengths along sharded dims, and follow each other in mesh order.
         Along a Replicate axis they must be equal, and along a Partial axis they are addends.
     mesh : ProcessMesh, optional
@@ -164,6 +165,8 @@ def from_local(
             raise TypeError(
                 "from_local takes either a mesh and placements, or a DTensorSpec as spec="
             )
+        if isinstance(block, DTensor):
+            raise TypeError("from_local joins tensors given a mesh and placements, and not spec=")
         block, writable = _as_block(block, spec.mesh)
         if (block.shape, block.dtype) != (spec.local_shape, spec.dtype):
             raise ValueError(
@@ -183,11 +186,13 @@ def from_local(
     group = AxisGroup(mesh)
     if DEBUG:
         mesh.context.divergence.check(mesh.ids, "from_local")
+    given = block
     with group.agreement():
         block, writable = _as_block(block, mesh)
     flags = block.flags
     facts = (block.shape, block.dtype, flags.c_contiguous, flags.f_contiguous, writable)
-    shapes, dtypes, c_order, f_order, writeable = zip(*group.share(facts), strict=True)
+    shared = group.share((*facts, isinstance(given, DTensor)))
+    shapes, dtypes, c_order, f_order, writeable, tensors = zip(*shared, strict=True)
     if len(set(dtypes)) > 1 or len(set(map(len, shapes))) > 1:
         found = ", ".join(f"{shape} {dtype}" for shape, dtype in zip(shapes, dtypes, strict=True))
         raise ValueError(
@@ -196,6 +201,10 @@ def from_local(
     axes, partial = assign_axes(mesh, placements, block.ndim)
     splits = [_split_of(mesh, on, dim, shapes) for dim, on in enumerate(axes)]
     spec = DTensorSpec.of(mesh, splits, block.dtype, partial)
+    if any(tensors):
+        made = wrap(block if isinstance(given, DTensor) else block.copy("C"), spec)
+        SPECIALS["join histories"](made, given)
+        return made
     fortran = all(f_order) and not all(c_order)
     geometry = Geometry.dense(spec.shape, block.itemsize, range(spec.ndim)[:: -1 if fortran else 1])
     buffer = Buffer(foreign=True, dense=fortran or all(c_order))
@@ -207,7 +216,15 @@ def from_local(
 
 
 def _as_block(block: Any, mesh: ProcessMesh) -> tuple[Array, bool]:
-    """View an array as a block of a mesh, never copying it, and tell whether it may be written."""
+    """View an array as a block of a mesh, or copy a tensor, and tell whether it may be written."""
+    if isinstance(block, DTensor):
+        if block.mesh.size > 1 or block.mesh.rank is None:
+            raise TypeError(
+                f"from_local joins arrays, or tensors on a mesh of each rank alone, but this one is on "
+                f"{block.mesh}: use .reshard, or .to_local()"
+            )
+        mesh.backend.activate()
+        return mesh.backend.bring(readable(block, "from_local")).copy("C"), True
     if isinstance(block, np.generic):  # Such as a rank's own total, as a Partial addend.
         return mesh.backend.bring(block), True
     host = isinstance(block, np.ndarray) and not isinstance(block, np.ma.MaskedArray)

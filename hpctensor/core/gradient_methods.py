@@ -9,6 +9,8 @@ class GradientMethods:
     """The part of DTensor that concerns gradients."""
 
     __slots__ = ()
+    #: Only the gradient of a table that was looked up with ``sparse=True`` is.
+    is_sparse = False
 
     @property
     def requires_grad(self) -> bool:
@@ -60,6 +62,25 @@ class GradientMethods:
             The only leaves that get a gradient. Work that leads to none of them is skipped.
         """
         SPECIALS["backward"](self, gradient, retain_graph, create_graph, inputs)
+
+    def to_local(self, *, grad_placements: Any = None, mesh: Any = None) -> Any:
+        """Return a copy of this rank's block, or addend, as a tensor of its own that gradients cross.
+
+        Backward through it is collective. :func:`from_local` leads back.
+
+        Parameters
+        ----------
+        grad_placements : sequence of placements, optional
+            How the ranks' gradients make up this tensor's. Along a Replicate axis they must by
+            default be equal, or backward raises. Give Partial there to have them added up.
+        mesh : ProcessMesh, optional
+            Of this rank alone: by default the default mesh if that is one, and else ``mesh.alone()``.
+        """
+        return SPECIALS["to local"](self, mesh, grad_placements)
+
+    def to_dense(self) -> Self:
+        """Return this tensor. A sparse gradient's method of this name fills in its zeros."""
+        return self
 
     def detach(self) -> Any:
         """Return a tensor with the same memory and no history."""

@@ -40,12 +40,15 @@ def generate(count: int) -> Ratings:
 
 
 class Factors(nn.Module):
-    """A vector for each user and each item. Their product is the score."""
+    """A vector for each user and each item. Their product is the score.
+
+    The gradients are sparse, so a step costs the rows that its batch names.
+    """
 
     def __init__(self, placements: Any = None) -> None:
         ht.random.seed(0)
-        self.users = nn.Embedding(USERS, WIDTH, placements=placements)
-        self.items = nn.Embedding(ITEMS, WIDTH, placements=placements)
+        self.users = nn.Embedding(USERS, WIDTH, sparse=True, placements=placements)
+        self.items = nn.Embedding(ITEMS, WIDTH, sparse=True, placements=placements)
         for table in self.parameters():
             nn.init.normal_(table, std=0.1)
 

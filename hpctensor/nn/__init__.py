@@ -20,7 +20,7 @@ from hpctensor.nn.activations import (
 )
 from hpctensor.nn.attention import MultiheadAttention
 from hpctensor.nn.containers import ModuleDict, ModuleList, Sequential
-from hpctensor.nn.embeddings import Embedding
+from hpctensor.nn.embeddings import Embedding, EmbeddingBag
 from hpctensor.nn.images import AvgPool2d, Conv2d, MaxPool2d, Upsample
 from hpctensor.nn.linear import Linear
 from hpctensor.nn.losses import CrossEntropyLoss, MSELoss
@@ -37,6 +37,7 @@ __all__ = [
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "Identity",
     "LayerNorm",

@@ -2,11 +2,12 @@
 
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from hpctensor.autograd.transforms import no_grad
+from hpctensor.autograd.transforms import no_grad, no_sync
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.assign import assign
 from hpctensor.core.operands import as_tensor
@@ -243,7 +244,11 @@ class Module:
             if set_to_none:
                 parameter.grad = None
             elif parameter.grad is not None:
-                assign(parameter.grad, 0)
+                parameter.grad[...] = 0
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Return ``ht.no_sync`` for this module's parameters, whose gradients are then reduced once."""
+        return no_sync(self.parameters())
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
         """Cast the floating-point state, or move all of it to another mesh, in place.

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from hpctensor.autograd.graph import Track, set_track
+from hpctensor.autograd.row_sparse import Gradient, RowSparse
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.comm.mesh import ProcessMesh, default_mesh
 from hpctensor.core.assign import assign
@@ -81,7 +82,7 @@ class Parameter(DTensor):
         if leaf is not None:
             # The leaf lives on, so that a backward pass that is still to come reaches it.
             leaf.specs, leaf.grad_spec = (spec,), spec
-            leaf.grad = None if leaf.grad is None else converted(leaf.grad, spec)
+            leaf.grad = None if leaf.grad is None else _converted_gradient(leaf.grad, spec)
             set_track(self, Track(leaf, 0, leaf))
 
     def _take(self, tensor: DTensor) -> None:
@@ -101,6 +102,13 @@ def converted(tensor: DTensor, spec: DTensorSpec) -> DTensor:
     """Return a C-ordered copy with another layout or dtype, and no history."""
     with no_grad():
         return tensor.astype(spec.dtype, copy=False).reshard(spec)
+
+
+def _converted_gradient(gradient: Gradient, spec: DTensorSpec) -> Gradient:
+    """A sparse gradient stays so, unless it moves to other ranks."""
+    if isinstance(gradient, RowSparse) and gradient.mesh.on("cpu") is spec.mesh.on("cpu"):
+        return gradient._placed(spec).coalesce()
+    return converted(gradient.to_dense(), spec)
 
 
 def state_spec(shape: Any, dtype: Any, mesh: Any, placements: Any) -> DTensorSpec:

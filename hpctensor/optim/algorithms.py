@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
+from hpctensor.autograd.row_sparse import RowSparse
 from hpctensor.autograd.transforms import enable_grad, no_grad
 from hpctensor.core.dispatch import settle
 from hpctensor.core.distribute import shard_tensor
@@ -13,11 +14,12 @@ from hpctensor.ops.create.creation import full_like
 from hpctensor.optim import updates
 from hpctensor.optim.batch import Batch
 from hpctensor.optim.optimizer import Group, Optimizer, Params
+from hpctensor.optim.sparse_updates import refusal, update_rows
 from hpctensor_kernels.optimizer_update import Update
 
 _Entries = dict[str, Any]
 #: A function of ``updates``, with the state and the options that it takes.
-_Call = tuple[Update, tuple[DTensor | None, ...], tuple[Any, ...]]
+_Call = tuple[Update, tuple[DTensor | RowSparse | None, ...], tuple[Any, ...]]
 _NOT_NEGATIVE = "a number that is not negative", 1, lambda x: x >= 0
 
 #: For each numeric option: what it must be, how many numbers that is, and the test.
@@ -76,22 +78,52 @@ class _Fused(Optimizer):
             with enable_grad():
                 loss = closure()
         batch = Batch()
+        stepped = [
+            (p, g, group)
+            for group in self.param_groups
+            for p in group["params"]
+            if (g := p.grad) is not None
+        ]
+        for _, g, group in stepped:  # Before anything has changed.
+            self._check_gradient(g.is_sparse, group)
         with no_grad():
             try:
-                for group in self.param_groups:
-                    for p in group["params"]:
-                        if (g := p.grad) is not None:
-                            settle(p)
-                            state = self.state[p]
-                            state["step"] = state.get("step", 0) + 1
-                            update, kept, options = self._update(p, state, group)
-                            batch.add(update, p, g, kept, options)
+                for p, g, group in stepped:
+                    settle(p)
+                    state = self.state[p]
+                    state["step"] = state.get("step", 0) + 1
+                    update, kept, options = self._update(p, state, group)
+                    if g.is_sparse and self._by_rows(kept):
+                        batch.run()
+                        update_rows(update, p, g, kept, options)
+                    else:
+                        batch.add(update, p, g.to_dense(), kept, options)
             finally:
                 batch.run()
         return loss
 
     def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
         raise NotImplementedError
+
+    def _check_gradient(self, sparse: bool, group: Group) -> None:
+        """Raise unless a group can be stepped with a gradient of this kind."""
+        if sparse:
+            raise refusal(type(self).__name__)
+
+    def _by_rows(self, kept: tuple[Any, ...]) -> bool:
+        """Tell whether, with this state, a sparse gradient moves only the rows that are listed."""
+        return True
+
+
+class _EitherKind(_Fused):
+    """An optimizer that takes dense and sparse gradients."""
+
+    def _check_gradient(self, sparse: bool, group: Group) -> None:
+        if sparse and group["weight_decay"]:
+            raise RuntimeError(
+                f"{type(self).__name__}: weight_decay is not compatible with sparse gradients, as it "
+                "moves every row: put the tables in a group with weight_decay=0"
+            )
 
 
 def _kept(state: _Entries, name: str, p: DTensor, start: float = 0) -> DTensor:
@@ -108,7 +140,7 @@ def _descent(group: Group) -> tuple[bool, float | None]:
     return bool(group["maximize"]), float(group["weight_decay"]) or None
 
 
-class SGD(_Fused):
+class SGD(_EitherKind):
     """Stochastic gradient descent, optionally with classical or Nesterov momentum."""
 
     def __init__(
@@ -129,9 +161,33 @@ class SGD(_Fused):
         momentum = float(group["momentum"])
         # The first gradient enters the velocity undamped.
         share = 1.0 if state.get("momentum_buffer") is None else 1 - float(group["dampening"])
-        velocity = _kept(state, "momentum_buffer", p) if momentum else None
+        velocity = self._velocity(p, state) if momentum else None
         options = float(group["lr"]), momentum, share, bool(group["nesterov"])
         return updates.sgd, (velocity,), (*_descent(group), *options)
+
+    @staticmethod
+    def _velocity(p: DTensor, state: _Entries) -> DTensor | RowSparse:
+        """While all gradients are sparse, so is the velocity: it has the rows ever touched."""
+        found = state.get("momentum_buffer")
+        if found is None and p.grad.is_sparse:
+            found = RowSparse(p.spec)
+        if isinstance(found, RowSparse):
+            if p.grad.is_sparse and found.mesh is p.mesh:
+                placed = state["momentum_buffer"] = found._placed(p.spec).coalesce()
+                return placed
+            state["momentum_buffer"] = found.to_dense()
+        return _kept(state, "momentum_buffer", p)
+
+    def _by_rows(self, kept: tuple[Any, ...]) -> bool:
+        return not isinstance(kept[0], DTensor)
+
+    def state_dict(self) -> dict[str, Any]:
+        """See :meth:`Optimizer.state_dict`. A sparse velocity is given as a dense copy."""
+        saved = super().state_dict()
+        for entries in saved["state"].values():
+            if isinstance(velocity := entries.get("momentum_buffer"), RowSparse):
+                entries["momentum_buffer"] = velocity.to_dense()
+        return saved
 
 
 class Adam(_Fused):
@@ -177,7 +233,32 @@ class AdamW(Adam):
         group["decoupled_weight_decay"] = True  # As in PyTorch, also after loading Adam's state.
 
 
-class Adagrad(_Fused):
+class SparseAdam(_Fused):
+    """Adam for sparse gradients. Only the rows that one lists move, and only their moments decay."""
+
+    def __init__(
+        self, params: Params, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize})
+
+    def _check_gradient(self, sparse: bool, group: Group) -> None:
+        if not sparse:
+            raise RuntimeError(
+                "SparseAdam does not support dense gradients: use Adam for all parameters but the "
+                "tables with sparse=True, and for a table that is also used densely, as a tied one is"
+            )
+
+    def _update(self, p: DTensor, state: _Entries, group: Group) -> _Call:
+        lr, (beta1, beta2), step = float(group["lr"]), map(float, group["betas"]), state["step"]
+        # Unlike Adam, it adds eps to the second moment's root before correcting that one's bias.
+        size = lr * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        kept = _kept(state, "exp_avg", p), _kept(state, "exp_avg_sq", p), None
+        options = size, 1 - beta1, beta2, 1 - beta2, 1.0, float(group["eps"])
+        return updates.adam, kept, (bool(group["maximize"]), None, None, *options)
+
+
+class Adagrad(_EitherKind):
     """Steps that are divided by the root of the sum of all squared gradients so far."""
 
     def __init__(

@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.transforms import no_grad
+from hpctensor.autograd.accumulation import synchronize
+from hpctensor.autograd.row_sparse import Gradient, RowSparse
+from hpctensor.autograd.transforms import leaf_of, no_grad
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.sections import enclosing
 from hpctensor.core.dispatch import apply
 from hpctensor.core.op import LAUNCH, Plan, operator, with_steps
-from hpctensor.core.tensor import DTensor
+from hpctensor.core.tensor import DTensor, wrap
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.split import Split
 from hpctensor.ops.create.creation import asarray
 from hpctensor.ops.elementwise.operators import clip
 from hpctensor_kernels import Array, Backend
@@ -59,6 +62,21 @@ def _JOINT_NORM(*specs: DTensorSpec, power: float) -> Plan:
     return Plan(with_steps(kernel, LAUNCH, reduce), DTensorSpec.replicated(mesh, (), dtype))
 
 
+def _block_norms(gradient: RowSparse, power: float) -> DTensor:
+    """Return a tensor with the same norm: it has one element for each block, that block's norm."""
+    (spec, _, values), mesh = gradient._rows(), gradient.mesh
+    splits = [Split.balanced(mesh, split.axes, mesh.parts(split.axes)) for split in spec.splits]
+    dtype = np.finfo(np.result_type(np.float32, spec.dtype)).dtype
+    spec = spec.replace(splits=splits, dtype=dtype)
+    mesh.backend.activate()
+    block = mesh.backend.xp.zeros(spec.local_shape, dtype)
+    if values.size and power == math.inf:
+        block[...] = abs(values).max()
+    elif values.size:
+        block[...] = _power_sum(mesh.backend, values, power) ** (1 / power)
+    return wrap(block, spec)
+
+
 def _norm(gradients: list[DTensor], power: float) -> DTensor:
     """Return the joint norm. That of a pipeline's stages is the norm of their norms."""
     groups: dict[Any, list[DTensor]] = {}
@@ -71,8 +89,9 @@ def _norm(gradients: list[DTensor], power: float) -> DTensor:
     return total
 
 
-def _gradients(parameters: DTensor | Iterable[DTensor]) -> list[DTensor]:
-    tensors = [parameters] if isinstance(parameters, DTensor) else parameters
+def _gradients(parameters: DTensor | Iterable[DTensor]) -> list[Gradient]:
+    tensors = [parameters] if isinstance(parameters, DTensor) else list(parameters)
+    synchronize(map(leaf_of, tensors))
     return list({id(p.grad): p.grad for p in tensors if p.grad is not None}.values())
 
 
@@ -108,7 +127,8 @@ def clip_grad_norm_(
     if not gradients:
         return asarray(0.0)
     with no_grad():
-        total = _norm(gradients, power)
+        dense = [_block_norms(g, power) if isinstance(g, RowSparse) else g for g in gradients]
+        total = _norm(dense, power)
         norm = 0.0 if total.mesh.rank is None else float(total)
         if error_if_nonfinite and not math.isfinite(norm):
             raise RuntimeError(
@@ -129,4 +149,7 @@ def clip_grad_value_(parameters: DTensor | Iterable[DTensor], clip_value: float)
         raise TypeError("clip_grad_value_ can't order complex gradients: use clip_grad_norm_")
     with no_grad():
         for gradient in gradients:
-            clip(gradient, -limit, limit, out=gradient)
+            if isinstance(gradient, RowSparse):
+                gradient._change(lambda values: values.clip(-limit, limit))
+            else:
+                clip(gradient, -limit, limit, out=gradient)

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.transforms import enable_grad
+from hpctensor.autograd.accumulation import synchronize
+from hpctensor.autograd.transforms import enable_grad, leaf_of
 from hpctensor.core.dispatch import settle
 from hpctensor.core.state import need_values
 from hpctensor.core.tensor import DTensor
 from hpctensor.optim.optimizer import Group, Optimizer, Params
+from hpctensor.optim.sparse_updates import refusal
 from hpctensor.quasinewton.history import History
 from hpctensor.quasinewton.line_search import Trial, measure, strong_wolfe
 from hpctensor.quasinewton.space import Space, Vector
@@ -158,7 +160,11 @@ class LBFGS(Optimizer):
             what = "None" if loss is None else f"shape {loss.shape}"
             raise TypeError(f"LBFGS: the closure must return the loss, one number, not {what}")
         value = float(loss.item() if hasattr(loss, "item") else loss)
-        return value, space.pack([p.grad for p in self._parameters()])
+        synchronize(map(leaf_of, self._parameters()))
+        gradients = [p.grad for p in self._parameters()]
+        if any(g is not None and g.is_sparse for g in gradients):
+            raise refusal("LBFGS")
+        return value, space.pack(gradients)
 
     def _iterate(self, space: Space, closure: Callable[[], Any], here: Trial) -> None:
         group = self.param_groups[0]

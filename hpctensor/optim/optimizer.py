@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.transforms import no_grad
+from hpctensor.autograd.accumulation import synchronize
+from hpctensor.autograd.transforms import leaf_of, no_grad
 from hpctensor.core.distribute import shard_tensor
 from hpctensor.core.state import explaining
 from hpctensor.core.tensor import DTensor
@@ -102,6 +103,8 @@ class Optimizer:
         def checked(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if self._uncompared:
                 self._compare_replicas()
+            if hasattr(self, "param_groups"):  # One that only wraps others may have none.
+                synchronize(map(leaf_of, self._parameters()))
             return step(self, *args, **kwargs)
 
         vars(checked)["compares_replicas"] = True

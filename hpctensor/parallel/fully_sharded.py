@@ -16,6 +16,7 @@ from hpctensor.core.state import GradMode
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import EMPTY, Split
+from hpctensor.nn.functional.embeddings import LOOK_UP
 
 
 class FullySharded(NamedTuple):
@@ -24,8 +25,10 @@ class FullySharded(NamedTuple):
     axis: int
 
     def __call__(self, op: Op, operands: tuple[Any, ...], static: dict[str, Any]) -> Any:
-        """Return an operator's operands, gathered. Copies and moves need no gather."""
+        """Return an operator's operands, gathered. Copies, moves and sparse look-ups need none."""
         if op is RESHARD or (op.name == "astype" and static["dtype"] == operands[0].dtype):
+            return operands
+        if op is LOOK_UP and static.get("sparse"):
             return operands
         with GradMode(False):
             found = {id(x): x for x in operands if isinstance(x, DTensor)}

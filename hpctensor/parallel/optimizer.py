@@ -9,10 +9,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from hpctensor.autograd.accumulation import synchronize
+from hpctensor.autograd.row_sparse import RowLog, RowSparse, write_rows
 from hpctensor.autograd.transforms import leaf_of, no_grad
+from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.moves import mover
 from hpctensor.core.assign import assign
-from hpctensor.core.buffer import Buffer
 from hpctensor.core.dispatch import readable
 from hpctensor.core.state import need_values, unrecorded
 from hpctensor.core.tensor import DTensor, wrap
@@ -103,7 +105,7 @@ class _Part(NamedTuple):
     @staticmethod
     def of(whole: DTensor, spec: DTensorSpec) -> "_Part":
         block = readable(whole, "a sharded step")
-        buffer = Buffer(dense=False)
+        buffer = RowLog()
         buffer.saved = whole._shared().family.saved  # So that backward learns of writes.
         return _Part(whole, wrap(mover(whole.spec, spec)(block), spec, DTensor, buffer))
 
@@ -115,8 +117,31 @@ class _Part(NamedTuple):
         """Send each rank's share to the others that hold it."""
         if self.whole.spec is self.share.spec:
             self.whole._buffer.written()
+            return
+        buffer = self.share._buffer
+        assert isinstance(buffer, RowLog)
+        # A sparse step has written some rows. Any rank may also have written through .local.
+        if buffer.writes and not AxisGroup(self.whole.mesh).union(buffer.exposed, 1):
+            for rows in buffer.writes:
+                write_rows(self.whole, rows.moved(self.whole.spec))
         else:
             assign(self.whole, self.share)
+
+
+class _SparsePart:
+    """This rank's share of a sparse gradient, which is a copy."""
+
+    def __init__(self, whole: RowSparse, spec: DTensorSpec) -> None:
+        self.whole, self.share = whole, whole._placed(spec)
+        self._lent = self.share._rows()
+
+    @property
+    def written(self) -> bool:
+        return self.share._rows() is not self._lent
+
+    def publish(self) -> None:
+        """Give the whole gradient what was done to the shares."""
+        self.whole._addends = self.share._placed(self.whole.spec).coalesce()._addends
 
 
 class _Sharding:
@@ -128,7 +153,7 @@ class _Sharding:
         #: By the id of each parameter. They last, so that an inner optimizer can keep state by them.
         self._stand_ins: dict[int, Parameter] = {}
         #: While the groups hold stand-ins: each, with the parts of its parameter and gradient.
-        self._lent: list[tuple[Parameter, _Part, _Part | None]] = []
+        self._lent: list[tuple[Parameter, _Part, _Part | _SparsePart | None]] = []
         #: Stage 3 parameters that were pieced together from replicas that differed, and how.
         self._spliced: list[tuple[DTensor, str]] = []
 
@@ -207,12 +232,14 @@ class _Sharding:
     def _lend(self) -> None:
         """Put the stand-ins in the groups."""
         owners = self._optimizer.state.owners
+        synchronize(map(leaf_of, self._optimizer._parameters()))
         for group in self._optimizer.param_groups:
             for at, p in enumerate(group["params"]):
                 spec, whole_gradient = self.spec_of(p), p.grad
                 need_values("a sharded step", p.mesh)
                 values = _Part.of(p, spec)
-                gradient = None if whole_gradient is None else _Part.of(whole_gradient, spec)
+                share_of = _SparsePart if isinstance(whole_gradient, RowSparse) else _Part.of
+                gradient = None if whole_gradient is None else share_of(whole_gradient, spec)
                 if id(p) not in self._stand_ins:
                     self._stand_ins[id(p)] = Parameter(values.share, False)
                 stand_in = self._stand_ins[id(p)]

@@ -14,6 +14,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.placements import Placement, Replicate, Shard
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
+from hpctensor.nn.embeddings import Table
 
 PROJECTIONS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 _WHOLE, _BY_FEATURE = Replicate(), Shard(-1)
@@ -105,7 +106,7 @@ class _WeightStyle(Style):
 
 @dataclass(frozen=True, kw_only=True)
 class ColwiseParallel(_WeightStyle):
-    """Split the output features of a Linear or an Embedding, or a MultiheadAttention's heads.
+    """Split the output features of a Linear or an embedding, or a MultiheadAttention's heads.
 
     Forward gathers an input that is split, and backward sums the input's gradient. Attention's
     ``out_proj`` becomes row-parallel, and its ``in_proj_weight`` three new parameters.
@@ -125,11 +126,11 @@ class ColwiseParallel(_WeightStyle):
         """See :meth:`Style.dims`."""
         if isinstance(layer, nn.Linear):
             return {"weight": 0, "bias": 0}
-        if isinstance(layer, nn.Embedding):
+        if isinstance(layer, Table):
             return {"weight": 1}
         if isinstance(layer, nn.MultiheadAttention):
             return {**dict.fromkeys(PROJECTIONS, 0), "out_proj.weight": 1}
-        raise self._misfit(layer, "Linear, Embedding and MultiheadAttention")
+        raise self._misfit(layer, "Linear, Embedding, EmbeddingBag and MultiheadAttention")
 
     def unit(self, layer: nn.Module) -> int:
         """See :meth:`Style.unit`."""
@@ -138,7 +139,7 @@ class ColwiseParallel(_WeightStyle):
 
 @dataclass(frozen=True, kw_only=True)
 class RowwiseParallel(_WeightStyle):
-    """Split the input features of a Linear, or the vocabulary of an Embedding.
+    """Split the input features of a Linear, or the vocabulary of an Embedding or EmbeddingBag.
 
     Forward takes one all-reduce, or one reduce-scatter if ``output`` is a Shard.
 
@@ -158,9 +159,9 @@ class RowwiseParallel(_WeightStyle):
         """See :meth:`Style.dims`."""
         if isinstance(layer, nn.Linear):
             return {"weight": 1}
-        if isinstance(layer, nn.Embedding):
+        if isinstance(layer, Table):
             return {"weight": 0}
-        raise self._misfit(layer, "Linear and Embedding")
+        raise self._misfit(layer, "Linear, Embedding and EmbeddingBag")
 
     def before(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Cut a Linear's input as its weight is. Indices are replicated."""

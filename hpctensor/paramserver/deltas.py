@@ -29,16 +29,31 @@ class Piece(NamedTuple):
         return slice(None) if self.rows is None else self.rows
 
 
-def _rows(marks: Host, block: Block) -> Host | None:
-    """Return the marked rows in the narrowest integers, or None if that is all, and clear the marks."""
-    rows = np.flatnonzero(marks)
-    marks[rows] = False
-    return None if len(rows) == len(marks) else rows.astype(np.min_scalar_type(block.shape[0]))
+class _Marks:
+    """A set of a sparse block's rows. A dense block counts as one row.
 
+    Adding and taking cost the rows concerned, and not the block's.
+    """
 
-def _marks(block: Block) -> Host:
-    """Return a mark for each row of a sparse block, and one for the whole of a dense one."""
-    return np.zeros(block.shape[0] if block.variable.sparse else 1, bool)
+    def __init__(self, block: Block) -> None:
+        self.count = block.shape[0] if block.variable.sparse else 1
+        self._marked, self._added = np.zeros(self.count, bool), list[Host]()
+        self._all = False
+
+    def add(self, rows: Host | None) -> None:
+        """Mark some distinct rows, or with None all."""
+        if rows is None:
+            self._all = True
+        elif len(new := rows[~self._marked[rows]]):
+            self._marked[new] = True
+            self._added.append(new.astype(np.min_scalar_type(self.count)))
+
+    def take(self) -> Host | None:
+        """Return the marked rows in the narrowest integers, or None if that is all, and clear them."""
+        rows = np.sort(np.concatenate(self._added or [np.empty(0, np.uint8)]))
+        everything = self._all or len(rows) == self.count
+        self._marked[rows], self._added, self._all = False, [], False
+        return None if everything else rows
 
 
 def _unsent(live: Host, snapshot: Host) -> Host:
@@ -51,18 +66,20 @@ class Master:
 
     def __init__(self, block: Block, trainers: Iterable[int], values: Host) -> None:
         self.block, self.values = block, values
-        self._unseen = {trainer: ~_marks(block) for trainer in trainers}
+        self._unseen = {trainer: _Marks(block) for trainer in trainers}
+        for marks in self._unseen.values():
+            marks.add(None)
 
     def add(self, piece: Piece, sender: int | None) -> None:
         """Add a delta. A ``sender`` made the same sum in its snapshot, so it needs no pull of it."""
         self.values[piece.index] += piece.values
         for trainer, marks in self._unseen.items():
             if trainer != sender:
-                marks[piece.index if self.block.variable.sparse else 0] = True
+                marks.add(piece.rows if self.block.variable.sparse else None)
 
     def pull(self, trainer: int) -> Piece | None:
         """Return a copy of what has changed since a trainer's last pull, if anything has."""
-        rows = _rows(self._unseen[trainer], self.block)
+        rows = self._unseen[trainer].take()
         if rows is None:
             return Piece(None, self.values.copy())
         return Piece(rows, self.values[rows]) if len(rows) else None
@@ -74,7 +91,7 @@ class Replica:
     def __init__(self, block: Block, parameter: DTensor) -> None:
         self.block, self._parameter = block, parameter
         self.snapshot = self.read().copy()
-        self._touched = _marks(block)
+        self._touched = _Marks(block)
 
     def _mine(self, tensor: DTensor) -> Any:
         tensor._require_values("a trainer's step", write=True)
@@ -98,14 +115,19 @@ class Replica:
 
         That sees every use of a table, where a hook on its layer would miss ties, indexing and jit.
         """
-        if self.block.variable.sparse and (gradient := self._parameter.grad) is not None:
-            backend, width = gradient.mesh.backend, self.snapshot[0].size
+        if not self.block.variable.sparse or (gradient := self._parameter.grad) is None:
+            return
+        backend, start = gradient.mesh.backend, self.block.start
+        if gradient.is_sparse:
+            ids = backend.to_host(gradient._rows().ids)
+            self._touched.add(ids[(start <= ids) & (ids < self.block.stop)] - start)
+        else:
             found = backend.xp.flatnonzero(self._mine(gradient) != 0)
-            self._touched[backend.to_host(found) // width] = True
+            self._touched.add(np.unique(backend.to_host(found) // self.snapshot[0].size))
 
     def push(self, trainers: int) -> Piece | None:
         """Move a share of x - o into the snapshot, and return it, unless it is zero."""
-        rows = _rows(self._touched, self.block) if self.block.variable.sparse else None
+        rows = self._touched.take() if self.block.variable.sparse else None
         index = slice(None) if rows is None else rows
         delta = _unsent(self.read(rows), self.snapshot[index]) / trainers
         if not delta.any():
@@ -116,8 +138,10 @@ class Replica:
     def drain(self) -> Piece | None:
         """Like ``push``, for the whole of x - o: also rows that moved without being touched."""
         live = self.read()
-        self._touched[:] = (live != self.snapshot).reshape(len(self._touched), -1).any(1)
-        rows = _rows(self._touched, self.block)
+        self._touched.take()
+        moved = (live != self.snapshot).reshape(self._touched.count, -1).any(1)
+        self._touched.add(np.flatnonzero(moved))
+        rows = self._touched.take()
         if rows is not None and not len(rows):
             return None
         index = slice(None) if rows is None else rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctensor.core.observe.text import columns, in_bytes
 from hpctensor.core.tensor import DTensor
-from hpctensor.nn.embeddings import Embedding
+from hpctensor.nn.embeddings import Table
 from hpctensor.nn.module import Module
 from hpctensor.paramserver.blocks import DISPATCHERS, Variable, lay_out
 from hpctensor.paramserver.deltas import Host, Piece
@@ -44,7 +44,7 @@ class GeoSgdPlan:
     dispatch : {"round_robin", "hash", "size"}, optional
         Blocks go to the servers in turn, by a hash of their names, or so as to balance the bytes.
     sparse : iterable of str, optional
-        The parameters of which only touched rows travel. By default those of ``nn.Embedding``.
+        The parameters of which only touched rows travel. By default the tables of embeddings.
     max_staleness : int, optional
         A trainer makes its next push only when it has pulled all but this many of the rounds
         that it has pushed, from every other trainer. By default no trainer waits for another.
@@ -269,7 +269,7 @@ def _ranks(role: str, given: Any) -> tuple[int, ...]:
 def _tables(model: Module, sparse: Iterable[str] | None) -> set[int]:
     """Return the ids of the sparse parameters."""
     if sparse is None:
-        return {id(layer.weight) for layer in model.modules() if isinstance(layer, Embedding)}
+        return {id(layer.weight) for layer in model.modules() if isinstance(layer, Table)}
     if isinstance(sparse, str) or not isinstance(sparse, Iterable):
         raise TypeError(f"GeoSgdPlan: sparse must list names of parameters, not be {sparse!r}")
     return {id(model.get_parameter(name)) for name in sparse}

@@ -1,7 +1,7 @@
 """The executor: runs one rank's list of actions, whatever the schedule."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,8 @@ class Executor:
     generators: Sequence[Source]
     #: How many of the micro-batches are recomputed.
     recomputed: int
+    #: The leaves of the parameters that are under ``no_sync``.
+    unsynced: Collection[Leaf]
 
     def __post_init__(self) -> None:
         self.error: Exception | None = None
@@ -69,7 +71,7 @@ class Executor:
         #: On the last stage: where the unsplit model would leave the generators.
         self.states = self._start
         self._visits: dict[tuple[int, int], _Visit] = {}
-        self._passes = Passes()
+        self._passes = Passes(self.unsynced)
 
     def run(self, actions: Sequence[Action]) -> Message | None:
         """Do the actions, and return the whole batch's result if this rank has it."""
@@ -172,7 +174,7 @@ class Executor:
         if split:
             self._visits[stage.index, at] = _Visit(seeds=rest)
         return {
-            link: Message.of([leaf and leaf.grad for leaf in leaves], self.mesh)[0]
+            link: Message.of([_dense_gradient(leaf) for leaf in leaves], self.mesh)[0]
             for link, leaves in visit.inputs.items()
         }
 
@@ -186,6 +188,10 @@ class Executor:
 
     def _states(self) -> list[dict[str, Any]]:
         return [generator.state for generator in self.generators]
+
+
+def _dense_gradient(leaf: Leaf | None) -> DTensor | None:
+    return None if leaf is None or leaf.grad is None else leaf.grad.to_dense()
 
 
 def _failed_together(mesh: ProcessMesh, where: str) -> bool:

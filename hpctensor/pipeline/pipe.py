@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
+from hpctensor.autograd.accumulation import is_unsynced
 from hpctensor.autograd.graph import FORWARD, edge_of
 from hpctensor.autograd.tape import attach, wanted
-from hpctensor.autograd.transforms import no_grad
+from hpctensor.autograd.transforms import leaf_of, no_grad
 from hpctensor.comm.collectives import AxisGroup, _portable
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.comm.sections import fenced, sections
@@ -19,7 +20,7 @@ from hpctensor.pipeline import norms
 from hpctensor.pipeline.balance import balance_by_size
 from hpctensor.pipeline.executor import Executor
 from hpctensor.pipeline.messages import Channel, Message, TensorMeta
-from hpctensor.pipeline.placement import Homes, Loans, batch_size, blank, spec_on
+from hpctensor.pipeline.placement import GradientMeta, Homes, Loans, batch_size, spec_on
 from hpctensor.pipeline.results import Loss, Output, Reduction, Result
 from hpctensor.pipeline.schedules import Action, Schedule, inference, pieces
 from hpctensor.pipeline.simulation import positive, simulate
@@ -35,9 +36,9 @@ class _Report(NamedTuple):
     error: Exception | None
     result: Message | None
     states: list[dict[str, Any]]
-    #: The numbers of the loans, and of the parameters, that have a gradient.
-    owed: set[int]
-    trained: set[int]
+    #: By their numbers, the loans and the rank's own parameters that have a gradient.
+    owed: dict[int, Any]
+    trained: dict[int, GradientMeta]
 
 
 class Pipe(Module):
@@ -226,20 +227,27 @@ class Pipe(Module):
         result: Result = Output() if loss_fn is None else Loss(loss_fn, reduction, targets, rows)
         sources = generators(layer for held in layers.values() for layer in held)
         spared = {"never": len(rows), "except_last": 1, "always": 0}[self._checkpoint]
+        ends = list(map(leaf_of, parameters))
+        unsynced = {leaf for leaf in ends if leaf is not None and is_unsynced(leaf)}
         executor = Executor(
             self._stages, own, len(self._meshes), Channel(self._mesh, self._axis, own), loans, rows,
-            inputs, result, sources, len(rows) - spared,
+            inputs, result, sources, len(rows) - spared, unsynced,
         )  # fmt: skip
         reports: list[_Report] = []
         with loans.in_use():
             deferrals = norms.defer(layers[own]) if self._deferred else []
             try:
                 made = executor.run(actions)
-                trained = {at for at, p in enumerate(parameters) if p.grad is not None}
+                trained = {
+                    at: GradientMeta.of(p.grad)
+                    for at, p in enumerate(parameters)
+                    if p.mesh is own and p.grad is not None
+                }
+                owed = executor.guarded("the end of the step", loans.owed) or {}
                 reports = AxisGroup(self._mesh, [self._axis]).share(
                     _Report(
                         _sendable(executor.error), made and made._replace(blocks=()),
-                        executor.states, loans.owed(), trained,
+                        executor.states, owed, trained,
                     )
                 )  # fmt: skip
             finally:
@@ -248,12 +256,14 @@ class Pipe(Module):
         for source, state in zip(sources, reports[-1].states, strict=True):
             source.state = state
         # Another stage's gradient is an empty block here, so optimizers keep one state on all ranks.
-        for at in sorted(set().union(*(report.trained for report in reports)) - trained):
-            parameters[at].grad = blank(parameters[at].spec)
+        for report in reports:
+            for at, meta in report.trained.items():
+                if at not in trained and (leaf := ends[at]) is not None:
+                    leaf.grad = meta.blank(leaf.grad_spec)
         for error in (executor.error, *(report.error for report in reports)):
             if error is not None:
                 raise error
-        loans.repay(set().union(*(report.owed for report in reports)))
+        loans.repay({at: rows for report in reports for at, rows in report.owed.items()})
         sent = reports[-1].result
         assert sent is not None
         return (made or sent.blank(last)).open(last, self._published)

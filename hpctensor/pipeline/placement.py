@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.graph import Edge, Leaf, edge_of
+from hpctensor.autograd.row_sparse import Gradient, RowSparse, from_host
+from hpctensor.autograd.table_rows import Rows
 from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.operands import as_tensor
-from hpctensor.core.tensor import DTensor, Scalar
+from hpctensor.core.tensor import DTensor, Scalar, wrap
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
@@ -38,6 +40,31 @@ def spec_on(mesh: ProcessMesh, spec: DTensorSpec) -> DTensorSpec:
 def blank(spec: DTensorSpec) -> DTensor:
     """Return what a rank outside its mesh has of a tensor."""
     return empty(spec.shape, spec.dtype, placements=spec)
+
+
+class GradientMeta(NamedTuple):
+    """What the ranks outside a stage must know of a gradient there, whose sum may be pending."""
+
+    sparse: bool
+    #: For it, or for each addend of a sparse one: every dim's axes and ranges, and the Partial axes.
+    layouts: list[tuple[Any, tuple[int, ...]]]
+
+    @staticmethod
+    def of(gradient: Gradient) -> "GradientMeta":
+        """Describe a gradient."""
+        parts: Any = gradient._addends if isinstance(gradient, RowSparse) else [gradient]
+        layouts = [([(s.axes, s.ranges) for s in x.spec.splits], x.spec.partial) for x in parts]
+        return GradientMeta(gradient.is_sparse, layouts)
+
+    def blank(self, home: DTensorSpec) -> Gradient:
+        """Return what a rank outside the mesh has of it. ``home`` is its spec once it is summed."""
+        specs = [
+            home.replace(splits=[Split(*split) for split in splits], partial=partial)
+            for splits, partial in self.layouts
+        ]
+        if self.sparse:
+            return RowSparse(home, map(Rows.none, specs))
+        return wrap(home.mesh.backend.empty(specs[0].local_shape, home.dtype), specs[0])
 
 
 class Homes:
@@ -84,7 +111,8 @@ class Loans:
 
     def __init__(self, stages: Sequence[ProcessMesh]) -> None:
         self._stages = stages
-        self._debts: list[tuple[Edge, Leaf]] = []
+        #: The history of each copy, its own leaf, and the history of its original.
+        self._debts: list[tuple[Edge, Leaf, Edge | None]] = []
         #: This rank's modules with the name, the original and the copy of each borrowed attribute.
         self._swaps: list[tuple[Module, str, DTensor, DTensor]] = []
 
@@ -132,7 +160,7 @@ class Loans:
         edge = edge_of(moved)
         copy = Parameter(moved, False) if isinstance(tensor, Parameter) else moved.detach()
         if edge is not None:
-            self._debts.append((edge, copy.requires_grad_()._track.leaf))
+            self._debts.append((edge, copy.requires_grad_()._track.leaf, edge_of(tensor)))
         return copy
 
     @contextmanager
@@ -155,14 +183,21 @@ class Loans:
                     "copy: make that a buffer, and keep all layers that share it on one rank"
                 )
 
-    def owed(self) -> set[int]:
-        """Return the numbers of the copies that have a gradient on this rank."""
-        return {at for at, (_, leaf) in enumerate(self._debts) if leaf.grad is not None}
+    def owed(self) -> dict[int, Any]:
+        """Return by number the copies that have a gradient on this rank, with a sparse one's rows."""
+        return {
+            at: leaf.grad._on_host() if leaf.grad.is_sparse else None
+            for at, (_, leaf, _) in enumerate(self._debts)
+            if leaf.grad is not None
+        }
 
-    def repay(self, owed: set[int]) -> None:
+    def repay(self, owed: dict[int, Any]) -> None:
         """Send the gradients of some copies on to their sources."""
-        debts = [self._debts[at] for at in sorted(owed)]
-        engine.accumulate(
-            [(edge, blank(edge.spec) if leaf.grad is None else leaf.grad) for edge, leaf in debts],
-            False,
-        )
+        seeds: list[engine.Seed] = []
+        for at, rows in sorted(owed.items()):
+            edge, leaf, original = self._debts[at]
+            if rows is not None and original is not None:  # They have come with the report.
+                seeds.append((original, from_host(original.spec.mesh, edge.spec.shape, *rows)))
+            else:
+                seeds.append((edge, blank(edge.spec) if leaf.grad is None else leaf.grad))
+        engine.accumulate(seeds, False)

@@ -16,6 +16,7 @@ from typing import Any
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import Edge, Leaf, Node, edge_of
+from hpctensor.autograd.local_tensors import ToLocal
 from hpctensor.core.state import STATE, GradMode
 from hpctensor.core.tensor import DTensor
 from hpctensor.rpc.calls import RRef, remote, rpc_sync, wait_all
@@ -124,6 +125,7 @@ class _Part:
 
     def __init__(self, seeds: Sequence[engine.Seed] = ()) -> None:
         self._seeds, self._seen = list(seeds), set[Node]()
+        self._is_callers = bool(seeds)
         self._leaves: list[Leaf] = []
         self._inbox: dict[object, Future] = {}
         self._deliveries: list[Future] = []
@@ -145,6 +147,11 @@ class _Part:
                     f"rpc.backward reached {node.name} a second time, but the first pass freed "
                     "what it had saved: pass retain_graph=True to that one, or compute it again"
                 )
+            if isinstance(node, ToLocal) and node.key[0].size > 1 and not self._is_callers:
+                raise RuntimeError(
+                    "rpc.backward reached a result of to_local on another rank, and the gradient of "
+                    "that is collective: .detach() it before it is sent"
+                )
             if isinstance(node, GradEdge):
                 self._seeds.append((node.dummy, spread(0, node.dummy.spec)))
             if isinstance(node, Departure):
@@ -159,7 +166,7 @@ class _Part:
         self._parts, outer, RUNNING.courier = parts, RUNNING.courier, self
         try:
             ends = [Edge(leaf, 0, (), leaf.specs[0]) for leaf in self._leaves]
-            found = engine.gradients(self._seeds, ends, retain)
+            found = engine.gradients(self._seeds, ends, retain, sparse=True)
             for leaf, gradient in zip(self._leaves, found, strict=True):
                 if gradient is not None:
                     store.local_value().add(leaf, gradient)
@@ -208,7 +215,8 @@ def _stop_all(parts: dict[int, RRef]) -> None:
 def backward(ctx: int, roots: Sequence[DTensor], retain_graph: bool = False) -> None:
     """Add the gradients of some losses to a context, on every rank that their history reaches.
 
-    Only this rank calls it. No ``.grad`` changes: see :func:`get_gradients`.
+    Only this rank calls it, unless the history crosses a larger mesh, as by ``ht.from_local``: then
+    each of its ranks does, in its own context. No ``.grad`` changes: see :func:`get_gradients`.
 
     Parameters
     ----------

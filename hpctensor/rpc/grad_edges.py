@@ -45,6 +45,7 @@ class GradEdge(Node):
     """Its last result is a dummy. A gradient for that makes it run, even if no other reaches it."""
 
     __slots__ = ()
+    takes_sparse = True
 
     def __init__(
         self, name: str, edge: Edge, results: Sequence[DTensorSpec], backward: Any

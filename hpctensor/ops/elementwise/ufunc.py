@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor.autograd import tape
+from hpctensor.autograd.row_sparse import RowSparse
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, kind_of, mutate, plan_for
@@ -364,6 +365,8 @@ class Ufunc:
             if type(b) is DTensor and self._linear and not eager() and _alike(a._spec, b._spec):
                 assign(a, apply(self.op, a, b))  # No check can fail.
                 return a
+            if type(b) is RowSparse:  # Python would bind the name to ``a - b``, and leave ``a``.
+                return b._update(a, self.function)
             return self._call(a, b, out=a) if is_operand(b) else NotImplemented
 
         binary = binary_entry(self.op, general)
