@@ -85,8 +85,8 @@ class Node:
         self.serial = next(serials)
         #: Whether recording ``backward`` gives its right derivatives. If not, those raise.
         self.any_order = False
-        #: Whether an operand came from a gradient that was taken without ``create_graph``.
-        self.severed = False
+        #: If an operand's history was left out: the track that says why.
+        self.severed: Track | None = None
         #: If its history starts only at the arguments of transforms: the serial of the oldest.
         self.oldest = 0
         if FORWARD.depth:
@@ -126,8 +126,20 @@ class Track(NamedTuple):
     tangents: Tangents | None = None
 
 
-#: The track of a gradient that was taken without ``create_graph``, and of what is computed from it.
-SEVERED = Track(None)
+#: By the id of each track that ``severance`` has made: where such a tensor comes from, and the remedy.
+SEVERANCES: dict[int, str] = {}
+
+
+def severance(reason: str) -> Track:
+    """Return a track, to keep for ever, for tensors whose history was left out and their results."""
+    SEVERANCES[id(track := Track(None))] = reason
+    return track
+
+
+SEVERED = severance(
+    "a gradient that was taken without create_graph=True, so it counts as a constant. Pass "
+    "create_graph=True where it is taken, or .detach() it if that is meant"
+)
 
 
 def twin(tensor: DTensor) -> DTensor:
@@ -180,19 +192,21 @@ def set_track(owner: DTensor, track: Track | None) -> None:
     owner._shared().plain = False
 
 
-def sever(gradient: DTensor) -> None:
+def sever(gradient: DTensor, why: Track = SEVERED) -> None:
     """Mark a tensor without history as one whose derivatives were left out."""
     owner = gradient._owner
     if owner._track is None and owner._spec.dtype.kind in "fc":
-        set_track(owner, SEVERED)
+        set_track(owner, why)
 
 
-def any_severed(operands: Sequence[Any]) -> bool:
-    """Tell whether ``sever`` has marked any of these."""
+def any_severed(operands: Sequence[Any]) -> Track | None:
+    """Return the mark that ``sever`` has given any of these."""
     for x in operands:
-        if isinstance(x, DTensor) and (x if x._base is None else x._owner)._track is SEVERED:
-            return True
-    return False
+        if isinstance(x, DTensor):
+            track: Track | None = (x if x._base is None else x._owner)._track
+            if track is not None and id(track) in SEVERANCES:
+                return track
+    return None
 
 
 def linked(values: DTensor, edge: Edge | None, name: str) -> DTensor:

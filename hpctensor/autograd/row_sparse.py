@@ -209,7 +209,7 @@ class RowSparse:
             raise TypeError("a sparse gradient can only be cleared, by [...] = 0: use .to_dense()")
         self._addends = []
 
-    def _update(self, target: DTensor, function: np.ufunc) -> DTensor:
+    def _update(self, target: DTensor, function: Any) -> DTensor:
         """Do ``target += self`` or ``target -= self``, at the cost of the listed rows."""
         if function not in (np.add, np.subtract):
             self.__array__()

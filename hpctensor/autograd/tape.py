@@ -87,18 +87,18 @@ def record(op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any) 
         level.push_operator(op, operands, static, made, given)
     if node is not None:
         _derive(node, op, operands, static, made)
-    elif not all(given) and any_severed(operands):
+    elif not all(given) and (why := any_severed(operands)):
         for result in results:
             # A real sign is flat, so no derivative is lost behind it.
             if op.name != "sign" or result._spec.dtype.kind == "c":
-                sever(result)
+                sever(result, why)
 
 
 def _derive(
     node: Node, op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any
 ) -> None:
     needed = tuple(map(bool, node.edges))
-    node.any_order, node.severed = True, not all(needed) and any_severed(operands)
+    node.any_order, node.severed = True, None if all(needed) else any_severed(operands)
     if node.scope and op.elementwise:
         node.backward = factors(op, operands, node.edges, node.specs[0])
     if node.backward is None:
@@ -114,9 +114,9 @@ def record_mutation(
     owner, path = owner_of(target)
     whole = edge_of(owner)
     if whole is None and (not any(given) or target._spec.dtype.kind not in "fc"):
-        if any_severed(operands[1:]) and not owner._guarded:
-            sever(owner)
-        elif owner._track is SEVERED and op.name == "assign" and target.size == owner.size:
+        if (why := any_severed(operands[1:])) and not owner._guarded:
+            sever(owner, why)
+        elif any_severed([owner]) and op.name == "assign" and target.size == owner.size:
             owner._track = None
         return None
     if any(hop.how is None for hop in path):
@@ -139,7 +139,7 @@ def record_mutation(
             and (value.spec.shape, value.spec.dtype) == (owner.shape, owner.dtype)
         ):
             write.backward = _REPLACED
-        write.severed = not (edges[-1] and value) and any_severed(operands)
+        write.severed = None if edges[-1] and value else any_severed(operands)
     later = [level.prepare_write(op, operands, static, given) for level in FORWARD.levels]
 
     def commit() -> None:

@@ -9,6 +9,7 @@ from hpctensor.autograd.accumulation import UNSYNCED
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import (
     FORWARD,
+    SEVERANCES,
     Edge,
     Leaf,
     Track,
@@ -158,10 +159,9 @@ def set_grad(tensor: DTensor, gradient: Any) -> None:
 def needed_edge(tensor: Any, role: str) -> Edge:
     """Return a tensor's edge on the tape, or raise."""
     edge = taped(edge_of(tensor if (active := recorder()) is None else active.adopt(tensor)))
-    if edge is None and any_severed([tensor]):
+    if edge is None and (why := any_severed([tensor])):
         raise RuntimeError(
-            f"{role} does not require a gradient: it comes from a gradient that was taken without "
-            "create_graph=True"
+            f"{role} does not require a gradient: it comes from {SEVERANCES[id(why)]}"
         )
     if edge is None:
         raise RuntimeError(

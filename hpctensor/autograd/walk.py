@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from hpctensor.autograd.cotangents import fitted, follow, spread, unwrite
 from hpctensor.autograd.derivatives import LARGEST, SMALLEST, Derivatives, Factors, split_off
-from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, Write, edge_of, twin
+from hpctensor.autograd.graph import FORWARD, SEVERANCES, Edge, Leaf, Node, Write, edge_of, twin
 from hpctensor.autograd.row_sparse import Gradient, RowSparse
 from hpctensor.autograd.stencils import Spares, scaled
 from hpctensor.autograd.sums import Edit, Sum
@@ -20,11 +20,6 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 
 Seed = tuple[Edge, Gradient]
-
-_SEVERED = (
-    "backward: an operand of {} comes from a gradient that was taken without create_graph=True, so "
-    "it counts as a constant. Pass create_graph=True where it is taken, or .detach() it if that is meant"
-)
 
 
 def run(
@@ -125,9 +120,10 @@ class _Walk:
         """Carry a node's gradients on to its operands."""
         if totals := self.sums.pop(node, None):
             if node.severed:
-                warnings.warn(
-                    _SEVERED.format(node.name), RuntimeWarning, stacklevel=user_frame()[1]
+                message = (
+                    f"backward: an operand of {node.name} comes from {SEVERANCES[id(node.severed)]}"
                 )
+                warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1])
             # What has been handed over must not be written to.
             if not (may_own := node not in self._inputs):
                 self.report(node, totals)

@@ -1,7 +1,7 @@
 """Clipping gradients in place, by their joint norm or by value."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,8 +77,9 @@ def _block_norms(gradient: RowSparse, power: float) -> DTensor:
     return wrap(block, spec)
 
 
-def _norm(gradients: list[DTensor], power: float) -> DTensor:
+def _norm(given: Sequence[Gradient], power: float) -> DTensor:
     """Return the joint norm. That of a pipeline's stages is the norm of their norms."""
+    gradients = [_block_norms(g, power) if isinstance(g, RowSparse) else g for g in given]
     groups: dict[Any, list[DTensor]] = {}
     for gradient in gradients:
         groups.setdefault(gradient.mesh, []).append(gradient)
@@ -127,8 +128,7 @@ def clip_grad_norm_(
     if not gradients:
         return asarray(0.0)
     with no_grad():
-        dense = [_block_norms(g, power) if isinstance(g, RowSparse) else g for g in gradients]
-        total = _norm(dense, power)
+        total = _norm(gradients, power)
         norm = 0.0 if total.mesh.rank is None else float(total)
         if error_if_nonfinite and not math.isfinite(norm):
             raise RuntimeError(

@@ -17,7 +17,7 @@ from hpctensor.core.state import STATE, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.pipeline.messages import Channel, Message, TensorMeta
 from hpctensor.pipeline.placement import Loans
-from hpctensor.pipeline.results import Result
+from hpctensor.pipeline.results import Result, dense_gradient
 from hpctensor.pipeline.schedules import Action
 from hpctensor.pipeline.stage import Aliases, Link, PipeStage
 from hpctensor.random.source import Source
@@ -139,7 +139,7 @@ class Executor:
             value, skips = stage.forward(value, popped)
         marks = aliases.onward(value, skips)
         if stage is self.stages[-1]:
-            visit.seeds = self.result.add(at, value)
+            self.result.add(at, value, self._passes)
             pairs = zip(self.states, self._states(), self._start, strict=True)
             self.states = [
                 new if old is first or new["draw"] > old["draw"] else old
@@ -165,6 +165,8 @@ class Executor:
 
     def _backward(self, stage: PipeStage, at: int, received: Messages) -> Messages:
         visit = self._visits.pop((stage.index, at))
+        if stage is self.stages[-1]:
+            visit.seeds = self.result.seeds(at)
         for link, edges in visit.outputs.items():
             pairs = zip(edges, received.pop(link).open(self.mesh, lambda g, _: g), strict=True)
             visit.seeds += [(edge, g) for edge, g in pairs if edge and g is not None]
@@ -174,7 +176,7 @@ class Executor:
         if split:
             self._visits[stage.index, at] = _Visit(seeds=rest)
         return {
-            link: Message.of([_dense_gradient(leaf) for leaf in leaves], self.mesh)[0]
+            link: Message.of([dense_gradient(leaf) for leaf in leaves], self.mesh)[0]
             for link, leaves in visit.inputs.items()
         }
 
@@ -188,10 +190,6 @@ class Executor:
 
     def _states(self) -> list[dict[str, Any]]:
         return [generator.state for generator in self.generators]
-
-
-def _dense_gradient(leaf: Leaf | None) -> DTensor | None:
-    return None if leaf is None or leaf.grad is None else leaf.grad.to_dense()
 
 
 def _failed_together(mesh: ProcessMesh, where: str) -> bool:

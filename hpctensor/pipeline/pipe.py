@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from hpctensor.autograd.accumulation import is_unsynced
-from hpctensor.autograd.graph import FORWARD, edge_of
+from hpctensor.autograd.graph import FORWARD, edge_of, sever, severance
 from hpctensor.autograd.tape import attach, wanted
 from hpctensor.autograd.transforms import leaf_of, no_grad
 from hpctensor.comm.collectives import AxisGroup, _portable
@@ -21,13 +21,18 @@ from hpctensor.pipeline.balance import balance_by_size
 from hpctensor.pipeline.executor import Executor
 from hpctensor.pipeline.messages import Channel, Message, TensorMeta
 from hpctensor.pipeline.placement import GradientMeta, Homes, Loans, batch_size, spec_on
-from hpctensor.pipeline.results import Loss, Output, Reduction, Result
+from hpctensor.pipeline.results import Loss, Output, Reduction, Result, reduction_of
 from hpctensor.pipeline.schedules import Action, Schedule, inference, pieces
 from hpctensor.pipeline.simulation import positive, simulate
 from hpctensor.pipeline.stage import generators, is_plain, stages_of
+from hpctensor.pipeline.whole_loss import WholeLoss
 from hpctensor.random.legacy import GLOBAL
 
 _CHECKPOINTS = ("never", "except_last", "always")
+_UNTRAINED = severance(
+    "the output of a Pipe in training mode, through which no gradient flows back to its layers. Use "
+    "train_step, with what follows in its loss_fn, or .detach() the output if that is meant"
+)
 
 
 class _Report(NamedTuple):
@@ -160,9 +165,12 @@ class Pipe(Module):
         _refuse_tangents()
         with no_grad():
             made = self._step(inputs[0] if len(inputs) == 1 else inputs, None, None, "sum")
+        results = [x for x in leaves(made) if isinstance(x, DTensor)]
         if wanted(*leaves(inputs)):
-            results = [x for x in leaves(made) if isinstance(x, DTensor)]
             attach("a Pipe", results, list(map(edge_of, leaves(inputs))), _stop, any_order=True)
+        elif self.training and wanted(*self.parameters()):
+            for result in results:
+                sever(result, _UNTRAINED)
         return made
 
     def train_step(
@@ -184,11 +192,13 @@ class Pipe(Module):
             The whole batch. Tensors and NumPy arrays are cut along dim 0, and anything else goes
             whole to each micro-batch. A tensor keeps its placements along the other mesh axes.
         loss_fn : callable
-            ``loss_fn(output, y)`` returns a micro-batch's loss, on the last stage.
+            ``loss_fn(output, y)`` returns the loss, on the last stage.
         reduction : {"mean", "sum"} or callable, optional
             What ``loss_fn`` does with its terms: "mean" weights micro-batches by their rows, and
-            ``reduction(y)`` returns what a micro-batch's mean divides by. For the losses of ``nn``
-            this is known, with ignored and weighted classes. For others the default is "mean".
+            ``reduction(y)`` returns what a micro-batch's mean divides by. It is known for ``mse_loss``
+            and ``cross_entropy``. If it is not, ``loss_fn`` is given the whole batch: once with the
+            schedule "gpipe", and else for each micro-batch, with stand-ins for outputs yet to come.
+            There, a loss that couples rows raises.
 
         Returns
         -------
@@ -224,7 +234,15 @@ class Pipe(Module):
         for mesh, held in layers.items():
             loans.borrow(held, mesh)
         loss_fn = loans.bound(loss_fn, last)
-        result: Result = Output() if loss_fn is None else Loss(loss_fn, reduction, targets, rows)
+        result: Result = Output()
+        if loss_fn is not None:
+            result = by_parts = Loss(
+                loss_fn, reduction := reduction_of(loss_fn, reduction), targets, rows
+            )
+            if reduction is None and len(rows) > 1:
+                target = loans.micro_batch(y, range(rows[-1].stop), last)
+                final = [action for action in actions if action.stage == len(self._stages) - 1]
+                result = WholeLoss(loss_fn, target, rows, final, by_parts)
         sources = generators(layer for held in layers.values() for layer in held)
         spared = {"never": len(rows), "except_last": 1, "always": 0}[self._checkpoint]
         ends = list(map(leaf_of, parameters))

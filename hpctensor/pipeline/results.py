@@ -6,16 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hpctensor.autograd.backward import Seed
+from hpctensor.autograd.backward import Passes, Seed
 from hpctensor.autograd.cotangents import spread
-from hpctensor.autograd.graph import edge_of
+from hpctensor.autograd.graph import Edge, edge_of
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, repack, unpack
-from hpctensor.nn import CrossEntropyLoss
-from hpctensor.nn.functional import cross_entropy
+from hpctensor.nn import CrossEntropyLoss, Module, MSELoss
+from hpctensor.nn.functional import cross_entropy, mse_loss
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
 from hpctensor.ops.shape.joining import concatenate, stack
@@ -27,8 +27,11 @@ _IGNORED = -100
 class Result(Protocol):
     """Collects the last stage's outputs."""
 
-    def add(self, micro_batch: int, output: Any) -> list[Seed]:
-        """Take a micro-batch's output, and return where its backward starts."""
+    def add(self, micro_batch: int, output: Any, passes: Passes) -> None:
+        """Take a micro-batch's output. ``passes`` are the stage's backward passes."""
+
+    def seeds(self, micro_batch: int) -> list[Seed]:
+        """Return where a micro-batch's backward starts."""
 
     def whole(self) -> Any:
         """Return the result for the whole batch."""
@@ -40,24 +43,27 @@ class Output:
     def __init__(self) -> None:
         self._parts: dict[int, Any] = {}
 
-    def add(self, micro_batch: int, output: Any) -> list[Seed]:
+    def add(self, micro_batch: int, output: Any, passes: Passes) -> None:
         """See :meth:`Result.add`."""
         self._parts[micro_batch] = output
+
+    def seeds(self, micro_batch: int) -> list[Seed]:
+        """See :meth:`Result.seeds`."""
         return []
 
     def whole(self) -> Any:
         """See :meth:`Result.whole`."""
-        return _joined([self._parts.pop(at) for at in sorted(self._parts)])
+        return joined([self._parts.pop(at) for at in sorted(self._parts)])
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def joined(parts: Sequence[Any]) -> Any:
     """Concatenate tensors, also in containers. Anything else is one value if all agree, or a list."""
     first, contents = parts[0], [unpack(part) for part in parts]
     if isinstance(first, DTensor):
         return concatenate(parts) if first.ndim else stack(parts)
     if all(each and contents[0] and each[0] == contents[0][0] for each in contents):
         keys, items = zip(*filter(None, contents), strict=True)
-        return repack(first, keys[0], [_joined(item) for item in zip(*items, strict=True)])
+        return repack(first, keys[0], [joined(item) for item in zip(*items, strict=True)])
     same = not any(contents) and all(np.array_equal(part, first) for part in parts)
     return first if same else list(parts)
 
@@ -68,9 +74,10 @@ class Loss:
     def __init__(
         self, function: Any, reduction: Reduction, targets: Sequence[Any], rows: Sequence[range]
     ) -> None:
-        self._function, self._reduction = function, _reduction_of(function, reduction)
+        self._function, self._reduction = function, reduction
         self._targets, self._rows = targets, rows
         self._total: Any = 0.0
+        self._seeds: dict[int, list[Seed]] = {}
 
     @functools.cached_property
     def _counts(self) -> Sequence[float]:
@@ -91,44 +98,63 @@ class Loss:
                 )
         return lengths
 
-    def add(self, micro_batch: int, output: Any) -> list[Seed]:
+    def add(self, micro_batch: int, output: Any, passes: Passes) -> None:
         """See :meth:`Result.add`."""
         count = self._counts[micro_batch]  # First, since a loss may write to its target.
         function = self._function
         if not count:  # Its mean would be NaN.
             if not (isinstance(self._reduction, _Classes) and self._reduction.smooths):
-                return []
+                return
             function, count = self._reduction.total, 1
         share = 1.0 if self._reduction == "sum" else count / sum(self._counts)
         loss = function(output, self._targets[micro_batch])
-        if not isinstance(loss, DTensor) or loss.size != 1 or loss.dtype.kind != "f":
-            found = f"{loss.dtype} {loss.shape}" if isinstance(loss, DTensor) else repr(loss)
-            raise TypeError(f"loss_fn must return a tensor of one real number, not {found}")
-        edge = edge_of(loss)
-        if STATE.recording and edge is None:
-            raise RuntimeError(
-                "the loss does not require a gradient: to evaluate it only, use ht.no_grad()"
-            )
+        edge = loss_edge(loss)
         with no_grad():
             self._total = self._total + loss.sum() * share
-            return [] if edge is None else [(edge, spread(share, loss.spec))]
+            self._seeds[micro_batch] = [] if edge is None else [(edge, spread(share, loss.spec))]
+
+    def seeds(self, micro_batch: int) -> list[Seed]:
+        """See :meth:`Result.seeds`."""
+        return self._seeds.pop(micro_batch, [])
 
     def whole(self) -> Any:
         """See :meth:`Result.whole`."""
         return self._total
 
 
-def _reduction_of(function: Any, given: Reduction) -> Reduction:
+def loss_edge(loss: Any) -> Edge | None:
+    """Check what a loss function has returned, and return its history."""
+    if not isinstance(loss, DTensor) or loss.size != 1 or loss.dtype.kind != "f":
+        found = f"{loss.dtype} {loss.shape}" if isinstance(loss, DTensor) else repr(loss)
+        raise TypeError(f"loss_fn must return a tensor of one real number, not {found}")
+    edge = edge_of(loss)
+    if STATE.recording and edge is None:
+        raise RuntimeError(
+            "the loss does not require a gradient: to evaluate it only, use ht.no_grad()"
+        )
+    return edge if STATE.recording else None
+
+
+def dense_gradient(leaf: Any) -> DTensor | None:
+    """Return what has reached a leaf, if there is one, as a tensor."""
+    return None if leaf is None or leaf.grad is None else leaf.grad.to_dense()
+
+
+def reduction_of(function: Any, given: Reduction) -> Reduction:
     """Check a ``reduction``, or read it from a loss of ``nn`` or a ``functools.partial`` of one."""
     partial = isinstance(function, functools.partial)
     options = function.keywords if partial else getattr(function, "__dict__", {})
     if given is None:
         inner = function.func if partial else function
+        # A subclass or a hook may compute anything.
+        plain = isinstance(function, Module) and not (function._hooks or function._pre_hooks)
+        kind = type(function) if plain else inner
+        classes = kind is cross_entropy or kind is CrossEntropyLoss
+        if not (classes or kind is mse_loss or kind is MSELoss):
+            return None
         if options.get("reduction") == "sum":
             return "sum"
-        if inner is cross_entropy or isinstance(inner, CrossEntropyLoss):
-            return _Classes(options)
-        return None
+        return _Classes(options) if classes else "mean"
     if not callable(given) and given not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean', 'sum' or a function of y, not {given!r}")
     return given

@@ -1,6 +1,7 @@
 """Trainers and servers on real ranks."""
 
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -100,6 +101,27 @@ def test_sparse_traffic_follows_the_rows_touched(running):  # noqa: F811
             assert 0 < sent - pushed * touched * 1.03 < 3000
             assert 0.7 * pulled * touched < received < 1.3 * pulled * touched + 2000
         assert abs(large[0] - small[0]) < 50
+
+
+def test_steps_and_exchanges_of_a_sparse_table_cost_the_rows_touched(running):  # noqa: F811
+    table = nn.EmbeddingBag.from_pretrained(np.zeros((400_000, 2)), False, mode="sum", sparse=True)
+    ranks = range(running.size)
+    plan = GeoSgdPlan(table, optim.SGD(table.parameters(), 1), ranks, ranks, push_every=2)
+    with plan.trainer() as trainer:
+        for step in range(8):
+            if step == 2:
+                meet(running)
+                tracemalloc.start()
+            trainer.zero_grad()
+            table([[step, 399_999 - running.rank]]).sum().backward()
+            trainer.step()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        meet(running)
+    assert peak < 300_000 and table.weight.grad.is_sparse
+    expected = np.zeros((400_000, 2))
+    expected[:8], expected[-running.size :] = -running.size, -8
+    np.testing.assert_allclose(table.weight.numpy(), expected, atol=1e-12)
 
 
 @pytest.mark.mpi(min_size=2)

@@ -1,6 +1,5 @@
 """Bad arguments raise on every rank before anything runs, and a stage's error reaches every rank."""
 
-import numpy as np
 import pytest
 
 import hpctensor as ht
@@ -76,7 +75,6 @@ def test_bad_models_and_batches(line):
         ((x, y[:3], mse), ValueError, r"lengths \[3, 4\]"),
         ((x[line.rank :], None, mse), ValueError, "the whole batch"),
         ((None if line.rank else x, None, mse), TypeError, "on every rank"),
-        ((x, np.arange(4) * -100, lambda out, y: out.sum()), ValueError, "y has the label -100"),
         ((x, y, None), TypeError, "loss_fn must be a function"),
         ((x, y, lambda out, y: out), TypeError, "one real number"),
         ((x, y, lambda out, y: y.sum()), RuntimeError, "does not require a gradient"),

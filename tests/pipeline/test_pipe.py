@@ -1,6 +1,8 @@
 """A Pipe gives what the unsplit model gives."""
 
+import contextlib
 import functools
+import warnings
 import weakref
 from collections import Counter
 
@@ -215,6 +217,88 @@ def test_micro_batches_count_by_their_terms(line, make, reduction):
     # The second micro-batch has no term at all, and the third perhaps only some of weight 0.
     y = np.array([1, -100, 0, -100, -100, 5, 2])
     step_both(pipe, whole, batch(7)[0], y, make(), unsplit, reduction=reduction)
+
+
+class Combined(nn.Module):
+    def __init__(self):
+        self.scale = nn.Parameter(np.array(0.3))
+
+    def forward(self, out, y):
+        return F.cross_entropy(out, y, ignore_index=0) + self.scale * (out**2).sum()
+
+
+LABELS = np.array([1, 0, 3, 0, 0, 5, 2])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_any_loss_is_the_unsplit_models(mesh, schedule):
+    pipe, whole = pair(mesh, chunks=3, schedule=schedule)
+    ours = Combined()
+    with mesh.alone():
+        unsplit = Combined()
+    step_both(pipe, whole, batch(7)[0], LABELS, ours, unsplit, ht.asarray)
+    assert_same(ours.scale.grad, unsplit.scale.grad)
+
+
+def test_a_loss_that_couples_rows_needs_all_forwards_first(line):
+    def root(out, y):
+        return mse(out, y) ** 0.5
+
+    step_both(*pair(line, chunks=3, schedule="gpipe"), *batch(7), root)
+    pipe, whole = pair(line, lambda: [linear() for _ in range(4)], chunks=3)
+    with pytest.raises(ValueError, match="gpipe"):
+        pipe.train_step(*batch(7), root)
+    with ht.no_grad(), line.alone():
+        expected = float(root(whole(batch(7)[0]), batch(7)[1]))
+    with ht.no_grad():
+        np.testing.assert_allclose(float(pipe.train_step(*batch(7), root)), expected)
+
+
+def test_an_output_without_rows_is_taken_for_a_mean_with_a_warning(line):
+    pair_ = pair(line, lambda: [linear(), linear(), linear(), Apply(ht.mean)], chunks=3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step_both(*pair_, *batch(7), lambda out, y: out)
+    assert ["reduction=" in str(w.message) for w in caught] == [True] * (line.rank == line.size - 1)
+
+
+def test_backward_through_the_output_warns_in_training(line):
+    pipe, head = pair(line)[0], linear()
+    with pytest.warns(RuntimeWarning, match="train_step"):
+        head(pipe(batch(4)[0])).sum().backward()
+    head(pipe.eval()(batch(4)[0])).sum().backward()
+
+
+class LookAgain(nn.Module):
+    def __init__(self, table):
+        self.table = table
+
+    def forward(self, x):
+        return x * self.table(np.arange(WIDTH)).sum(0)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
+def test_sparse_tables_and_no_sync(mesh, schedule):
+    def make():
+        table = nn.Embedding(9, WIDTH, sparse=True, dtype=float)
+        return [table, linear(), linear(), LookAgain(table)]
+
+    pipe, whole = pair(mesh, make, chunks=2, schedule=schedule, checkpoint="except_last")
+    y, reductions = batch(7)[0], []
+    with mesh.alone():
+        (3 * mse(whole(LABELS), y)).backward()
+    by_row = [ht.Replicate(), ht.Shard(0)][: mesh.ndim]
+    for context in (pipe.no_sync, pipe.no_sync, contextlib.nullcontext):
+        with context(), ht.profile() as p:
+            pipe.train_step(ht.shard_tensor(LABELS, mesh, by_row), y, mse)
+        reductions.append(p.collectives["all_reduce"])
+    assert reductions[0] == reductions[1] == reductions[2] - (mesh.ndim > 1)
+    for model in (pipe, whole):
+        table, *others = model.parameters()
+        ht.optim.clip_grad_norm_(model.parameters(), 0.1)
+        ht.optim.SparseAdam([table], 0.1).step(), ht.optim.SGD(others, 0.1).step()
+        table.grad = table.grad.to_dense()
+    assert_same_state(pipe, whole)
 
 
 def test_frozen_unused_and_repeated_layers(line):

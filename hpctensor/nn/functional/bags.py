@@ -96,7 +96,8 @@ def embedding_bag(
     ones = column.replace(splits=(*index.spec.splits, column.splits[1]))
     sizes = apply(ADD_ROWS, spread(1 if counted is None else counted, ones), bags, table=column)
     wide = np.promote_types(total.dtype, np.float32)
-    return (total / maximum(sizes, 1).astype(wide)).astype(total.dtype, copy=False)
+    means: DTensor = total / maximum(sizes, 1).astype(wide)
+    return means.astype(total.dtype, copy=False)
 
 
 def _starts(offsets: DTensor, length: int, include_last: bool) -> tuple[DTensor, int]:
