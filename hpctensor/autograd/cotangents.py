@@ -39,8 +39,20 @@ def fitted(gradient: DTensor, spec: DTensorSpec) -> DTensor:
         if gradient.shape != spec.shape:
             gradient = spread(gradient, spec.replace(dtype=gradient.dtype))
     if gradient._spec.dtype != spec.dtype:
+        if gradient._spec.partial and gradient.dtype.kind != "c" and spec.dtype.char in "fd":
+            return apply(_CAST_ADDENDS, gradient, dtype=spec.dtype)  # type: ignore[no-any-return]
         gradient = (gradient if spec.dtype.kind == "c" else gradient.real).astype(spec.dtype)
     return gradient
+
+
+@operator("cast of Partial", takes_partial=True)
+def _CAST_ADDENDS(x: DTensorSpec, *, dtype: Any) -> Plan:
+    """Cast addends without summing them, so that a parameter's sum can still be shared or put off."""
+    return Plan(lambda block: block.astype(dtype, order="C"), x.replace(dtype=dtype), scalar=False)
+
+
+_CAST_ADDENDS.differentiate(x=lambda g: g)
+_CAST_ADDENDS.linear_in("x")
 
 
 @operator("view of Partial", takes_partial=True)

@@ -13,6 +13,7 @@ import numpy as np
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import (
+    SEVERANCES,
     Edge,
     Leaf,
     Node,
@@ -248,10 +249,9 @@ def value_and_grad(
 
 def _warn_if_severed(result: Any) -> None:
     """No pass meets a result that has no history at all, so none would warn of it."""
-    if any_severed(list(leaves(result))):
+    if why := any_severed(list(leaves(result))):
         warnings.warn(
-            "the function's result comes from a gradient that was taken without create_graph=True, so "
-            "its derivatives are zero. Pass create_graph=True there, or .detach() it if that is meant",
+            f"the derivatives are zero, since the function's result comes from {SEVERANCES[id(why)]}",
             RuntimeWarning,
             stacklevel=user_frame()[1],
         )

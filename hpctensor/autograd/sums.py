@@ -48,18 +48,14 @@ class Sum:
     """
 
     __slots__ = (
-        "_scaled",
-        "_shared",
-        "_slices",
-        "_spares",
-        "_sparse",
-        "_waiting",
-        "_whole",
-        "spec",
-    )
+        "_defers", "_scaled", "_shared", "_slices", "_spares", "_sparse", "_waiting", "_whole", "spec",
+    )  # fmt: skip
 
-    def __init__(self, spec: DTensorSpec, spares: Spares | None = None) -> None:
-        self.spec, self._spares = spec, spares
+    def __init__(
+        self, spec: DTensorSpec, spares: Spares | None = None, defers: bool = False
+    ) -> None:
+        """One that ``defers`` keeps the sums of slices pending too, even if it is sharded."""
+        self.spec, self._spares, self._defers = spec, spares, defers
         #: By their Partial axes, so that each kind of pending sum is taken once, at the end.
         self._whole: dict[tuple[int, ...], tuple[DTensor, bool]] = {}
         #: While there is only one gradient of the whole: that, its factor, and whether it is owned.
@@ -116,10 +112,13 @@ class Sum:
         self.add(gradient, owned, factor)
 
     def _add_slice(self, where: Selection, gradient: DTensor, owned: bool, factor: float) -> None:
+        base = self.spec
+        if self._defers and gradient._spec.partial and not gradient._spec.tiling.axes:
+            base = DTensorSpec.replicated(base.mesh, base.shape, base.dtype)
         if not where.shape:  # One element of a sharded gradient has no 0-d view.
             where = where._replace(shape=(1,))
-        elif joins_pending_sum(gradient, where, self.spec):
-            self.add(as_addend(gradient, where, self.spec), True, factor)
+        elif joins_pending_sum(gradient, where, base):
+            self.add(as_addend(gradient, where, base), True, factor)
             return
         if not owned and not eager():
             if (term := self._shared.get(id(gradient))) is None:

@@ -8,6 +8,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NoReturn
 
+from hpctensor.autograd.accumulation import is_pending, is_unsynced
 from hpctensor.autograd.cotangents import fitted, follow, spread, unwrite
 from hpctensor.autograd.derivatives import LARGEST, SMALLEST, Derivatives, Factors, split_off
 from hpctensor.autograd.graph import FORWARD, SEVERANCES, Edge, Leaf, Node, Write, edge_of, twin
@@ -93,7 +94,8 @@ class _Walk:
         if (totals := self.sums.get(node)) is None:
             totals = self.sums[node] = {}
         if (total := totals.get(index)) is None:
-            total = totals[index] = Sum(node.specs[index], self._spares)
+            defers = bool(path) and type(node) is Leaf and (is_unsynced(node) or is_pending(node))
+            total = totals[index] = Sum(node.specs[index], self._spares, defers)
         if type(gradient) is Edit:
             total.edit(path, gradient.change)
             return

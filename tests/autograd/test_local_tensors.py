@@ -24,7 +24,7 @@ def test_there_and_back(mesh, wrap):
         np.testing.assert_array_equal(x.grad.numpy(), 8 * X**2)
 
 
-@pytest.mark.parametrize("nothing", [np.zeros, lambda shape: ht.zeros(shape)])
+@pytest.mark.parametrize("nothing", [lambda shape: ht.zeros(shape).local, ht.zeros])
 def test_a_rank_with_no_batch_takes_part(line, nothing):
     weight = ht.shard_tensor(np.ones(3), line, REPLICATE, requires_grad=True)
     with line.alone():

@@ -18,9 +18,11 @@ class Model(nn.Module):
         ht.random.seed(0)
         self.sparse, self.tied = nn.Embedding(9, 4, sparse=True), nn.Embedding(9, 4, sparse=True)
         self.dense, self.hidden, self.rare = nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.stacked = nn.Linear(4, 8, bias=False)
 
     def forward(self, ids, first):
         x = ht.tanh(self.hidden(self.sparse(ids) + self.dense(ids) + self.tied(ids)))
+        x = x @ self.stacked.weight[:4] + x @ self.stacked.weight[4:]
         return (((self.rare(x) if first else x) @ self.tied.weight.T) ** 2).mean()
 
 
@@ -61,7 +63,7 @@ def test_only_the_last_pass_reduces(mesh, stage, jit):
 
 
 def test_a_pending_gradient_is_right_when_all_ranks_use_it(line):
-    a, b = (nn.Parameter(np.ones(2)) for _ in range(2))
+    a, b = (nn.Parameter(np.ones(2, np.float32)) for _ in range(2))
     x = ht.asarray(np.arange(10.0).reshape(5, 2))
     with ht.no_sync([a]):
         (x * a * b).sum().backward()

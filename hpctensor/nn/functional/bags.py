@@ -131,8 +131,7 @@ def _bags(index: DTensor, starts: DTensor | None) -> DTensor:
     """Return the number of each index's bag."""
     if starts is None:
         return spread(_positions(index, 0)[:, None], index.spec.replace(dtype=np.intp))
-    numbers: DTensor = searchsorted(starts, _positions(index, 0), "right") - 1
-    return numbers
+    return searchsorted(starts[1:], _positions(index, 0), "right")
 
 
 def _result_spec(rows: DTensorSpec, count: int, starts: DTensorSpec | None) -> DTensorSpec:

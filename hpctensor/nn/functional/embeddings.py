@@ -138,7 +138,7 @@ def _to_table(
 
 LOOK_UP.differentiate(table=_to_table)
 LOOK_UP.linear_in("table")
-ADD_ROWS.differentiate(g=lambda outer, index: embedding(index, outer))
+ADD_ROWS.differentiate(g=lambda outer, index: apply(LOOK_UP, outer, index))
 ADD_ROWS.linear_in("g")
 
 _OVER_COUNTS = with_gradient("embedding", lambda g, rows, counts: [g / counts, None])
