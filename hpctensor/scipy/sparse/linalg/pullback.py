@@ -59,11 +59,10 @@ class Pullback:
 
     def __call__(self, y: DTensor) -> DTensor:
         """Return the adjoint's product, with the derivatives of ``y`` and of what was captured."""
-        found = None
+        found: DTensor | None = None
         if self._end is not None:
             seed = engine.seed(self.image, self._end, y)
             again = STATE.recording and STATE.taping and bool(taped(edge_of(y)) or self.sources())
-            found: DTensor | None
             (found,) = engine.gradients([seed], [self._start], retain=True, create_graph=again)
         if found is None:
             raise NotImplementedError("autograd can't follow matvec from its argument")
