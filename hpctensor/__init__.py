@@ -38,6 +38,8 @@ from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 
 # The table fills the namespace at run time. Type checkers and editors need to be told.
 if _typing.TYPE_CHECKING:
+    from ml_dtypes import bfloat16 as bfloat16
+
     from hpctensor import checkpoint as checkpoint
     from hpctensor import emath as emath
     from hpctensor import fft as fft
@@ -158,6 +160,8 @@ _LAZY_FUNCTIONS: dict[str, str] = {
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "bfloat16":  # ml_dtypes is slow to import.
+        return globals().setdefault(name, _importlib.import_module("ml_dtypes").bfloat16)
     if name in _LAZY:
         return _importlib.import_module(f"{__name__}.{name}")
     if name in _LAZY_FUNCTIONS:

@@ -13,6 +13,7 @@ from hpctensor.core.derivative import Derivative
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import is_inexact
 
 _INTEGERS = (int, np.integer)
 _REALS = (float, np.floating, *_INTEGERS)
@@ -73,7 +74,7 @@ class Derivatives:
             if saved not in revived:
                 at = self.sources[saved]
                 edge = node.edges[at] if at >= 0 else Edge(node, ~at, (), node.specs[~at])
-                revived[saved] = saved.revived(edge if saved.spec.dtype.kind in "fc" else None)
+                revived[saved] = saved.revived(edge if is_inexact(saved.spec.dtype) else None)
             return revived[saved]
 
         return self(*gradients, restore=restore)

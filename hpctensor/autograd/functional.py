@@ -37,6 +37,7 @@ from hpctensor.core.state import STATE, setting, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, map_leaves, unpack
 from hpctensor.core.views import viewable
+from hpctensor_kernels.dtypes import is_float, is_inexact
 
 #: The graphs of gradients that nobody asked for are kept up to so many bytes a rank, and at least so many.
 _UNASKED_BYTES, _UNASKED_GRAPHS = 256 << 20, 4
@@ -68,7 +69,7 @@ def _argument(value: Any, mesh: Any) -> DTensor:
             f"can't differentiate by a {type(value).__name__}: pass tensors, or containers of them"
         )
     made = alias_of(as_tensor(value, mesh), history=_taping())
-    if made.dtype.kind not in "fc":
+    if not is_inexact(made.dtype):
         raise TypeError(f"only floating-point and complex tensors have gradients, not {made.dtype}")
     return made
 
@@ -224,7 +225,7 @@ def value_and_grad(
         call = _Recording(function, args, kwargs, places)
         value, aux = _split(call.result, has_aux)
         value = as_tensor(value, call.mesh)
-        if value.size != 1 or value.dtype.kind != "f":
+        if value.size != 1 or not is_float(value.dtype):
             raise TypeError(
                 f"grad needs a function with a real scalar result, not one of shape {value.shape} "
                 f"and dtype {value.dtype}: for others, use .backward(gradient) or ht.vjp"

@@ -14,6 +14,7 @@ from hpctensor.core.state import STATE, WATCHERS
 from hpctensor.core.tensor import DTensor, Scalar, View
 from hpctensor.core.views import derived
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import is_inexact
 
 serials = itertools.count()
 #: Makes a named tuple without the Python call that its constructor is.
@@ -178,7 +179,7 @@ def set_track(owner: DTensor, track: Track | None) -> None:
 def sever(gradient: DTensor) -> None:
     """Mark a tensor without history as one whose derivatives were left out."""
     owner = gradient._owner
-    if owner._track is None and owner._spec.dtype.kind in "fc":
+    if owner._track is None and is_inexact(owner._spec.dtype):
         set_track(owner, SEVERED)
 
 

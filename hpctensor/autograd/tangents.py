@@ -35,6 +35,7 @@ from hpctensor.core.op import Op
 from hpctensor.core.state import STATE, GradMode, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import is_float, is_inexact
 
 #: None is zero. An error stands for a tangent that no rule gives, and is raised only if it is asked for.
 Tangent = DTensor | Exception | None
@@ -128,7 +129,7 @@ class Level:
         given = list(map(self.tangent, edges))
         found = _applied(rule, given, len(results))
         for at, (result, tangent) in enumerate(zip(results, found, strict=True)):
-            if result._spec.dtype.kind in "fc":
+            if is_inexact(result._spec.dtype):
                 if isinstance(tangent, DTensor):
                     tangent = owned_like(tangent, result._spec, [*given, *found[:at]])
                 self.give(result, tangent)
@@ -153,7 +154,7 @@ class Level:
     ) -> bool:
         """The fast path of real elementwise operators in one dtype, where nothing has a history."""
         given, needed, dtype = [], [], made._spec.dtype
-        if dtype.kind != "f" or len(FORWARD.levels) > 1:
+        if not is_float(dtype) or len(FORWARD.levels) > 1:
             return False
         for edge in edges:
             given.append(tangent := edge and self.tangent(edge))
@@ -307,7 +308,7 @@ def _tangents(
     """Return the tangents of an operator's results, each operand's share by the cheapest rule."""
     if op.tangents is not None:
         return op.tangents(given, made, *operands, **static)
-    if op.elementwise and all(x is None or x._spec.dtype.kind == "f" for x in (made, *given)):
+    if op.elementwise and all(x is None or is_float(x._spec.dtype) for x in (made, *given)):
         return [_diagonal(op, operands, static, made, given)]
     shares, rest = list[Sequence[Any]](), list(given)
     for places in _linear_groups(op, static) if made is not None else ():
@@ -364,7 +365,7 @@ def transposed(
     unknown = f"{name} has no forward derivative, since autograd can't follow its gradient"
     # Unless that is recorded, the tape made here ends here, and is nothing to ht.recompute.
     with setting(SAVING, keeper=SAVING.keeper if create_graph else None):
-        probes: list[Any] = [spread(0, s) if s.dtype.kind in "fc" else None for s in specs]
+        probes: list[Any] = [spread(0, s) if is_inexact(s.dtype) else None for s in specs]
         for probe in probes:
             if probe is not None:
                 set_track(probe, Track(Leaf(probe._spec)))

@@ -23,6 +23,7 @@ from hpctensor.autograd.graph import (
 from hpctensor.core.state import STATE
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor
+from hpctensor_kernels.dtypes import is_inexact
 
 _spec = attrgetter("_spec")
 #: The backward of a write that replaces all of a tensor by one like it.
@@ -66,7 +67,7 @@ def _node(name: str, results: Sequence[DTensor], edges: Sequence[Edge | None]) -
         return None
     node = Node(name, edges, list(map(_spec, results)))
     for index, result in enumerate(results):
-        if result._spec.dtype.kind in "fc":
+        if is_inexact(result._spec.dtype):
             set_track(result, new_tuple(Track, (node, index, None, None)))
     return node
 
@@ -75,7 +76,7 @@ def record(op: Any, operands: Sequence[Any], static: dict[str, Any], made: Any) 
     """Record an operator that ran, if any operand has a history or a tangent."""
     results = made if type(made) is tuple else (made,)
     for result in results:
-        if result._spec.dtype.kind in "fc":
+        if is_inexact(result._spec.dtype):
             break
     else:
         return
@@ -113,7 +114,7 @@ def record_mutation(
     target, given = operands[0], list(map(edge_of, operands))
     owner, path = owner_of(target)
     whole = edge_of(owner)
-    if whole is None and (not any(given) or target._spec.dtype.kind not in "fc"):
+    if whole is None and (not any(given) or not is_inexact(target._spec.dtype)):
         if any_severed(operands[1:]) and not owner._guarded:
             sever(owner)
         elif owner._track is SEVERED and op.name == "assign" and target.size == owner.size:

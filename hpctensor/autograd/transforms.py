@@ -26,6 +26,7 @@ from hpctensor.core.state import STATE, WATCHERS, GradMode, need_values, recorde
 from hpctensor.core.table import SPECIALS
 from hpctensor.core.tensor import DTensor, View
 from hpctensor.core.views import viewable
+from hpctensor_kernels.dtypes import is_inexact
 
 
 def no_grad() -> GradMode:
@@ -65,7 +66,7 @@ def require_grad(tensor: DTensor, wanted: bool) -> None:
         tangents = tensor._track and tensor._track.tangents
         tensor._track = Track(None, 0, None, tangents) if tangents else None
     elif taped(edge := edge_of(tensor)) is None:
-        if tensor.dtype.kind not in "fc":
+        if not is_inexact(tensor.dtype):
             raise TypeError(
                 f"only floating-point and complex tensors have gradients, not {tensor.dtype}"
             )

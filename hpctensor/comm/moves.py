@@ -17,6 +17,7 @@ from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.sharding.cost import traffic
 from hpctensor_kernels import Array, Backend, cpu
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
+from hpctensor_kernels.dtypes import dtype_kind
 
 
 def kind_of(have: Tiling, want: Tiling) -> str | None:
@@ -96,7 +97,7 @@ def _relocation(
 
 def _as_zero_addend(block: Array) -> Array:
     # Only -0.0 leaves every float as it is when added.
-    block[...] = {"f": -0.0, "c": complex(-0.0, -0.0)}.get(block.dtype.kind, 0)
+    block[...] = {"f": -0.0, "c": complex(-0.0, -0.0)}.get(dtype_kind(block.dtype), 0)
     return block
 
 

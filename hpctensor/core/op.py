@@ -21,6 +21,7 @@ from hpctensor.sharding.planner import Layouts, choose
 from hpctensor.sharding.rule import Rule
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 from hpctensor_kernels import Array, on_gpu
+from hpctensor_kernels.dtypes import parse_dtype
 from hpctensor_kernels.expr import Expr
 
 #: All that a planner needs.
@@ -232,7 +233,7 @@ def ruled(
     extents: Mapping[Hashable, int] | None = None,
 ) -> Plan:
     """Plan an operator that is a local kernel under a rule, whose reduced factors are summed."""
-    return planned(choose(rule, specs, np.dtype(dtype), extents=extents), kernel)
+    return planned(choose(rule, specs, parse_dtype(dtype), extents=extents), kernel)
 
 
 def planned(layouts: Layouts, kernel: Callable[..., Array]) -> Plan:

@@ -11,8 +11,10 @@ from hpctensor.core.tensor import DTensor, View, wrap
 from hpctensor.layout.geometry import Geometry
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor_kernels import cuda, on_gpu
+from hpctensor_kernels.dtypes import parse_dtype
 
-SCALARS: tuple[Any, ...] = (int, float, complex, np.number, np.bool_)
+#: NumPy's bfloat16 scalars are no ``np.number``.
+SCALARS: tuple[Any, ...] = (int, float, complex, np.generic)
 _OPERANDS = (DTensor, np.ndarray, list, tuple, range, *SCALARS)
 _PYTHON = (bool, int, float, complex)
 
@@ -48,7 +50,11 @@ def replicated(value: Any, mesh: ProcessMesh, dtype: Any = None) -> DTensor:
         raise TypeError(
             "masked arrays are not supported: pass its .filled(value), or the mask apart"
         )
-    array = cuda.bring(value) if on_gpu(value) else np.asarray(value, dtype)
+    array = (
+        cuda.bring(value)
+        if on_gpu(value)
+        else np.asarray(value, None if dtype is None else parse_dtype(dtype))
+    )
     if array.dtype.hasobject and hasattr(value, "tocsr"):
         raise TypeError(
             f"a {type(value).__name__} is sparse, and this function takes dense tensors: use its "

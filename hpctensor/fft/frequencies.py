@@ -9,6 +9,7 @@ from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import as_ints
 from hpctensor.ops.create.creation import arange
+from hpctensor_kernels.dtypes import is_float, parse_dtype
 
 
 def _spacing(name: str, n: Any, d: Any) -> Any:
@@ -19,8 +20,8 @@ def _spacing(name: str, n: Any, d: Any) -> Any:
 
 def _scaled(counts: DTensor, spacing: Any, dtype: Any) -> DTensor:
     values: DTensor = counts * spacing
-    if dtype is not None and np.dtype(dtype).kind != "f":
-        raise ValueError(f"frequencies need a real floating-point dtype, not {np.dtype(dtype)}")
+    if dtype is not None and not is_float(parse_dtype(dtype)):
+        raise ValueError(f"frequencies need a real floating-point dtype, not {parse_dtype(dtype)}")
     return values if dtype is None else values.astype(dtype, copy=False)
 
 

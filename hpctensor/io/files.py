@@ -31,6 +31,7 @@ from hpctensor.io.versions import ChangedError, Pin
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import is_number
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -282,7 +283,7 @@ def read_tensor(
     failure, found = None, None
     try:
         with opened() as stored:
-            if stored.dtype.kind not in "biufc":
+            if not is_number(stored.dtype):
                 raise ValueError(
                     f"{path} holds dtype {stored.dtype}, but tensors hold only numbers"
                 )

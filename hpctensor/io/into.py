@@ -25,6 +25,7 @@ from hpctensor.io.tiles import TILE_BYTES, tiles, whole, within
 from hpctensor.io.versions import Pin
 from hpctensor.layout.split import Box
 from hpctensor_kernels import Array, backend_of
+from hpctensor_kernels.dtypes import is_number
 
 _LISTED = 10
 _SLABS, _LEAST_SLAB_BYTES = 32, 1 << 18
@@ -137,7 +138,7 @@ def check(targets: Sequence[Target], source: str) -> None:
             continue
         tensor = isinstance(array, DTensor)
         # A cast may round a number, but must not cut a text short.
-        casting: Any = "same_kind" if array.dtype.kind in "biufc" else "safe"
+        casting: Any = "same_kind" if is_number(array.dtype) else "safe"
         if shape != array.shape:
             faults.append((ValueError, f"{name} is stored with shape {shape}, not {array.shape}"))
         elif not np.can_cast(dtype, array.dtype, casting):

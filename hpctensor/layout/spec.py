@@ -14,6 +14,7 @@ from hpctensor.layout.dist_attr import DistAttr, Placements, assign_axes
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.placements import Partial, Placement, PlacementList, Replicate, Shard
 from hpctensor.layout.split import Box, Shape, Split, Tiling, box_shape
+from hpctensor_kernels.dtypes import is_number, parse_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -62,7 +63,7 @@ class DTensorSpec:
         if isinstance(placements, DistAttr) and placements.mesh is not mesh:
             raise ValueError(f"the DistAttr is for {placements.mesh}, but the mesh is {mesh}")
         balanced = _default if placements is None else _balanced
-        return balanced(mesh, placements, as_shape(shape), np.dtype(dtype))
+        return balanced(mesh, placements, as_shape(shape), parse_dtype(dtype))
 
     @classmethod
     def of(
@@ -111,7 +112,7 @@ class DTensorSpec:
     @classmethod
     def replicated(cls, mesh: Grid, shape: Sequence[int], dtype: "DTypeLike") -> "DTensorSpec":
         """Return the spec of a tensor that every rank holds whole."""
-        return _replicated(mesh, tuple(shape), np.dtype(dtype))
+        return _replicated(mesh, tuple(shape), parse_dtype(dtype))
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -188,7 +189,7 @@ def as_shape(shape: Any) -> Shape:
 
 def as_dtype(dtype: "DTypeLike") -> "np.dtype[Any]":
     """Return a dtype that tensors can hold, in native byte order."""
-    found = np.dtype(dtype)
-    if found.kind not in "biufc":
+    found = parse_dtype(dtype)
+    if not is_number(found):
         raise TypeError(f"tensors hold bool, integer, float or complex values, not dtype {found}")
     return found if found.isnative else found.newbyteorder("=")

@@ -18,11 +18,12 @@ from hpctensor.ops.contract.products import vdot
 from hpctensor.ops.create.creation import arange
 from hpctensor.ops.elementwise.operators import ROOT, where
 from hpctensor.ops.shape.axes import expand_dims, moveaxis
+from hpctensor_kernels.dtypes import is_inexact
 
 
 def _inexact(value: Any) -> DTensor:
     x = as_tensor(value)
-    return x if x.dtype.kind in "fc" else x.astype(float)
+    return x if is_inexact(x.dtype) else x.astype(float)
 
 
 def _power(sizes: Any, exponent: float) -> Any:

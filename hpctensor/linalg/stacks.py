@@ -19,6 +19,7 @@ from hpctensor.ops.shape.axes import broadcast_to
 from hpctensor.ops.shape.joining import stack
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_shape
+from hpctensor_kernels.dtypes import is_inexact
 from hpctensor_kernels.portable import portable
 
 DType = np.dtype[Any]
@@ -42,9 +43,9 @@ def matrices(a: Any, name: str, *, square: bool = False) -> DTensor:
 def in_double(name: str, *tensors: DTensor) -> tuple[list[DTensor], DType]:
     """Return operands in double precision, which NumPy always works in, and the result's dtype."""
     for x in tensors:
-        if x.dtype.char in "egG":
+        if x.dtype.char in "eEgG":
             raise TypeError(f"{name}: array type {x.dtype} is unsupported in linalg")
-    dtype = np.result_type(*(x.dtype if x.dtype.kind in "fc" else float for x in tensors))
+    dtype = np.result_type(*(x.dtype if is_inexact(x.dtype) else float for x in tensors))
     return [x.astype(np.result_type(dtype, float), copy=False) for x in tensors], dtype
 
 

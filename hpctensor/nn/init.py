@@ -16,6 +16,7 @@ from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.assign import assign
 from hpctensor.core.tensor import DTensor
 from hpctensor.random.legacy import GLOBAL
+from hpctensor_kernels.dtypes import is_float
 
 __all__ = [
     "calculate_gain", "constant_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",
@@ -62,7 +63,7 @@ def ones_(tensor: DTensor) -> DTensor:
 
 
 def _drawn(tensor: DTensor, draw: Callable[..., DTensor], *parameters: float) -> DTensor:
-    if not isinstance(tensor, DTensor) or tensor.dtype.kind != "f":
+    if not isinstance(tensor, DTensor) or not is_float(tensor.dtype):
         raise TypeError("a random initialiser fills a floating-point tensor")
     if _SKIPPING.get():
         return tensor

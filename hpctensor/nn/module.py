@@ -15,6 +15,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.hooks import Hook, RemovableHandle, register
 from hpctensor.nn.parameter import Parameter, converted
+from hpctensor_kernels.dtypes import is_float, parse_dtype
 
 T = TypeVar("T")
 
@@ -259,11 +260,11 @@ class Module:
                     f"to: the device must be a ProcessMesh, 'cpu' or 'cuda', not {device!r}"
                 )
             device, dtype = None, device
-        if dtype is not None and np.dtype(dtype).kind != "f":
-            raise TypeError(f"to: the dtype must be floating-point, not {np.dtype(dtype)}")
+        if dtype is not None and not is_float(parse_dtype(dtype)):
+            raise TypeError(f"to: the dtype must be floating-point, not {parse_dtype(dtype)}")
 
         def wanted(x: DTensor) -> DTensorSpec:
-            spec = x.spec.replace(dtype=dtype if x.dtype.kind == "f" else None, partial=())
+            spec = x.spec.replace(dtype=dtype if is_float(x.dtype) else None, partial=())
             if named:
                 return DTensorSpec.of(x.mesh.on(device), spec.splits, spec.dtype)
             if device in (None, x.mesh):

@@ -16,6 +16,7 @@ from hpctensor.optim.optimizer import Group, Optimizer, Params
 from hpctensor.quasinewton.history import History
 from hpctensor.quasinewton.line_search import Trial, measure, strong_wolfe
 from hpctensor.quasinewton.space import Space, Vector
+from hpctensor_kernels.dtypes import is_inexact
 
 #: PyTorch's thresholds: the least s.y of a pair that is kept, and the least move in a line search.
 _LEAST_CURVATURE, _LEAST_MOVE = 1e-10, 1e-9
@@ -121,7 +122,7 @@ class LBFGS(Optimizer):
             raise ValueError(f"LBFGS: line_search_fn is None or 'strong_wolfe', not {search!r}")
         if not group["params"]:
             raise ValueError("LBFGS got an empty parameter list")
-        if other := [p.dtype for p in group["params"] if p.dtype.kind not in "fc"]:
+        if other := [p.dtype for p in group["params"] if not is_inexact(p.dtype)]:
             raise TypeError(f"LBFGS optimizes floating-point and complex tensors, not {other[0]}")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

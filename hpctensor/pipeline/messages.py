@@ -17,6 +17,7 @@ from hpctensor.layout.routes import Route
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import dtype_text
 
 #: Keeps messages apart from the transfers of the operators that run while they travel.
 _TAG = 7
@@ -57,7 +58,9 @@ class Message(NamedTuple):
                 raise ValueError(f"a stage on {mesh} can't pass on a tensor on {tensor.mesh}")
             splits = [(split.axes, split.ranges) for split in tensor.spec.splits]
             metas.append(
-                TensorMeta(splits, tensor.dtype.str, type(tensor) is Scalar, edge is not None)
+                TensorMeta(
+                    splits, dtype_text(tensor.dtype), type(tensor) is Scalar, edge is not None
+                )
             )
             with no_grad():
                 blocks.append(tensor.reshard(tensor.spec.replace(partial=()))._local)

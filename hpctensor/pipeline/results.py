@@ -19,6 +19,7 @@ from hpctensor.nn.functional import cross_entropy
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
 from hpctensor.ops.shape.joining import concatenate, stack
+from hpctensor_kernels.dtypes import is_float
 
 Reduction = str | Callable[[Any], Any] | None
 _IGNORED = -100
@@ -101,7 +102,7 @@ class Loss:
             function, count = self._reduction.total, 1
         share = 1.0 if self._reduction == "sum" else count / sum(self._counts)
         loss = function(output, self._targets[micro_batch])
-        if not isinstance(loss, DTensor) or loss.size != 1 or loss.dtype.kind != "f":
+        if not isinstance(loss, DTensor) or loss.size != 1 or not is_float(loss.dtype):
             found = f"{loss.dtype} {loss.shape}" if isinstance(loss, DTensor) else repr(loss)
             raise TypeError(f"loss_fn must return a tensor of one real number, not {found}")
         edge = edge_of(loss)

@@ -18,6 +18,7 @@ from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.random import samplers
 from hpctensor.random.source import Source, home
+from hpctensor_kernels.dtypes import is_float
 
 #: Up to this many distinct values, from at least 16 times as many, are found without a sort.
 _FEW = 1 << 16
@@ -159,7 +160,7 @@ class Picks(Source):
 def _probabilities(p: DTensor, n: int) -> DTensor:
     if p.shape != (n,):
         raise ValueError(f"choice: p must have one dim of the population's size {n}, not {p.shape}")
-    precision = max(np.finfo(p.dtype if p.dtype.kind == "f" else float).eps, np.finfo(float).eps)
+    precision = max(np.finfo(p.dtype if is_float(p.dtype) else float).eps, np.finfo(float).eps)
     p = p.astype(float, casting="same_kind", copy=False)
     valid = (p >= 0).all() & (abs(p.sum() - 1) <= math.sqrt(precision))
     checked: DTensor = apply(

@@ -16,6 +16,7 @@ from hpctensor.random import samplers
 from hpctensor.random.distributions import Laws
 from hpctensor.random.source import count, home, parameter
 from hpctensor.random.stream import Sampler
+from hpctensor_kernels.dtypes import parse_dtype
 
 
 class Generator(Laws):
@@ -59,7 +60,7 @@ class Generator(Laws):
         mesh: Any,
         placements: Any,
     ) -> DTensor:
-        if (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
+        if (dtype := parse_dtype(dtype)) not in (np.float32, np.float64):
             raise TypeError(f"{name}: dtype must be float32 or float64, not {dtype}")
         if out is not None:
             placements = output(out, name).spec.replace(partial=())
@@ -77,7 +78,7 @@ class Generator(Laws):
         placements: Any = None,
     ) -> DTensor:
         """Return uniform floats in ``[0, 1)``. Nothing communicates."""
-        sampler = samplers.SINGLE if np.dtype(dtype) == np.float32 else samplers.DOUBLE
+        sampler = samplers.SINGLE if parse_dtype(dtype) == np.float32 else samplers.DOUBLE
         return self._standard("random", sampler, (), size, dtype, out, mesh, placements)
 
     def standard_normal(
@@ -228,7 +229,7 @@ class Generator(Laws):
         placements: Any = None,
     ) -> DTensor:
         """Return uniform integers in ``[low, high)``, or ``[0, low)``. Only array bounds communicate."""
-        if (dtype := np.dtype(dtype)).kind not in "biu":
+        if (dtype := parse_dtype(dtype)).kind not in "biu":
             raise TypeError(f"integers: dtype must be an integer or bool, not {dtype}")
         limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         mesh = home(mesh, placements, low, high)

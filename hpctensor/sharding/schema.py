@@ -125,6 +125,8 @@ def static_key(value: Any) -> Hashable:
         return kind, static_key(value.start), static_key(value.stop), static_key(value.step)
     if isinstance(value, float | complex | np.inexact):
         return kind, repr(value)  # Unlike the value, this tells -0.0 from 0.0 and finds NaN again.
+    if isinstance(value, np.generic):
+        return kind, value.dtype, value.tobytes()
     if isinstance(value, np.ndarray):
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, dict):

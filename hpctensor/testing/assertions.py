@@ -20,12 +20,13 @@ from hpctensor.ops.elementwise.operators import (
     where,
 )
 from hpctensor.ops.shape.axes import broadcast_arrays
+from hpctensor_kernels.dtypes import is_inexact
 
 Test = Callable[[DTensor, DTensor], DTensor]
 
 
 def _distance(x: DTensor, y: DTensor) -> Any:
-    if (dtype := np.result_type(x.dtype, y.dtype)).kind in "fc":
+    if is_inexact(dtype := np.result_type(x.dtype, y.dtype)):
         return absolute(x - y)
     # The gap between any two integers of one dtype fits this one, and can't wrap.
     return maximum(x, y, dtype=dtype).astype("u8") - minimum(x, y, dtype=dtype).astype("u8")

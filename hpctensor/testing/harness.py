@@ -15,6 +15,7 @@ from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.placements import Placement
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.testing.assertions import assert_allclose, assert_equal
+from hpctensor_kernels.dtypes import is_inexact, parse_dtype
 
 
 class Checked(NamedTuple):
@@ -56,7 +57,7 @@ def _layouts(shapes: Any, specs: Any, dtype: Any, mesh: ProcessMesh) -> list[Any
 
 
 def _noise(rng: np.random.Generator, like: DTensor | DTensorSpec) -> Any:
-    if like.dtype.kind not in "fc":
+    if not is_inexact(like.dtype):
         return rng.integers(0, 2 if like.dtype.kind == "b" else 10, like.shape).astype(like.dtype)
     real, imaginary = rng.random((2, *like.shape))
     return np.asarray(real + 1j * imaginary if like.dtype.kind == "c" else real, like.dtype)
@@ -131,7 +132,9 @@ def check_op(
     for role, (actual, desired) in runs.items():
         assert_equal(len(leaves(actual)), len(leaves(desired)), f"the number of {role}s")
         for place, (x, y) in enumerate(zip(leaves(actual), leaves(desired), strict=True)):
-            _compare(x, y, np.dtype(dtype), rtol, f"check_op: {role} {place} changes with sharding")
+            _compare(
+                x, y, parse_dtype(dtype), rtol, f"check_op: {role} {place} changes with sharding"
+            )
     return sharded
 
 
@@ -157,11 +160,11 @@ def _compare(
     __tracebackhide__ = True
     actual = _same(actual) if isinstance(actual, DTensor) else actual
     desired = desired.numpy() if isinstance(desired, DTensor) else desired
-    if (values := np.asarray(desired)).dtype.kind not in "fc":
+    if not is_inexact((values := np.asarray(desired)).dtype):
         assert_equal(actual, desired, note, strict=True)
         return
     if rtol is None:
-        rtol = max(float(np.finfo(d).eps) for d in (dtype, values.dtype) if d.kind in "fc") ** (
+        rtol = max(float(np.finfo(d).eps) for d in (dtype, values.dtype) if is_inexact(d)) ** (
             2 / 3
         )
     scale = float(np.abs(values[np.isfinite(values)]).max(initial=0))

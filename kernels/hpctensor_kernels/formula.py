@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels import Array, Backend
+from hpctensor_kernels.dtypes import is_half
 from hpctensor_kernels.expr import Expr, Kernel, Store, nodes, operands_first
 from hpctensor_kernels.loops import Nest, Place
 
@@ -52,7 +53,7 @@ class Formula:
 def _prepare(
     formula: Formula, backend: Backend, dims: _Shape, *kinds: _Kind
 ) -> Callable[[Sequence[Any]], list[Array]]:
-    half = [kind is not None and kind[2].char == "e" for kind in kinds]
+    half = [kind is not None and is_half(kind[2]) for kind in kinds]
     if any(half):
 
         def widened(operands: Sequence[Any]) -> list[Array]:

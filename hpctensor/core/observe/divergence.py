@@ -17,6 +17,7 @@ from hpctensor.comm.mesh import ProcessMesh
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
+from hpctensor_kernels.dtypes import is_number
 
 _PLAIN = (NoneType, int, float, complex, str, bytes, slice, range, type(...), Split)
 
@@ -130,7 +131,7 @@ def _text(value: Any) -> str:
         return str(value)
     if isinstance(value, DTensorSpec):
         return " ".join(_layout(value))
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+    if isinstance(value, np.ndarray) and is_number(value.dtype):
         return _values(value)
     if isinstance(value, dict):
         return _text(sorted(value.items(), key=lambda item: _text(item[0])))

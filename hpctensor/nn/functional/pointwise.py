@@ -12,6 +12,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import accumulator, is_half
 from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.formula import Formula, is_block
 from hpctensor_kernels.rows import RowFormula
@@ -23,8 +24,8 @@ def float_type(*specs: DTensorSpec) -> "np.dtype[Any]":
     """Return the dtype of a result from these operands, of which the first must be floating-point."""
     dtype = np.result_type(*(spec.dtype for spec in specs))
     for found in (specs[0].dtype, dtype):
-        if found.char not in "efd":
-            raise TypeError(f"the input must be float16, float32 or float64, not {found}")
+        if accumulator(found).char not in "fd":
+            raise TypeError(f"the input must be bfloat16, float16, float32 or float64, not {found}")
     return dtype
 
 
@@ -34,7 +35,7 @@ def widened(name: str, x: DTensor, *others: DTensor | None) -> tuple[list[Any], 
         dtype = float_type(x.spec, *(other.spec for other in others if other is not None))
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
-    work = np.promote_types(dtype, np.float32)
+    work = accumulator(dtype)
     return [t if t is None or t.dtype == work else t.astype(work) for t in (x, *others)], dtype
 
 
@@ -66,11 +67,13 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
             return as_row(backend, *given, dims=tuple(range(result.ndim)))
 
         # Like blocks are each one long row, for which the CPU has a quicker kernel.
-        large = math.prod(result.local_shape) >= _ROW_POINTS and specs[0].dtype == dtype != "e"
+        large = math.prod(result.local_shape) >= _ROW_POINTS and specs[
+            0
+        ].dtype == dtype == accumulator(dtype)
         alike = all(
             spec.local_shape == result.local_shape and spec.dtype.char in "fd?" for spec in operands
         )
-        compiles = all(spec.dtype.char != "e" for spec in specs)
+        compiles = not any(is_half(spec.dtype) for spec in specs)
         fused = Pointwise((dtype,) * len(kinds), build, compiled=True) if compiles else None
         return Plan(
             streaming if large and alike else kernel,

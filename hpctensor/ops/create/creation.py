@@ -25,6 +25,7 @@ from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.layout.split import Box
 from hpctensor.ops.elementwise.casts import memory_order
 from hpctensor_kernels import Array, on_gpu
+from hpctensor_kernels.dtypes import parse_dtype
 
 __all__ = [
     "arange", "array", "asarray", "empty", "empty_like", "full", "full_like",
@@ -390,7 +391,7 @@ def arange(
     dtype = (
         np.result_type(np.intp, *map(np.asarray, (start, stop, step)))
         if dtype is None
-        else np.dtype(dtype)
+        else parse_dtype(dtype)
     )
     if dtype.kind == "c" and any(map(np.iscomplexobj, (start, stop, step))):
         raise TypeError("arange: the bounds and the step must be real")

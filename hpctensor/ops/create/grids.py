@@ -18,6 +18,7 @@ from hpctensor.layout.split import Split
 from hpctensor.ops.create.creation import arange, asarray, empty, full, mesh_like, new_spec
 from hpctensor.ops.shape.axes import broadcast_to, moveaxis
 from hpctensor.ops.shape.joining import concatenate, on_dim
+from hpctensor_kernels.dtypes import is_float
 
 __all__ = ["c_", "fromfunction", "indices", "meshgrid", "mgrid", "ogrid", "r_"]
 
@@ -147,7 +148,7 @@ class _SlicedGrid:
         starts, steps, shape, dtypes = zip(*map(_progression, key), strict=True)
         bounds = [x for s in key for x in (s.start, s.stop, s.step) if isinstance(x, np.generic)]
         # Python's numbers are weak: they give the kind, but a NumPy scalar gives the precision.
-        weak = [0.0 if dtype.kind == "f" else 0 for dtype in dtypes]
+        weak = [0.0 if is_float(dtype) else 0 for dtype in dtypes]
         grid = new_spec(shape, np.result_type(*weak, *(x.real for x in bounds)), None, None)
         lines = [
             _of_bounds((counts * step + start).astype(grid.dtype, copy=False), span)

@@ -11,6 +11,7 @@ from hpctensor.ops.create.creation import arange, asarray, mesh_or_device, ones
 from hpctensor.ops.elementwise.composites import i0
 from hpctensor.ops.elementwise.operators import cos, log10, power, sign, sqrt
 from hpctensor.ops.shape.axes import broadcast_arrays, expand_dims, moveaxis
+from hpctensor_kernels.dtypes import parse_dtype
 
 __all__ = [
     "bartlett",
@@ -62,7 +63,7 @@ def linspace(
         values[-1] = stop
     values = np.moveaxis(values, 0, axis) if axis else values
     if dtype is not None:
-        values = (np.floor(values) if np.dtype(dtype).kind in "iu" else values).astype(
+        values = (np.floor(values) if parse_dtype(dtype).kind in "iu" else values).astype(
             dtype, copy=False
         )
     values = asarray(values, placements=placements)

@@ -16,6 +16,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.ops.elementwise.power import Power
 from hpctensor.ops.elementwise.ufunc import Ufunc, deliver, sample
 from hpctensor_kernels import expr
+from hpctensor_kernels.dtypes import is_float, is_inexact
 from hpctensor_kernels.expr import BOOL, Expr
 from hpctensor_kernels.portable import on_either
 
@@ -35,7 +36,7 @@ def _rounding(name: str) -> Any:
     def rounded(x: Expr) -> Expr:
         if x.dtype.kind == "c":
             return expr.from_parts(*map(rounded, x.parts()))
-        return x.call(name) if x.dtype.kind == "f" else x
+        return x.call(name) if is_float(x.dtype) else x
 
     return rounded
 
@@ -51,7 +52,7 @@ def _scaling(function: np.ufunc) -> Ufunc:
 def _is_infinite(x: Expr) -> Expr:
     if x.dtype.kind == "c":
         return Expr.__or__(*map(_is_infinite, x.parts()))
-    return x.__abs__().eq(math.inf) if x.dtype.kind == "f" else x.ne(x)
+    return x.__abs__().eq(math.inf) if is_float(x.dtype) else x.ne(x)
 
 
 def _unsigned_size(x: Expr) -> Expr:
@@ -328,7 +329,7 @@ def clip(
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     """Round to a number of decimals, halves to even. Nothing communicates."""
     (a,) = as_operands(a)
-    if not decimals and isinstance(a, DTensor) and a.dtype.kind == "f":
+    if not decimals and isinstance(a, DTensor) and is_float(a.dtype):
         return rint(a, out=out)
     return ROUND(a, decimals.__index__(), out=out)
 
@@ -364,7 +365,7 @@ def _raise(base: Any, exponent: Any, out: Any = None) -> Any:
     options = {} if out is None else {"out": out}
     if type(exponent) is int and exponent == 2:
         return square(base, **options)
-    if isinstance(base, DTensor) and base.dtype.kind in "fc":
+    if isinstance(base, DTensor) and is_inexact(base.dtype):
         if type(exponent) is int and exponent == -1:
             return reciprocal(base, **options)
         if type(exponent) is float and exponent == 0.5:

@@ -8,6 +8,7 @@ import numpy as np
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.elementwise.ufunc import DType, Ufunc
+from hpctensor_kernels.dtypes import is_float
 from hpctensor_kernels.expr import QUICK_EXPONENTS, Expr
 
 _NUMBERS = frozenset({int, float, np.int32, np.int64, np.float32, np.float64})
@@ -50,7 +51,7 @@ class Power(Ufunc):
             def scalar(a: Expr, b: Expr) -> Expr:
                 if a.dtype.kind == "c":
                     return a * a if value == 2 else a * a * (a if value == 3 else a * a)
-                if a.dtype.kind != "f":
+                if not is_float(a.dtype):
                     return a.call("integer_power", value)
                 return a.call("power", value if value in QUICK_EXPONENTS else b)
 

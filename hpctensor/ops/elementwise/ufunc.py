@@ -25,6 +25,7 @@ from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_rule, broadcast_shape
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
+from hpctensor_kernels.dtypes import parse_dtype
 from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.portable import portable
 
@@ -43,7 +44,7 @@ def sample(kind: Any) -> Any:
 
 def compiles(dtype: DType) -> bool:
     """Tell whether generated kernels can hold a dtype. They lack half and extended precision."""
-    return dtype.char not in "egG"
+    return dtype.char not in "eEgG"
 
 
 def output(out: Any, name: str) -> DTensor:
@@ -205,7 +206,7 @@ class Ufunc:
         dtype: Any = None,
         casting: str = "same_kind",
     ) -> Any:
-        static = self._options(None if dtype is None else np.dtype(dtype), casting)
+        static = self._options(None if dtype is None else parse_dtype(dtype), casting)
         if out is None and where is True:
             operands = as_operands(*args)
             for x in operands:

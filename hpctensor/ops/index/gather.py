@@ -31,6 +31,7 @@ from hpctensor.ops.index.short_lists import is_short, short_gather, short_scatte
 from hpctensor.sharding import cost
 from hpctensor.sharding.rule import broadcast_shape
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import dtype_kind
 from hpctensor_kernels.portable import portable
 
 #: A rank asks for this many bytes of rows at a time, which bounds what the owner of popular rows holds.
@@ -284,7 +285,7 @@ def _may_presum(combine: np.ufunc | None, table: DTensorSpec, values: DTensorSpe
 def _zero_addend(spec: DTensorSpec) -> Array:
     block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
     # Only -0.0 leaves every float as it is.
-    block.fill({"f": -0.0, "c": complex(-0.0, -0.0)}.get(spec.dtype.kind, 0))
+    block.fill({"f": -0.0, "c": complex(-0.0, -0.0)}.get(dtype_kind(spec.dtype), 0))
     return block
 
 

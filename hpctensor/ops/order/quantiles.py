@@ -19,6 +19,7 @@ from hpctensor.ops.order.sorting import argsort, sort
 from hpctensor.ops.reduce.reductions import reduced_dims
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.ops.shape.joining import concatenate
+from hpctensor_kernels.dtypes import is_float, is_inexact
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
@@ -64,7 +65,7 @@ def _pick(lines: DTensor, at: Any) -> DTensor:
 
 def _count(lines: DTensor, skip_nan: bool) -> Any:
     """Return the number of values in each line, or one for a line that has none."""
-    if not skip_nan or lines.dtype.kind not in "fc":
+    if not skip_nan or not is_inexact(lines.dtype):
         return lines.shape[-1]
     count = (lines == lines).sum(-1, keepdims=True)
     if (eager() or not explaining()) and lines.mesh.rank is not None and (count == 0).any():
@@ -74,7 +75,7 @@ def _count(lines: DTensor, skip_nan: bool) -> Any:
 
 def _poisoned(values: DTensor, ordered: DTensor, skip_nan: bool) -> DTensor:
     """Make the values of a line NaN if it has one, which is then its last."""
-    if skip_nan or ordered.dtype.kind not in "fc":
+    if skip_nan or not is_inexact(ordered.dtype):
         return values
     last = _pick(ordered, np.array([-1]))
     poisoned: DTensor = where(last != last, last, values)
@@ -106,17 +107,17 @@ def _median(name: str, a: Any, axis: Any, out: Any, keepdims: bool) -> DTensor:
 
 
 def _interpolated(ordered: DTensor, n: Any, q: Any, method: str, dtype: Any) -> DTensor:
-    q = q if q.dtype.kind == "f" else q.astype(float)
+    q = q if is_float(q.dtype) else q.astype(float)
     at = _position(method, n.astype(q.dtype) if isinstance(n, DTensor) else n, q).astype(float)
     at = np.minimum(np.maximum(at, 0), n - 1)
     below = np.floor(at).astype(np.intp)
     low = _pick(ordered, below)
     if method in ("inverted_cdf", "closest_observation", "lower", "higher", "nearest"):
         return low
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return low  # Integer quantiles are the ends.
     high, part = _pick(ordered, np.minimum(below + 1, n - 1)), at - below
-    if low.dtype.kind != "f":  # The gap between two integers may overflow.
+    if not is_float(low.dtype):  # The gap between two integers may overflow.
         low, high = low.astype(dtype), high.astype(dtype)
     gap = high - low
     rise, fall = gap * part.astype(dtype), gap * (1 - part).astype(dtype)
@@ -147,7 +148,7 @@ def _weighted(x: DTensor, axis: Any, weights: Any, q: Any, skip_nan: bool) -> DT
     valued = (ordered == ordered).any(-1, keepdims=True) | (not skip_nan)
     if (valued & ~((total > 0) & (total < np.inf))).any():
         raise ValueError("Weights included NaN, inf or were all zero.")
-    share = (share / where(valued, total, 1)).astype(q.dtype if q.dtype.kind == "f" else float)
+    share = (share / where(valued, total, 1)).astype(q.dtype if is_float(q.dtype) else float)
     places = [((share < level) | (share == 0)).sum(-1, keepdims=True) for level in q]
     at = concatenate(places, -1).clip(0, lines.shape[-1] - 1)
     return _poisoned(_pick(ordered, at), ordered, skip_nan)

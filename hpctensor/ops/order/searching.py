@@ -25,6 +25,7 @@ from hpctensor.ops.reduce.scans import cumsum
 from hpctensor.ops.shape.axes import moveaxis
 from hpctensor.ops.shape.joining import concatenate
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import is_inexact
 from hpctensor_kernels.portable import portable
 
 __all__ = [
@@ -221,7 +222,7 @@ def _firsts(ordered: DTensor, like: DTensor, equal_nan: bool) -> DTensor:
     differs = later != earlier
     if ordered.ndim > 1:
         differs = differs.any(tuple(range(1, ordered.ndim)))
-    elif equal_nan and ordered.dtype.kind in "fc":
+    elif equal_nan and is_inexact(ordered.dtype):
         differs &= earlier == earlier  # Only NaN follows NaN.
     first = full_like(like, True, bool)
     first[1:] = differs

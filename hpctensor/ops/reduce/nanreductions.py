@@ -16,6 +16,7 @@ from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.ops.reduce import moments, reductions
 from hpctensor.ops.reduce.ufunc_methods import NANMAX, NANMIN
+from hpctensor_kernels.dtypes import is_inexact, parse_dtype
 
 __all__ = [
     "nanargmax", "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar",
@@ -24,16 +25,18 @@ __all__ = [
 
 def _replaced(a: Any, value: float) -> DTensor:
     x = as_tensor(a)
-    return operators.where(operators.isnan(x), value, x) if x.dtype.kind in "fc" else x
+    return operators.where(operators.isnan(x), value, x) if is_inexact(x.dtype) else x
 
 
 def _counted(x: DTensor, where: Any, dtype: Any, out: Any) -> Any:
     """Return the mask of the elements that a mean or a variance is taken over."""
-    if x.dtype.kind not in "fc":
+    if not is_inexact(x.dtype):
         return where
     for name, given in (("dtype", dtype), ("out", getattr(out, "dtype", None))):
-        if given is not None and np.dtype(given).kind not in "fc":
-            raise TypeError(f"if a is inexact, then {name} must be inexact, not {np.dtype(given)}")
+        if given is not None and not is_inexact(parse_dtype(given)):
+            raise TypeError(
+                f"if a is inexact, then {name} must be inexact, not {parse_dtype(given)}"
+            )
     numbers = ~operators.isnan(x)
     return numbers if where is True else numbers & reductions.checked_mask(where, x)
 
@@ -122,7 +125,7 @@ def nanvar(
         result = moments.var(
             x, axis, dtype, None, ddof, keepdims, where=mask, mean=mean, correction=correction
         )
-    if x.dtype.kind in "fc":
+    if is_inexact(x.dtype):
         enough = reductions.sum(mask, axis, keepdims=keepdims) > (correction or ddof)
         result = operators.where(enough, result, math.nan)[()]
     return deliver(result, out, "nanvar", "unsafe")
@@ -152,7 +155,7 @@ def _position(
     find: Callable[..., DTensor], worst: float, a: Any, axis: Any, out: Any, keepdims: bool
 ) -> DTensor:
     x = as_tensor(a)
-    if x.dtype.kind in "fc" and x.size and operators.isnan(x).all(axis).any():
+    if is_inexact(x.dtype) and x.size and operators.isnan(x).all(axis).any():
         raise ValueError(f"nan{find.__name__}: All-NaN slice encountered")
     return find(_replaced(x, worst), axis, out, keepdims=keepdims)
 

@@ -27,6 +27,7 @@ from hpctensor.layout.split import Split
 from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import compiles, deliver
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import dtype_kind, parse_dtype
 from hpctensor_kernels.portable import portable
 
 __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "max", "min", "prod", "sum"]
@@ -61,7 +62,9 @@ def extreme(dtype: DType, sign: int) -> Any:
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min)
     infinity = sign * math.inf
-    return dtype.type({"b": sign > 0, "f": infinity, "c": complex(infinity, infinity)}[dtype.kind])
+    return dtype.type(
+        {"b": sign > 0, "f": infinity, "c": complex(infinity, infinity)}[dtype_kind(dtype)]
+    )
 
 
 class Reducer:
@@ -165,7 +168,7 @@ class Reducer:
         ):
             dtype = out.dtype
         static: dict[str, Any] = {} if axis is None else {"axis": axis}
-        static |= {} if dtype is None else {"dtype": np.dtype(dtype)}
+        static |= {} if dtype is None else {"dtype": parse_dtype(dtype)}
         static |= {"keepdims": True} if keepdims else {}
         static |= {} if initial is None else {"seeded": True}
         if where is not True:

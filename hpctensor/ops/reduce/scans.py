@@ -18,6 +18,7 @@ from hpctensor.ops.create.creation import EMPTY
 from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import is_inexact, parse_dtype
 from hpctensor_kernels.portable import ASSOCIATIVE, portable
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod", "nancumsum"]
@@ -64,7 +65,7 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
         total = (result[last] if result.size else xp.zeros(edge, dtype)).reshape(-1)
         totals = group.all_gather(total) if gathered else group.all_to_all(total, slices, mine)[0]
         totals = totals.reshape(group.size, size if gathered else mine[0])
-        if combine is np.multiply and dtype.kind in "fc":
+        if combine is np.multiply and is_inexact(dtype):
             # A block's own product may leave the range of floats, although the running one doesn't.
             later = np.abs(totals[order[1:]])
             lost = np.array(not (np.isfinite(later) & (later >= np.finfo(dtype).tiny)).all())
@@ -88,7 +89,7 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
 
 def _scan(combine: np.ufunc, x: DTensor, axis: int, dtype: Any, out: Any) -> DTensor:
     dtype = out.dtype if dtype is None and isinstance(out, DTensor) else dtype
-    dtype = None if dtype is None else np.dtype(dtype)
+    dtype = None if dtype is None else parse_dtype(dtype)
     axis = normalize_axis_index(axis, x.ndim)
     result: DTensor = apply(SCAN, x, combine=combine, axis=axis, dtype=dtype)
     return result
@@ -134,7 +135,7 @@ def _cumulative(
 def _without_nans(a: Any, value: int) -> DTensor:
     """Return a tensor with a value in place of each NaN."""
     x = as_tensor(a)
-    return operators.where(x != x, value, x) if x.dtype.kind in "fc" else x
+    return operators.where(x != x, value, x) if is_inexact(x.dtype) else x
 
 
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> DTensor:

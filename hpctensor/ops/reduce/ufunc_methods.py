@@ -28,12 +28,13 @@ from hpctensor.ops.shape.axes import broadcast_to
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import is_inexact, parse_dtype
 from hpctensor_kernels.portable import portable
 
 
 def _skipping_nan(name: str, combine: np.ufunc, sign: int) -> Reducer:
     def identity(dtype: DType) -> Any:
-        return dtype.type(math.nan) if dtype.kind in "fc" else extreme(dtype, sign)
+        return dtype.type(math.nan) if is_inexact(dtype) else extreme(dtype, sign)
 
     return Reducer(name, combine, identity)
 
@@ -142,7 +143,7 @@ def reduce(
         as_operands(initial.item() if isinstance(initial, DTensor | np.ndarray) else initial)[0],
         function=function,
         dims=reduced_dims(axis, x.ndim),
-        dtype=None if dtype is None else np.dtype(dtype),
+        dtype=None if dtype is None else parse_dtype(dtype),
         keepdims=bool(keepdims),
     )
     result = without_gradient(

@@ -20,6 +20,7 @@ from hpctensor.layout.split import Split
 from hpctensor.ops.create.creation import asarray, empty
 from hpctensor.ops.elementwise.ufunc import output
 from hpctensor.ops.shape.axes import expand_dims, moveaxis, ndim
+from hpctensor_kernels.dtypes import parse_dtype
 
 __all__ = [
     "append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "block", "column_stack",
@@ -93,7 +94,7 @@ def _joined(
             raise ValueError(f"{name}: out has shape {out.shape}, but the result has shape {shape}")
         dtype = out.dtype
     dtypes = dict.fromkeys(part.dtype for part in parts)
-    dtype = np.result_type(*dtypes) if dtype is None else np.dtype(dtype)
+    dtype = np.result_type(*dtypes) if dtype is None else parse_dtype(dtype)
     for given in dtypes:
         if not np.can_cast(given, dtype, casting):
             raise TypeError(f"{name}: cannot cast from {given} to {dtype} by the rule {casting!r}")

@@ -15,6 +15,7 @@ from hpctensor.layout.spec import as_dtype
 from hpctensor.ops.create.creation import asarray, empty, mesh_like
 from hpctensor.ops.elementwise.operators import isfinite
 from hpctensor_kernels import cuda
+from hpctensor_kernels.dtypes import parse_dtype
 
 __all__ = [
     "asanyarray",
@@ -177,7 +178,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> D
 
 
 def _view(x: DTensor, asked: Any) -> Any:
-    asked = x.dtype if asked is None or asked is DTensor else np.dtype(asked)
+    asked = x.dtype if asked is None or asked is DTensor else parse_dtype(asked)
     dtype = as_dtype(asked)
     if dtype.itemsize != x.itemsize or not asked.isnative:
         raise ValueError(

@@ -23,6 +23,7 @@ from hpctensor.ops.create.creation import empty, empty_like, zeros
 from hpctensor.ops.elementwise.operators import floor, rint, where
 from hpctensor.ops.shape.axes import flip
 from hpctensor.ops.shape.joining import allocate, along
+from hpctensor_kernels.dtypes import is_float
 
 __all__ = ["pad", "resize", "roll", "tile"]
 
@@ -178,7 +179,7 @@ def _statistic(mode: str, line: DTensor, dim: int, filled: int, length: Any) -> 
     value = FUNCTIONS[_STATISTICS[mode]](
         along(line, dim, filled - length, filled), dim, keepdims=True
     )
-    return rint(value) if line.dtype.kind in "iu" and value.dtype.kind == "f" else value
+    return rint(value) if line.dtype.kind in "iu" and is_float(value.dtype) else value
 
 
 def _extend(mode: str, line: DTensor, dim: int, filled: int, option: Any) -> None:

@@ -20,6 +20,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.creation import arange
 from hpctensor.ops.elementwise.operators import cos, where
 from hpctensor.ops.shape.padding import roll
+from hpctensor_kernels.dtypes import is_float
 
 #: Each comb takes a call of the gradient. More than these would look like a hang.
 _MOST_COMBS = 256
@@ -58,7 +59,7 @@ def probed(
     tangents = {at: tangent for at, tangent in enumerate(given) if tangent is not None}
     shape, mesh = specs[0].shape, specs[0].mesh
     everything = [*specs, *(tangent.spec for tangent in tangents.values())]
-    if any(x.shape != shape or x.dtype.kind != "f" for x in everything):
+    if any(x.shape != shape or not is_float(x.dtype) for x in everything):
         return None
     reaches = reaches or [Reach()] * len(shape)
     periods = [reach.period(n) for reach, n in zip(reaches, shape, strict=True)]

@@ -20,6 +20,7 @@ from hpctensor.scipy.interpolate.tables import LOOK_UP
 from hpctensor.scipy.parameters import host_value
 from hpctensor.scipy.sampling import SAMPLE, Node, Sampler
 from hpctensor_kernels import Array, cuda, on_gpu
+from hpctensor_kernels.dtypes import is_inexact
 
 #: The methods that read only the corners of a point's cell. The others fit a spline to all values.
 _LOCAL_METHODS = ("linear", "nearest")
@@ -138,7 +139,7 @@ class RegularGridInterpolator:
             np.asarray(values) if first_tensor(values) is None and not on_gpu(values) else values
         )
         values = as_tensors(values)[0] if isinstance(values, list | tuple) else values
-        values = values if values.dtype.kind in "fc" else values.astype(float)
+        values = values if is_inexact(values.dtype) else values.astype(float)
         # SciPy checks the arguments, on a stand-in for the values that takes no memory.
         local, solving = method in _LOCAL_METHODS, {"solver": solver, "solver_args": solver_args}
         blank = np.broadcast_to(np.zeros((), values.dtype), values.shape)

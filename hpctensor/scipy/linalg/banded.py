@@ -26,6 +26,7 @@ from hpctensor.sharding import cost
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule, broadcast_shape
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import is_inexact
 
 #: Lines are made whole if each rank then has at least this many along one dim, which balances them.
 _FEWEST_LINES = 4
@@ -226,7 +227,7 @@ def solve_banded(
     check_finite : bool, optional
     """
     lower, upper = map(index, l_and_u)
-    inexact = (x if x.dtype.kind in "fc" else x.astype(float) for x in as_tensors(ab, b))
+    inexact = (x if is_inexact(x.dtype) else x.astype(float) for x in as_tensors(ab, b))
     ab, b = lapack_operands("solve_banded", check_finite, *inexact)
     rows = _diagonals("solve_banded", ab, b)
     if min(lower, upper) < 0 or len(rows) != lower + upper + 1:

@@ -13,6 +13,7 @@ from hpctensor.ops.elementwise.operators import isfinite, where
 from hpctensor.ops.shape.diagonals import tril, triu
 from hpctensor.scipy.linalg.operands import finite, lapack_operands
 from hpctensor.scipy.unsupported import refuse
+from hpctensor_kernels.dtypes import is_inexact
 
 #: By SciPy's ``assume_a``: the lowest and the highest diagonal that is read, if not all are.
 _BANDS: dict[str | None, tuple[int | None, int | None]] = {
@@ -103,7 +104,7 @@ def norm(
     vector takes one more all-reduce, to keep its squares from overflowing.
     """
     x = finite("norm", as_tensor(a)) if check_finite else as_tensor(a)
-    if x.ndim != 1 or ord not in (None, 2) or x.dtype.kind not in "fc":
+    if x.ndim != 1 or ord not in (None, 2) or not is_inexact(x.dtype):
         return linalg.norm(x, ord, axis, keepdims)
     with no_grad():
         largest = abs(x).max(initial=np.finfo(x.dtype).tiny)

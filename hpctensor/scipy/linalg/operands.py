@@ -9,11 +9,12 @@ from hpctensor.core.dispatch import apply
 from hpctensor.core.operands import as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.elementwise.operators import isfinite
+from hpctensor_kernels.dtypes import is_inexact
 
 
 def finite(name: str, x: DTensor, *others: DTensor) -> DTensor:
     """Return a copy of ``x``, or raise on every rank if it or another has an inf or a NaN."""
-    checks = [isfinite(t).all() for t in (x, *others) if t.dtype.kind in "fc"]
+    checks = [isfinite(t).all() for t in (x, *others) if is_inexact(t.dtype)]
     if not checks:
         return x
     holds = checks[0]

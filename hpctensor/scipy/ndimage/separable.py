@@ -21,6 +21,7 @@ from hpctensor.scipy.ndimage.blocks import on_halos, run
 from hpctensor.scipy.ndimage.correlation import along_axis, input_gradient
 from hpctensor.scipy.parameters import host_value
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import is_inexact
 
 #: SciPy leaves a dim alone if its sigma is no larger.
 _LEAST_SIGMA = 1e-15
@@ -219,7 +220,7 @@ def UNIFORM(
     def mean(window: Array) -> Array:
         made = run("uniform_filter1d", window, dtype, size=size, **common)
         # SciPy's running sum carries a NaN on to the end of the line, which here is the block's end.
-        if dtype.kind in "fc" and not np.isfinite(made[(*[slice(None)] * axis, -1)]).all():
+        if is_inexact(dtype) and not np.isfinite(made[(*[slice(None)] * axis, -1)]).all():
             return run("correlate1d", window, dtype, weights=np.full(size, 1 / size), **common)
         return made
 

@@ -20,6 +20,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.scipy.ndimage.arguments import Output, filter_mode
 from hpctensor.scipy.ndimage.blocks import on_halos, run
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import is_inexact
 
 #: For each order, the factor by which influence falls with each element: its filter's largest pole.
 _DECAY = {2: 0.1716, 3: 0.2680, 4: 0.3614, 5: 0.4306}
@@ -40,7 +41,7 @@ def SPLINE_FILTER(
         [axis] if mode == "grid-wrap" else [],
         lambda window: run("spline_filter1d", window, dtype, order=order, axis=axis, mode=mode),
     )
-    if len(x.splits[axis].ascending) < 2 or dtype.kind not in "fc":
+    if len(x.splits[axis].ascending) < 2 or not is_inexact(dtype):
         return Plan(filtered, x.replace(dtype=dtype))
     # The influence of a NaN or an infinity never falls, so the ranks share which lines have one.
     face, xp = (*x.local_shape[:axis], 1, *x.local_shape[axis + 1 :]), x.mesh.backend.xp

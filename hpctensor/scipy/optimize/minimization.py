@@ -24,6 +24,7 @@ from hpctensor.scipy.optimize.objective import SCHEMES, Objective, Progress
 from hpctensor.scipy.parameters import mesh_for
 from hpctensor.scipy.sparse.linalg.operator import shaped
 from hpctensor.scipy.unsupported import refuse
+from hpctensor_kernels.dtypes import dtype_kind, is_float
 
 _OTHER_METHODS = (
     "nelder-mead", "powell", "cg", "bfgs", "tnc", "cobyla", "cobyqa", "slsqp", "trust-constr",
@@ -103,7 +104,7 @@ def minimize(
     x0 = as_tensor(x0, mesh_for(x0, *args, *sides))
     edges, x0 = list(map(edge_of, (x0, *sides))), _start(x0)
     # As in SciPy, L-BFGS-B works in double precision, and with bounds so does the function.
-    dtype = np.dtype(float) if sides or x0.dtype.kind != "f" else x0.dtype
+    dtype = np.dtype(float) if sides or not is_float(x0.dtype) else x0.dtype
     spec = x0.spec.replace(dtype=np.result_type(dtype, np.float32) if is_newton else float)
     objective = Objective(spec, dtype, fun, args, _gradient_source(jac, is_newton))
     x, progress = objective.space.pack([x0]), Progress(callback, objective.space)
@@ -138,7 +139,7 @@ def _is_newton(method: Any) -> bool:
 
 
 def _start(x0: DTensor) -> DTensor:
-    if x0.dtype.kind not in "biuf":
+    if dtype_kind(x0.dtype) not in "biuf":
         raise TypeError(
             f"minimize: x0 must be real, not {x0.dtype}: pass its two parts side by side"
         )

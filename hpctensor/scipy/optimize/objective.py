@@ -18,6 +18,7 @@ from hpctensor.quasinewton.space import Space, Vector
 from hpctensor.scipy.optimize.bounds import Box
 from hpctensor.scipy.sparse.linalg.operator import shaped
 from hpctensor.scipy.sparse.linalg.pullback import history_of
+from hpctensor_kernels.dtypes import dtype_kind, is_float
 
 #: For each scheme of finite differences: its step is the machine epsilon to this power.
 SCHEMES = {"2-point": 1 / 2, "3-point": 1 / 3}
@@ -54,7 +55,7 @@ class Objective:
         if value is None:
             raise TypeError(f"minimize: {name} returned None")
         tensor = as_tensor(value, self.spec.mesh)
-        if tensor.dtype.kind not in "biuf":
+        if dtype_kind(tensor.dtype) not in "biuf":
             raise TypeError(f"minimize: {name} must give real numbers, not {tensor.dtype}")
         is_flat = tensor.size == self.spec.size == max(tensor.shape, default=1)
         if tensor.shape != self.spec.shape and not is_flat:
@@ -96,13 +97,13 @@ class Objective:
                 "minimize: fun returned a pair: if that holds a gradient, pass jac=True"
             )
         value = as_tensor(np.nan if result is None else result, self.spec.mesh)
-        if result is None or value.size != 1 or value.dtype.kind not in "biuf":
+        if result is None or value.size != 1 or dtype_kind(value.dtype) not in "biuf":
             what = "None" if result is None else f"shape {value.shape} and dtype {value.dtype}"
             raise ValueError(
                 f"minimize: The user-provided objective function must return a scalar value that is "
                 f"real, not {what}"
             )
-        if value.dtype.kind == "f":
+        if is_float(value.dtype):
             self.eps = max(self.eps, float(np.finfo(value.dtype).eps))
         self._note_sources(edge_of(value))
         return float(value.item())

@@ -6,11 +6,12 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.create.creation import zeros_like
 from hpctensor.ops.shape.diagonals import diag
+from hpctensor_kernels.dtypes import is_inexact
 
 
 def _inexact(x: Any) -> DTensor:
     tensor = as_tensor(x)
-    return tensor if tensor.dtype.kind in "fc" else tensor.astype(float)
+    return tensor if is_inexact(tensor.dtype) else tensor.astype(float)
 
 
 def rosen(x: Any) -> Any:

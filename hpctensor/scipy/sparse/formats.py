@@ -25,6 +25,7 @@ from hpctensor.scipy.sparse.pattern import Pattern, Triplets
 from hpctensor.scipy.sparse.reading import Stored
 from hpctensor.scipy.unsupported import refuse
 from hpctensor.sharding import cost
+from hpctensor_kernels.dtypes import parse_dtype
 
 #: The public classes, by their format and whether they are SciPy's older ``*_matrix`` kind.
 CLASSES: dict[tuple[str, bool], Any] = {}
@@ -294,7 +295,7 @@ class Storage:
 
     def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> Self:
         """Return the matrix with another dtype. Repeated entries are then summed."""
-        if np.dtype(dtype) == self.dtype:
+        if parse_dtype(dtype) == self.dtype:
             return self.copy() if copy else self
         return self._with(self._stored.data.astype(dtype, casting=casting))._summed()
 

@@ -16,6 +16,7 @@ from hpctensor.scipy.sparse import lists
 from hpctensor.scipy.sparse.pattern import Pattern, Triplets, columns_for
 from hpctensor.scipy.unsupported import refuse
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import dtype_kind, is_float, parse_dtype
 
 
 class Stored(NamedTuple):
@@ -54,7 +55,7 @@ def as_rows(given: Any, mesh: ProcessMesh) -> Any:
 
 def checked_dtype(dtype: Any) -> "np.dtype[Any]":
     """Return a dtype that a sparse matrix can hold."""
-    if (found := np.dtype(dtype)).char not in "?bhilqBHILQfdFD":
+    if (found := parse_dtype(dtype)).char not in "?bhilqBHILQfdFD":
         raise ValueError(f"a sparse matrix can't hold dtype {found}: use .astype")
     return as_dtype(found)
 
@@ -118,14 +119,11 @@ def checked_indices(
     mesh: ProcessMesh, name: str, part: Array, extent: int | None
 ) -> tuple[Array, int]:
     """Return a copy of each rank's indices, and their extent. If one is bad, all ranks raise."""
-    if part.dtype.kind not in "iuf":
+    if dtype_kind(part.dtype) not in "iuf":
         raise TypeError(f"{name} indices must be integers, not {part.dtype}")
     group, low, high = AxisGroup(mesh), 0, -1
     with group.agreement():
-        if (
-            part.dtype.kind == "f"
-            and not (whole := np.isfinite(part) & (part == part.round())).all()
-        ):
+        if is_float(part.dtype) and not (whole := np.isfinite(part) & (part == part.round())).all():
             raise ValueError(f"the {name} index {part[~whole][0]} is not a whole number")
         if part.size:
             low, high = int(part.min()), int(part.max())

@@ -20,6 +20,7 @@ from hpctensor.autograd.transforms import alias_of, detach, enable_grad, no_grad
 from hpctensor.core.state import STATE, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.scipy.sparse.linalg.pullback import Product, history_of
+from hpctensor_kernels.dtypes import is_inexact
 
 
 class Frozen(NamedTuple):
@@ -73,7 +74,7 @@ def _sources(image: Edge | None, since: int) -> list[Edge]:
         Edge(node, index, (), spec)
         for node in nodes
         for index, spec in enumerate(node.specs)
-        if spec.dtype.kind in "fc"
+        if is_inexact(spec.dtype)
     ]
 
 

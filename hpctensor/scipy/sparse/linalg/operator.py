@@ -21,6 +21,7 @@ from hpctensor.ops.shape.joining import stack
 from hpctensor.scipy import sparse
 from hpctensor.scipy.parameters import is_scalar
 from hpctensor.scipy.sparse.linalg.pullback import Product, Pullback
+from hpctensor_kernels.dtypes import parse_dtype
 
 
 def shaped(x: DTensor, shape: Shape) -> DTensor:
@@ -77,7 +78,7 @@ class LinearOperator:
             raise ValueError(
                 f"invalid shape {shape!r}: it must be (M, N), or for fields (u.shape, u.shape)"
             ) from None
-        self.dtype = None if dtype is None else np.dtype(dtype)
+        self.dtype = None if dtype is None else parse_dtype(dtype)
         self.shape = math.prod(rows), math.prod(columns)
         if len(rows) != 1 or len(columns) != 1:
             self._fields = rows, columns

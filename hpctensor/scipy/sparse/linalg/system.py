@@ -14,6 +14,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.creation import zeros
 from hpctensor.scipy.sparse.linalg.operator import LinearOperator, shaped
 from hpctensor.scipy.sparse.linalg.pullback import Product
+from hpctensor_kernels.dtypes import parse_dtype
 
 
 @jit
@@ -34,7 +35,7 @@ def norm(x: DTensor) -> float:
 
 def working_dtype(*dtypes: Any) -> "np.dtype[Any]":
     """Return the dtype that SciPy's solvers work in: integers and halves count as doubles."""
-    found = [np.dtype(dtype) for dtype in dtypes if dtype is not None]
+    found = [parse_dtype(dtype) for dtype in dtypes if dtype is not None]
     usual = (d if d.char in "fdFD" else complex if d.kind == "c" else float for d in found)
     return np.result_type(*usual)
 
