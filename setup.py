@@ -18,7 +18,7 @@ setup(
     entry_points={"console_scripts": ["hpctensor = hpctensor.cli:main"]},
     install_requires=[
         "numpy>=2.3,<3",
-        "ml_dtypes>=0.5.3",
+        "ml_dtypes>=0.7",
         "mpi4py>=4.1",
         "numba>=0.62",
         "llvmlite>=0.45",

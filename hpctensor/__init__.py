@@ -32,6 +32,7 @@ from hpctensor.layout.placements import Partial, Replicate, Shard
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.array_api import API_VERSIONS as _API_VERSIONS
 from hpctensor.ops.create.array_api import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from hpctensor.ops.elementwise.autocast import autocast
 from hpctensor.ops.elementwise.ufunc import Ufunc as ufunc
 from hpctensor.sharding.cache import cache_info
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
@@ -101,6 +102,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.ops.user.custom_op import *
     from hpctensor.ops.user.local_map import *
     from hpctensor.ops.user.vectorize import *
+    from hpctensor.optim import GradScaler as GradScaler
     from hpctensor.parallel import shard_layer as shard_layer
     from hpctensor.parallel import shard_optimizer as shard_optimizer
 
@@ -112,7 +114,7 @@ ndarray = DTensor
 __all__ = [
     "DTensor", "DTensorSpec", "DistAttr", "DivergenceError",
     "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
-    "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
+    "Replicate", "RuntimeSchemaInfo", "Shard", "autocast", "cache_info", "dims_mapping_to_placements",
     "enable_grad", "flush", "from_local", "grad", "hvp", "init_mesh", "jit", "jvp", "ndarray",
     "no_grad", "print0", "profile", "recompute", "recompute_loop", "shard_tensor", "ufunc",
     "value_and_grad", "vjp", "watch_signals",
@@ -143,8 +145,9 @@ _LAZY = (
     "testing",
     "typing",
 )
-#: Functions that load on first use, and the subpackages that they are in.
+#: Functions and classes that load on first use, and the subpackages that they are in.
 _LAZY_FUNCTIONS: dict[str, str] = {
+    "GradScaler": "optim",
     "explain": "inspection",
     "visualize": "inspection",
     "fromfile": "io",

@@ -28,7 +28,7 @@ def _SUM_TOGETHER(*specs: DTensorSpec) -> Plan:
     reduce = AxisGroup(first.mesh, first.partial).all_reducer((stops[-1],), first.dtype, np.add)
 
     def kernel(*blocks: Array) -> list[Array]:
-        flat = first.mesh.backend.empty((stops[-1],), first.dtype)
+        flat = first.mesh.backend.empty((stops[-1],), first.block_dtype)
         for span, block in zip(spans, blocks, strict=True):
             flat[span].reshape(block.shape)[...] = block
         flat = reduce(flat)
@@ -81,4 +81,4 @@ class Buckets:
 
 
 def _bytes(spec: DTensorSpec) -> int:
-    return spec.largest_block * spec.dtype.itemsize
+    return spec.largest_block * spec.block_dtype.itemsize

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpctensor.autograd.graph import Hop
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, lay_out
@@ -13,6 +15,8 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import select
 from hpctensor.layout.selection import Selection, Walk
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import FLOAT32, accumulator
+from hpctensor_kernels.mixed_precision import cast_block, has_quick_cast
 
 #: Summing this many elements over ranks costs about as little as summing a few.
 _SMALL_SIZE = 4096
@@ -39,8 +43,29 @@ def fitted(gradient: DTensor, spec: DTensorSpec) -> DTensor:
         if gradient.shape != spec.shape:
             gradient = spread(gradient, spec.replace(dtype=gradient.dtype))
     if gradient._spec.dtype != spec.dtype:
-        gradient = (gradient if spec.dtype.kind == "c" else gradient.real).astype(spec.dtype)
+        drops = gradient.dtype.kind == "c" != spec.dtype.kind
+        gradient = retyped(gradient.real if drops else gradient, spec.dtype)
     return gradient
+
+
+@operator("cast of Partial", takes_partial=True)
+def _RETYPE(x: DTensorSpec, *, dtype: "np.dtype[Any]") -> Plan:
+    """Cast a pending sum between float32 and a half type. Its addends are float32 either way."""
+    return Plan(lambda block: cast_block(block, FLOAT32), x.replace(dtype=dtype), scalar=False)
+
+
+_RETYPE.differentiate(x=lambda g: g)
+_RETYPE.linear_in("x")
+
+
+def retyped(tensor: DTensor, dtype: "np.dtype[Any]") -> DTensor:
+    """Cast a tensor, if need be. Between float32 and a half type, a pending sum stays pending."""
+    spec = tensor._spec
+    if spec.dtype == dtype:
+        return tensor
+    if spec.partial and has_quick_cast(spec.dtype, dtype):
+        return apply(_RETYPE, tensor, dtype=dtype)  # type: ignore[no-any-return]
+    return tensor.astype(dtype)
 
 
 @operator("view of Partial", takes_partial=True)
@@ -80,7 +105,7 @@ def _AS_ADDEND(g: DTensorSpec, *, selection: Selection, base: DTensorSpec) -> Pl
     index, order = selection.local_index(base, selection.spec(base))
 
     def kernel(block: Any) -> Any:
-        total = base.mesh.backend.empty(base.shape, g.dtype)
+        total = base.mesh.backend.empty(base.shape, accumulator(g.dtype))
         total.fill(0)
         if block.size:
             total[index].transpose(order)[g.local_slices] = block

@@ -79,6 +79,7 @@ class Replay:
 
     def __init__(self, name: str, function: Any, arguments: Sequence[Any]) -> None:
         self.name, self._mesh, self._grad_mode = name, known_default(), grad_mode()
+        self._autocast = STATE.autocast
         self._function = getattr(function, "__qualname__", type(function).__name__)
         active = recorder()
         #: A second call is jitted if the first was, since some functions choose their operators by that.
@@ -133,7 +134,7 @@ class Replay:
             with ExitStack() as stack:
                 stack.enter_context(self.variables.as_at_first())
                 stack.enter_context(self._scope() if self._scope else unrecorded(self.name))
-                stack.enter_context(setting(STATE, observers=()))
+                stack.enter_context(setting(STATE, observers=(), autocast=self._autocast))
                 stack.enter_context(self._mesh or nullcontext())
                 stack.enter_context(self._grad_mode())
                 for (state, name), items in self._states.items():

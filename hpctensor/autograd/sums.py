@@ -11,6 +11,7 @@ from hpctensor.autograd.cotangents import (
     follow,
     inverse,
     joins_pending_sum,
+    retyped,
     spread,
     unview,
 )
@@ -22,6 +23,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import select
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import FLOAT32, accumulator, is_half
 
 #: Slices wait to be added until they hold this many times the elements of the whole.
 _WAITING_SIZES = 32
@@ -44,6 +46,7 @@ class Sum:
     """A sum of gradients for a tensor with a spec.
 
     A tensor is ``owned`` if nothing else refers to its memory, so that it may be added into.
+    Gradients of a half type are added in float32, and their sum is rounded once.
     """
 
     __slots__ = ("_scaled", "_shared", "_slices", "_spares", "_waiting", "_whole", "spec")
@@ -58,6 +61,11 @@ class Sum:
         self._slices: dict[Selection, tuple[DTensor, bool]] = {}
         self._shared: dict[int, Term] = {}
         self._waiting = 0
+
+    @property
+    def _wide(self) -> DTensorSpec:
+        """The spec in which gradients are added up."""
+        return self.spec.replace(dtype=accumulator(self.spec.dtype))
 
     def add(self, gradient: DTensor, owned: bool, factor: float = 1) -> None:
         """Add a multiple of a gradient of the whole tensor."""
@@ -106,6 +114,8 @@ class Sum:
         elif joins_pending_sum(gradient, where, self.spec):
             self.add(as_addend(gradient, where, self.spec), True, factor)
             return
+        if is_half(gradient.dtype):
+            gradient, owned = retyped(gradient, FLOAT32), True
         if not owned and not eager():
             if (term := self._shared.get(id(gradient))) is None:
                 self._make_room(gradient.size)
@@ -142,8 +152,9 @@ class Sum:
         """Return the sum so far of whole gradients, as a tensor in the spec that may be written."""
         self._multiply()
         total, owned = self._whole.get((), (0, False))
-        if not (isinstance(total, DTensor) and owned and total._spec.tiling == self.spec.tiling):
-            self._whole[()] = spread(total, self.spec), True
+        have = total._spec if isinstance(total, DTensor) and owned else None
+        if have is None or have.tiling != self.spec.tiling or is_half(have.dtype):
+            self._whole[()] = spread(total, self._wide), True
         return self._whole[()][0]
 
     def settle(self) -> None:
@@ -154,11 +165,11 @@ class Sum:
     def _add_slices(self) -> None:
         terms = [*self._shared.values(), *(Term(g, {s: 1}) for s, (g, _) in self._slices.items())]
         self._shared, self._slices, self._waiting = {}, {}, 0
-        singles, regions = split_terms(self.spec, terms, self._spares)
+        singles, regions = split_terms(self._wide, terms, self._spares)
         if not (self._whole or self._scaled):
             for region, values in regions:  # The first needs no zeros to be added to.
                 if region == Selection.everything(self.spec.shape):
-                    self._whole[()] = spread(values, self.spec), True
+                    self._whole[()] = spread(values, self._wide), True
                 else:
                     assign(select(self._total(), region), values)
                 break
@@ -189,6 +200,8 @@ class Sum:
         (total, owned), *others = starmap(self._placed, self._whole.values())
         for part, _ in others:
             total, owned = total + part, True
+        if total._spec.dtype is not self.spec.dtype and is_half(self.spec.dtype):
+            return retyped(total, self.spec.dtype), True
         return total, owned
 
     def _fits(self, have: DTensorSpec) -> bool:
@@ -200,7 +213,7 @@ class Sum:
         if self._fits(have):
             return gradient, owned
         pending = [axis for axis in have.partial if axis not in want.tiling.axes]
-        return gradient.reshard(want.replace(partial=pending)), True
+        return gradient.reshard(want.replace(dtype=have.dtype, partial=pending)), True
 
 
 @lru_cache(maxsize=1024)
@@ -221,6 +234,10 @@ def _added(
     if before is None:
         return gradient, owned and gradient._writeable
     total, ours = before
+    if is_half(total._spec.dtype):
+        total, ours = retyped(total, FLOAT32), True
+    if is_half(gradient._spec.dtype):
+        gradient = retyped(gradient, FLOAT32)
     have, new = total._spec, gradient._spec
     if ours and not (have.partial or new.partial) and have.tiling.axes == new.tiling.axes:
         total += gradient

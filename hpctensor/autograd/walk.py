@@ -14,7 +14,7 @@ from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, Write, edge_of, 
 from hpctensor.autograd.stencils import Spares, scaled
 from hpctensor.autograd.sums import Edit, Sum
 from hpctensor.autograd.tape import attach
-from hpctensor.core.state import STATE, GradMode, eager, user_frame
+from hpctensor.core.state import STATE, GradMode, eager, setting, user_frame
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 
@@ -38,6 +38,9 @@ def run(
 
     Work that leads to none of the leaves ``first`` is left undone, and its seeds are returned.
     """
+    if STATE.autocast:  # Gradients are computed in the dtypes that forward has chosen.
+        with setting(STATE, autocast=()):
+            return run(seeds, wanted, arrived, retain, first, independent)
     walk = _Walk([edge.node for edge, _ in seeds], wanted, first, arrived, independent)
     for start, gradient in seeds:
         walk.send(start, gradient, False)

@@ -21,6 +21,8 @@ from hpctensor.layout.grid import Grid
 from hpctensor.layout.routes import Route, route
 from hpctensor.layout.split import Shape, Split, Tiling
 from hpctensor_kernels import Array, backend_of, cpu, cuda, on_gpu
+from hpctensor_kernels.dtypes import FLOAT32, is_half
+from hpctensor_kernels.mixed_precision import cast_block
 
 T = TypeVar("T")
 
@@ -63,8 +65,14 @@ class AxisGroup:
         """Plan an all-reduce, which gives every member the same bits.
 
         It changes its argument only if that is said to be ``scratch``: a new C-ordered array. In a
-        group of one, the result is the argument itself.
+        group of one, the result is the argument itself. Half types are added in float32, which
+        their blocks may have already.
         """
+        if combine is np.add and is_half(dtype):
+            wide = self.all_reducer(shape, FLOAT32, combine, scratch=scratch)
+            return with_steps(
+                lambda block: cast_block(wide(cast_block(block, FLOAT32)), dtype), wide
+            )
         nbytes = math.prod(shape) * dtype.itemsize
         if self.size == 1 or not nbytes:
             return with_steps(lambda block: block)

@@ -17,7 +17,8 @@ from hpctensor.layout.split import Split, Tiling, box_shape
 from hpctensor.sharding.cost import traffic
 from hpctensor_kernels import Array, Backend, cpu
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
-from hpctensor_kernels.dtypes import dtype_kind
+from hpctensor_kernels.dtypes import FLOAT32, dtype_kind
+from hpctensor_kernels.mixed_precision import cast_block
 
 
 def kind_of(have: Tiling, want: Tiling) -> str | None:
@@ -46,6 +47,8 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Pl
 
     Unless ``copy`` is set, the result may be a view of the block that was given.
     """
+    if source.block_dtype != source.dtype:
+        return _in_float32(source, target, copy)
     backend, other_device = target.mesh.backend, source.mesh.device != target.mesh.device
     if other_device and source.mesh.is_twin(target.mesh):  # Within one mesh, into other memory.
         target = DTensorSpec.of(source.mesh, target.splits, target.dtype, target.partial)
@@ -76,6 +79,13 @@ def mover(source: DTensorSpec, target: DTensorSpec, *, copy: bool = False) -> Pl
         return block
 
     return with_steps(move, *steps)
+
+
+def _in_float32(source: DTensorSpec, target: DTensorSpec, copy: bool) -> Planned:
+    """Move the addends of a half tensor, and round their sum once it is complete."""
+    move = mover(source.replace(dtype=FLOAT32), target.replace(dtype=FLOAT32), copy=copy)
+    dtype = target.block_dtype
+    return with_steps(lambda block: cast_block(move(cast_block(block, FLOAT32)), dtype), move)
 
 
 def _relocation(

@@ -321,7 +321,7 @@ def _checked(name: str, plan: Plan) -> Callable[..., Any]:
                     f"blocks there are {xp.__name__} arrays"
                 )
             block = backend.bring(block)
-        if block.shape != spec.local_shape or block.dtype != spec.dtype:
+        if block.shape != spec.local_shape or block.dtype not in (spec.dtype, spec.block_dtype):
             raise RuntimeError(
                 f"{name} made a block of shape {block.shape} and dtype {block.dtype}, where its "
                 f"plan has shape {spec.local_shape} and dtype {spec.dtype}"

@@ -91,6 +91,8 @@ class _State(threading.local):
     observers: tuple[Callable[..., None], ...] = ()
     #: While someone needs to know: the tensors whose values have been read as plain numbers.
     reads: list[Any] | None = None
+    #: Pairs of a device on which ``ht.autocast`` is on, and its half type there.
+    autocast: tuple[tuple[str, Any], ...] = ()
 
 
 STATE = _State()

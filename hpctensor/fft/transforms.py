@@ -15,6 +15,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.fft.passes import Kind, Pass
 from hpctensor.fft.pencils import TRANSFORM
 from hpctensor.ops.elementwise.ufunc import deliver
+from hpctensor_kernels.dtypes import FLOAT32, is_bfloat16
 
 
 def _transform(
@@ -43,6 +44,7 @@ def _transform(
         shape[dim] = groups[-1][-1].length
     # Only where nothing complex comes between does NumPy keep half precision.
     half = x.dtype == np.float16 and [kind for *_, kind in wanted] == ["c2r"]
+    x = x.astype(FLOAT32) if is_bfloat16(x.dtype) and groups else x
     for passes in groups:
         x = apply(TRANSFORM, x, passes=tuple(passes))
     return deliver(x.astype(np.float16) if half else x, out, name)

@@ -14,7 +14,7 @@ from hpctensor.layout.dist_attr import DistAttr, Placements, assign_axes
 from hpctensor.layout.grid import Grid
 from hpctensor.layout.placements import Partial, Placement, PlacementList, Replicate, Shard
 from hpctensor.layout.split import Box, Shape, Split, Tiling, box_shape
-from hpctensor_kernels.dtypes import is_number, parse_dtype
+from hpctensor_kernels.dtypes import accumulator, is_number, parse_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -126,6 +126,15 @@ class DTensorSpec:
             else Replicate()
             for axis in range(self.mesh.ndim)
         )
+
+    @property
+    def block_dtype(self) -> "np.dtype[Any]":
+        """The dtype that operators give blocks. Addends of a half type are float32.
+
+        So a pending sum is rounded once, however many ranks there are. Its blocks may also have
+        the half type itself, as those of ``from_local`` do, and whatever reads them takes either.
+        """
+        return accumulator(self.dtype) if self.partial else self.dtype
 
     @property
     def nbytes(self) -> int:

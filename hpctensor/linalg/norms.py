@@ -18,7 +18,7 @@ from hpctensor.ops.contract.products import vdot
 from hpctensor.ops.create.creation import arange
 from hpctensor.ops.elementwise.operators import ROOT, where
 from hpctensor.ops.shape.axes import expand_dims, moveaxis
-from hpctensor_kernels.dtypes import is_inexact
+from hpctensor_kernels.dtypes import FLOAT32, is_half, is_inexact
 
 
 def _inexact(value: Any) -> DTensor:
@@ -73,7 +73,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> D
 
     The matrix orders 2, -2 and "nuc" communicate as :func:`svd` does.
     """
-    x = _inexact(x)
+    if is_half((x := _inexact(x)).dtype):
+        return norm(x.astype(FLOAT32), ord, axis, keepdims).astype(x.dtype)
     if isinstance(axis, list):
         raise TypeError("norm: axis must be None, an integer or a tuple of integers")
     dims = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
@@ -87,7 +88,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> D
 @consuming
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> DTensor:
     """Return the norm over any dims, taken as one vector. Along sharded dims it takes an all-reduce."""
-    x = _inexact(x)
+    if is_half((x := _inexact(x)).dtype):
+        return vector_norm(x.astype(FLOAT32), axis=axis, keepdims=keepdims, ord=ord).astype(x.dtype)
     dims = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     return _shaped(_of_vectors(x, ord, dims), dims, keepdims)
 

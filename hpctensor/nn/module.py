@@ -284,6 +284,14 @@ class Module:
             )
         return self
 
+    def bfloat16(self) -> Self:
+        """Cast the floating-point state to bfloat16, in place."""
+        return self.to("bfloat16")
+
+    def half(self) -> Self:
+        """Cast the floating-point state to float16, in place."""
+        return self.to("float16")
+
     def double(self) -> Self:
         """Cast the floating-point state to float64."""
         return self.to(np.float64)

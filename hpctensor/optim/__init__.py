@@ -3,10 +3,23 @@
 from hpctensor.optim import lr_scheduler
 from hpctensor.optim.algorithms import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop, Rprop
 from hpctensor.optim.clipping import clip_grad_norm_, clip_grad_value_
+from hpctensor.optim.grad_scaler import GradScaler
 from hpctensor.optim.lbfgs import LBFGS
 from hpctensor.optim.optimizer import Optimizer
 
 __all__ = [
-    "LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Optimizer", "RMSprop",
-    "Rprop", "clip_grad_norm_", "clip_grad_value_", "lr_scheduler",
+    "LBFGS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "GradScaler",
+    "Optimizer",
+    "RMSprop",
+    "Rprop",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "lr_scheduler",
 ]  # fmt: skip

@@ -30,7 +30,7 @@ class Batch:
         state: tuple[Any, ...],
         options: tuple[Any, ...],
     ) -> None:
-        """Queue a parameter's update. Its state, where that isn't None, has its spec."""
+        """Queue a parameter's update. Its state, where that isn't None, has its layout."""
         mine, read = p._shared().family, g._shared().family
         if mine in self._parameters or mine in self._gradients or read in self._parameters:
             self.run()

@@ -14,6 +14,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import map_leaves
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.optim import replicas
+from hpctensor_kernels.dtypes import accumulator, dtype_kind
 
 Group = dict[str, Any]
 Params = Iterable[DTensor] | Iterable[tuple[str, DTensor]] | Iterable[Group]
@@ -234,8 +235,8 @@ class Optimizer:
             if layout is None and isinstance(value, DTensor) and value.mesh is spec.mesh:
                 return value.copy()
             placed = shard_tensor(value, spec.mesh, layout)
-            inexact = layout is not None and placed.dtype.kind == spec.dtype.kind
-            return placed.astype(spec.dtype, copy=False) if inexact else placed
+            inexact = layout is not None and dtype_kind(placed.dtype) == dtype_kind(spec.dtype)
+            return placed.astype(accumulator(spec.dtype), copy=False) if inexact else placed
 
         with no_grad():
             return {key: map_leaves(place, value) for key, value in entries.items()}

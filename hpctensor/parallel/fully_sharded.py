@@ -16,6 +16,7 @@ from hpctensor.core.state import GradMode
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import EMPTY, Split
+from hpctensor.ops.elementwise.autocast import CAST_SHARDS
 
 
 class FullySharded(NamedTuple):
@@ -25,7 +26,9 @@ class FullySharded(NamedTuple):
 
     def __call__(self, op: Op, operands: tuple[Any, ...], static: dict[str, Any]) -> Any:
         """Return an operator's operands, gathered. Copies and moves need no gather."""
-        if op is RESHARD or (op.name == "astype" and static["dtype"] == operands[0].dtype):
+        if op in (RESHARD, CAST_SHARDS) or (
+            op.name == "astype" and static["dtype"] == operands[0].dtype
+        ):
             return operands
         with GradMode(False):
             found = {id(x): x for x in operands if isinstance(x, DTensor)}

@@ -16,7 +16,7 @@ from hpctensor.random import samplers
 from hpctensor.random.distributions import Laws
 from hpctensor.random.source import count, home, parameter
 from hpctensor.random.stream import Sampler
-from hpctensor_kernels.dtypes import parse_dtype
+from hpctensor_kernels.dtypes import FLOAT32, accumulator, is_half, parse_dtype
 
 
 class Generator(Laws):
@@ -60,13 +60,17 @@ class Generator(Laws):
         mesh: Any,
         placements: Any,
     ) -> DTensor:
-        if (dtype := parse_dtype(dtype)) not in (np.float32, np.float64):
-            raise TypeError(f"{name}: dtype must be float32 or float64, not {dtype}")
+        if (dtype := parse_dtype(dtype)) not in (np.float32, np.float64) and not is_half(dtype):
+            raise TypeError(f"{name}: dtype must be float32, float64 or a half type, not {dtype}")
         if out is not None:
             placements = output(out, name).spec.replace(partial=())
             if out.dtype != dtype:
                 raise TypeError(f"{name}: out has dtype {out.dtype}, but dtype is {dtype}")
-        return deliver(self._draw(sampler, given, size, dtype, mesh, placements), out, name)
+        drawn = self._draw(sampler, given, size, accumulator(dtype), mesh, placements)
+        if is_half(dtype) and name == "random":  # Rounding to the nearest could give 1.
+            steps = 2 / float(np.finfo(dtype).eps)
+            drawn = np.floor(drawn * steps) / steps
+        return deliver(drawn.astype(dtype, copy=False), out, name)
 
     def random(
         self,
@@ -78,7 +82,7 @@ class Generator(Laws):
         placements: Any = None,
     ) -> DTensor:
         """Return uniform floats in ``[0, 1)``. Nothing communicates."""
-        sampler = samplers.SINGLE if parse_dtype(dtype) == np.float32 else samplers.DOUBLE
+        sampler = samplers.SINGLE if accumulator(parse_dtype(dtype)) == FLOAT32 else samplers.DOUBLE
         return self._standard("random", sampler, (), size, dtype, out, mesh, placements)
 
     def standard_normal(

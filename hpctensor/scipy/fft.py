@@ -23,6 +23,7 @@ from hpctensor.fft.passes import CosinePass, Kind, Pass
 from hpctensor.fft.pencils import TRANSFORM
 from hpctensor.scipy.unsupported import missing, refuse
 from hpctensor_kernels.cosines import CosineTransform
+from hpctensor_kernels.dtypes import is_half
 
 __all__ = [
     "dct", "dctn", "dst", "dstn", "fft", "fft2", "fftfreq", "fftn", "fftshift", "get_workers",
@@ -94,7 +95,7 @@ def _fourier(name: str, x: DTensor, points: Points, norm: Any, workers: Any, pla
         kind = last if len(passes) == len(points) - 1 else "c2c"
         n = _count(name, n, 2 * (x.shape[dim] - 1) if kind == "c2r" else x.shape[dim])
         passes.append(Pass(dim, n, kind, not name.startswith("i"), norm))
-    x = x.astype(np.float32) if x.dtype == np.float16 and passes else x
+    x = x.astype(np.float32) if is_half(x.dtype) and passes else x
     ordered = passes if last == "c2r" else passes[::-1]
     return as_tensor(apply(TRANSFORM, x, passes=tuple(ordered))) if passes else x
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from hpctensor.core.operands import as_tensors, first_tensor
 from hpctensor.core.tensor import DTensor
+from hpctensor.ops.elementwise.casts import common_type
 from hpctensor.ops.elementwise.comparisons import isclose
 from hpctensor.ops.elementwise.operators import (
     absolute,
@@ -20,7 +21,7 @@ from hpctensor.ops.elementwise.operators import (
     where,
 )
 from hpctensor.ops.shape.axes import broadcast_arrays
-from hpctensor_kernels.dtypes import is_inexact
+from hpctensor_kernels.dtypes import accumulator, is_inexact
 
 Test = Callable[[DTensor, DTensor], DTensor]
 
@@ -163,7 +164,7 @@ def assert_array_max_ulp(a: Any, b: Any, maxulp: int = 1, dtype: Any = None) -> 
     """Return how many floats apart values are, which must be ``maxulp`` at most. It takes one all-reduce."""
     __tracebackhide__ = True
     x, y = (t if dtype is None else t.astype(dtype) for t in as_tensors(a, b))
-    if (common := np.common_type(x, y)) not in (np.float16, np.float32, np.float64):
+    if accumulator(np.dtype(common := common_type(x, y))).char not in "fd":
         raise NotImplementedError(f"assert_array_max_ulp is not implemented for {common.__name__}")
     if x.shape != y.shape:
         raise ValueError(f"Arrays do not have the same shape: {x.shape} - {y.shape}")

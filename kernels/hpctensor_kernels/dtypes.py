@@ -19,7 +19,8 @@ def bfloat16() -> DType:
     """Return the dtype bfloat16."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def parse_dtype(given: Any) -> DType:

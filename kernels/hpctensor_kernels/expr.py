@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctensor_kernels.dtypes import FLOAT32, accumulator, is_half
+
 BOOL = np.dtype(bool)
 #: The primitives whose bits may differ from NumPy's. For ``to_integer``, only out of range.
 APPROXIMATE = frozenset({
@@ -45,9 +47,32 @@ class Expr:
         """Convert the value, as ``astype`` does."""
         if self.dtype == dtype:
             return self
+        # A half value is only stored. It converts to and from float32, and nothing else.
+        if is_half(self.dtype):
+            return self.call("cast", dtype=FLOAT32).cast(dtype)
+        if is_half(np.dtype(dtype)):
+            return self._for_rounding().call("cast", dtype=dtype)
         if self.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
             return self.call("to_integer", const(0, dtype), dtype=dtype)
         return self.ne(0) if dtype == BOOL else self.call("cast", dtype=dtype)
+
+    def widened(self) -> "Expr":
+        """Return a half value as float32, and any other as it is."""
+        return self.cast(accumulator(self.dtype))
+
+    def _for_rounding(self) -> "Expr":
+        """Return a float32 that rounds to the same half value as this does.
+
+        Rounding to the nearest twice could make a tie of what is none. So of the two neighbours
+        of an inexact value, this takes the odd one.
+        """
+        if np.can_cast(self.dtype, FLOAT32):
+            return self.cast(FLOAT32)
+        exact = self.cast(np.float64)
+        near = exact.cast(FLOAT32)
+        size, bits = abs(near.cast(np.float64)), near.view(np.uint32)
+        odd = where(size > abs(exact), bits - 1, bits) | 1
+        return where(size.eq(abs(exact)), near, odd.view(FLOAT32))
 
     def view(self, dtype: Any) -> "Expr":
         """Read the bits as another dtype of the same size."""

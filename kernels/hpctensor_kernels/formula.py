@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpctensor_kernels import Array, Backend
-from hpctensor_kernels.dtypes import is_half
+from hpctensor_kernels.dtypes import accumulator
 from hpctensor_kernels.expr import Expr, Kernel, Store, nodes, operands_first
 from hpctensor_kernels.loops import Nest, Place
 
@@ -53,19 +53,12 @@ class Formula:
 def _prepare(
     formula: Formula, backend: Backend, dims: _Shape, *kinds: _Kind
 ) -> Callable[[Sequence[Any]], list[Array]]:
-    half = [kind is not None and is_half(kind[2]) for kind in kinds]
-    if any(half):
-
-        def widened(operands: Sequence[Any]) -> list[Array]:
-            wide = (x.astype(np.float32) if e else x for x, e in zip(operands, half, strict=True))
-            made = formula(backend, *wide, dims=dims)
-            return made if isinstance(made, list) else [made]
-
-        return widened
     blocks = [kind for kind in kinds if kind is not None]
     dtypes = [dtype for *_, dtype in blocks]
-    loads = (Expr("load", dtype, value=k) for k, dtype in enumerate(dtypes))
-    params = [Expr("param", dtypes[0], value=k) for k in range(len(kinds) - len(blocks))]
+    loads = (Expr("load", dtype, value=k).widened() for k, dtype in enumerate(dtypes))
+    params = [
+        Expr("param", accumulator(dtypes[0]), value=k) for k in range(len(kinds) - len(blocks))
+    ]
     unused = iter(params)
     built = formula.build(*(next(unused if kind is None else loads) for kind in kinds))
     values = built if isinstance(built, tuple) else (built,)
@@ -93,7 +86,10 @@ def _prepare(
     kernel = Kernel(arrays, tuple(param.dtype for param in params), arrays, tuple(stores))
     launch = backend.bind(kernel, [whole_nest(loops, len(blocks))], steps)
     where = [k for k, kind in enumerate(kinds) if kind is not None]
-    others, scalar = [k for k, kind in enumerate(kinds) if kind is None], dtypes[0].type
+    others, scalar = (
+        [k for k, kind in enumerate(kinds) if kind is None],
+        accumulator(dtypes[0]).type,
+    )
 
     def run(operands: Sequence[Any]) -> list[Array]:
         results = allocate()

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from itertools import count
 from typing import Any, cast
 
-import numpy as np
-
 from hpctensor_kernels import Array, Backend
-from hpctensor_kernels.expr import Expr, Kernel, Store
+from hpctensor_kernels.dtypes import DType, accumulator, is_half
+from hpctensor_kernels.expr import Expr, Kernel, Store, where
 from hpctensor_kernels.formula import interpret, joined, steps_along, viewer, whole_nest
 
 _Shape = tuple[int, ...]
@@ -26,9 +26,10 @@ class Update:
     def __call__(
         self, backend: Backend, sets: Sequence[Sequence[Array]], options: Sequence[Any]
     ) -> None:
-        """Update sets of blocks, which have one dtype, are None in the same places, and don't overlap.
+        """Update sets of blocks, which are alike in dtypes and in being None, and don't overlap.
 
-        Half precision is computed as single, and a complex number counts as two real ones.
+        A complex number counts as two real ones. Half types are computed in float32, and such a set
+        may end with one more block: a master copy of the first in float32, which is updated too.
         """
         backend.activate()
         dtype = sets[0][0].dtype
@@ -36,45 +37,45 @@ class Update:
             for part in ("real", "imag"):
                 parts = [[x if x is None else getattr(x, part) for x in blocks] for blocks in sets]
                 self(backend, parts, options)
-        elif dtype.char == "e":
-            for blocks in sets:
-                wide = [x if x is None else x.astype(np.float32) for x in blocks]
-                self(backend, [wide], options)
-                for k, block in enumerate(blocks):
-                    if block is not None and k != 1:
-                        block[...] = wide[k]
         else:
-            present = tuple([x is not None for x in sets[0]])
+            dtypes = tuple([None if x is None else x.dtype for x in sets[0]])
             kinds = [float if type(x) is float else x for x in options]
-            run = _prepare(self, cast(Hashable, backend), dtype, present, *kinds)
+            run, scalar = (
+                _prepare(self, cast(Hashable, backend), dtypes, *kinds),
+                accumulator(dtype).type,
+            )
             run(
                 [[x for x in blocks if x is not None] for blocks in sets if blocks[0].size],
-                [dtype.type(x) for x in options if type(x) is float],
+                [scalar(x) for x in options if type(x) is float],
             )
 
-    def kernel(
-        self, dtype: "np.dtype[Any]", present: Sequence[bool], kinds: Sequence[Any]
-    ) -> Kernel:
-        """Return the kernel for blocks that are present or not, and options with ``float`` for floats."""
-        loads = [
-            Expr("load", dtype, value=sum(present[:k])) if here else None
-            for k, here in enumerate(present)
-        ]
+    def kernel(self, dtypes: Sequence[DType | None], kinds: Sequence[Any]) -> Kernel:
+        """Return the kernel for blocks of some dtypes or None, and options with ``float`` for floats."""
+        arrays = tuple(dtype for dtype in dtypes if dtype is not None)
+        work, places = accumulator(arrays[0]), count()
+        loads = [None if d is None else Expr("load", d, value=next(places)) for d in dtypes]
         options = [
-            Expr("param", dtype, value=kinds[:k].count(float)) if kind is float else kind
+            Expr("param", work, value=kinds[:k].count(float)) if kind is float else kind
             for k, kind in enumerate(kinds)
         ]
-        pairs = zip([loads[0], *loads[2:]], self.build(*loads, *options), strict=True)
-        stores = tuple(Store(old.value, new) for old, new in pairs if old and new)
-        arrays = (dtype,) * sum(present)
-        return Kernel(arrays, (dtype,) * kinds.count(float), arrays, stores)
+        master = loads.pop() if len(dtypes) + len(kinds) > self.build.__code__.co_argcount else None
+        values: list[Any] = [None if x is None else x.widened() for x in loads]
+        if master is not None:
+            # An element that something else has written is no longer its master's, rounded.
+            current = master.cast(arrays[0]).widened().eq(values[0])
+            values[0] = where(current, master, values[0])
+        news = self.build(*values, *options)
+        pairs = zip([master, loads[0], *loads[2:]], [news[0], *news], strict=True)
+        stores = tuple(Store(old.value, new.cast(old.dtype)) for old, new in pairs if old and new)
+        return Kernel(arrays, (work,) * kinds.count(float), arrays, stores)
 
 
 @lru_cache(maxsize=256)
 def _prepare(
-    update: Update, backend: Backend, dtype: "np.dtype[Any]", present: tuple[bool, ...], *kinds: Any
+    update: Update, backend: Backend, dtypes: tuple[DType | None, ...], *kinds: Any
 ) -> Callable[[list[list[Array]], list[Any]], None]:
-    kernel = update.kernel(dtype, present, kinds)
+    kernel = update.kernel(dtypes, kinds)
+    dtype = kernel.arrays[0]
     if dtype.char == "g":  # No compiler has long doubles, and only the host does.
 
         def by_numpy(sets: list[list[Array]], params: list[Any]) -> None:
@@ -82,7 +83,8 @@ def _prepare(
                 interpret(kernel, blocks, params)
 
         return by_numpy
-    together, key = backend.bind_many(kernel), cast(Hashable, backend)
+    together = None if is_half(dtype) else backend.bind_many(kernel)  # It takes one dtype.
+    key = cast(Hashable, backend)
 
     def run(sets: list[list[Array]], params: list[Any]) -> None:
         dense = []

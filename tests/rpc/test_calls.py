@@ -22,7 +22,7 @@ GRID = np.arange(6000.0).reshape(60, 100)
 ARRAYS = [
     GRID, GRID.T, GRID[::2, ::-3], GRID[:2, :2], GRID[:0], np.array(3), GRID.astype("f2"),
     GRID.astype(">i4"), GRID.astype("M8[s]"), np.broadcast_to(GRID[0], (9, 100)),
-    np.array([{"a": 1}, None]), np.zeros(900, "i2, f8"),
+    np.array([{"a": 1}, None]), np.zeros(900, "i2, f8"), GRID.astype(ht.bfloat16),
 ]  # fmt: skip
 
 

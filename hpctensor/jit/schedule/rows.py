@@ -15,6 +15,7 @@ from hpctensor.jit.schedule.steps import Access, Step
 from hpctensor.layout.selection import Walk
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.cost import traffic
+from hpctensor_kernels.dtypes import is_half
 from hpctensor_kernels.expr import Expr, nodes, where
 from hpctensor_kernels.folds import largest, total
 from hpctensor_kernels.formula import can_evaluate
@@ -58,7 +59,7 @@ class RowRun(Run):
             space.mesh is not self.space.mesh
             or space.splits[:lead] != self.space.splits[:lead]
             or not (per_row or space.splits == self.space.splits)
-            or not all(can_evaluate(x) and x.dtype.kind != "c" for x in nodes([new.value]))
+            or not all(map(_fits_rows, nodes([new.value])))
         ):
             return False
         stored = {s.target.slot: (s.target, value) for s, value in self.stores.values()}
@@ -97,6 +98,10 @@ class RowRun(Run):
         return math.prod(shape[self.lead :]) == 1 and all(
             shape[dim] == 1 or walks[dim] == Walk(0, 1, dim) for dim in range(self.lead)
         )
+
+
+def _fits_rows(node: Expr) -> bool:
+    return can_evaluate(node) and node.dtype.kind != "c" and not is_half(node.dtype)
 
 
 def in_pass(root: Expr) -> list[Expr]:
@@ -152,7 +157,7 @@ def _joined(units: list[Step | Run]) -> tuple[RowRun, int] | None:
     if not folds:
         return None
     (space, lead), made = folds[0], {result.slot for result in units[0].results}
-    given = (x for s in first for x in s.reads if x.slot not in made and x.spec.dtype.kind == "f")
+    given = (x for s in first for x in s.reads if x.slot not in made and x.spec.dtype.char in "fd")
     dense = next((x for x in given if _is_dense(x, lead)), None)
     if dense is None:
         return None

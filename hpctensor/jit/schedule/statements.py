@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
+import numpy as np
+
 from hpctensor.core.dispatch import plan_for
 from hpctensor.jit.schedule.reindexing import Reindex, load, loads, rolled
 from hpctensor.jit.schedule.steps import Access, Step
 from hpctensor.layout.selection import Selection, Walk
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.creation import EMPTY
+from hpctensor_kernels.dtypes import is_half
 from hpctensor_kernels.expr import COMBINE, Expr
 
 #: A dim of components is at most this long, which takes in a D3Q27 lattice.
@@ -74,7 +77,7 @@ def as_statement(step: Step) -> Statement | None:
     values = [
         rolled(load(x.broadcast(target.spec.shape)), shifts).cast(dtype)
         if isinstance(x, Access)
-        else Expr("param", dtype, value=x)
+        else Expr("param", np.float64 if is_half(dtype) else dtype, value=x).cast(dtype)
         for x, dtype in zip(operands, plan.pointwise.dtypes, strict=True)
     ]
     return Statement(step, target.spec, target, plan.pointwise.build(*values), step.results)

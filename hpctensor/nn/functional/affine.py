@@ -14,10 +14,12 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.contract.panels import product_plan
 from hpctensor.ops.contract.products import CONTRACT
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
 from hpctensor.sharding.rule import Rule
 from hpctensor_kernels import Array
+from hpctensor_kernels.mixed_precision import cast_block
 
 
 @operator("linear")
@@ -33,17 +35,18 @@ def LINEAR(x: DTensorSpec, weight: DTensorSpec, bias: DTensorSpec | None) -> Pla
     rows = tuple(range(x.ndim - 1))
 
     rule = Rule(((*rows, "k"), ("n", "k")), (*rows, "n"))
-    plan = product_plan(rule, [x, weight], lambda a, b: (_as_rows(a), b.T))
+    plan = product_plan(rule, [x, weight], lambda a, b: (_as_rows(a), b.T), rounds=False)
     product, result = plan.kernel, plan.result
     assert isinstance(result, DTensorSpec)
+    dtype = result.block_dtype
     # Of the addends of a Partial result, one gets the bias.
     adds = bias is not None and x.mesh.rank is not None and not x.mesh.part(result.partial)
 
     def kernel(a: Array, b: Array, shift: Array) -> Array:
         total = product(a, b)
         if adds:
-            total += shift
-        return total
+            total += shift.astype(total.dtype, copy=False)
+        return total if total.dtype is dtype else cast_block(total, dtype)
 
     with_steps(kernel, product)
     aligned = [] if bias is None else [bias.replace(splits=result.splits[-1:], partial=())]
@@ -79,6 +82,7 @@ _TO_WEIGHT.linear_in("g")
 _TO_WEIGHT.linear_in("x")
 
 
+@autocasts("half")
 def linear(input: Any, weight: Any, bias: Any = None) -> DTensor:
     """Return ``input @ weight.T + bias``. Only a row-parallel weight needs a sum over ranks.
 

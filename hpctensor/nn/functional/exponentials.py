@@ -12,6 +12,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, widened
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.operators import exp
 from hpctensor_kernels import Array, softmax_norms
 
@@ -78,11 +79,13 @@ def _along(name: str, input: Any, dim: int | None, dtype: Any) -> DTensor:
     return narrowed(apply(SOFTMAX, x, dim=dim, log=name == "log_softmax"), dtype)
 
 
+@autocasts("input", cuda="float32")
 def softmax(input: Any, dim: int | None = None, dtype: Any = None) -> DTensor:
     """Return exponentials that sum to one along a dim. If that is sharded, two small all-reduces."""
     return _along("softmax", input, dim, dtype)
 
 
+@autocasts("input", cuda="float32")
 def log_softmax(input: Any, dim: int | None = None, dtype: Any = None) -> DTensor:
     """Return the logarithm of :func:`softmax`, without underflow. It communicates as that does."""
     return _along("log_softmax", input, dim, dtype)

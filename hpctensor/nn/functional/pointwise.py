@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.cotangents import retyped
 from hpctensor.core.op import Op, Plan, Pointwise
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
 from hpctensor_kernels import Array
-from hpctensor_kernels.dtypes import accumulator, is_half
+from hpctensor_kernels.dtypes import accumulator
 from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.formula import Formula, is_block
 from hpctensor_kernels.rows import RowFormula
@@ -25,7 +27,7 @@ def float_type(*specs: DTensorSpec) -> "np.dtype[Any]":
     dtype = np.result_type(*(spec.dtype for spec in specs))
     for found in (specs[0].dtype, dtype):
         if accumulator(found).char not in "fd":
-            raise TypeError(f"the input must be bfloat16, float16, float32 or float64, not {found}")
+            raise TypeError(f"the input must be float16, bfloat16, float32 or float64, not {found}")
     return dtype
 
 
@@ -40,8 +42,8 @@ def widened(name: str, x: DTensor, *others: DTensor | None) -> tuple[list[Any], 
 
 
 def narrowed(x: DTensor, dtype: "np.dtype[Any]") -> DTensor:
-    """Return a result in the dtype that :func:`widened` gave."""
-    return x if x.dtype == dtype else x.astype(dtype)
+    """Return a result in the dtype that :func:`widened` gave. A pending sum stays pending."""
+    return retyped(x, dtype)
 
 
 def pointwise(name: str, build: Callable[..., Expr]) -> Op:
@@ -50,7 +52,11 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
     def scalar(x: Expr, *others: Expr) -> Expr:
         return build(x, *(other.cast(x.dtype) for other in others))
 
-    formula, as_row = Formula(scalar), RowFormula(scalar)
+    as_row = RowFormula(scalar)
+
+    @cache
+    def formula(dtype: "np.dtype[Any]") -> Formula:
+        return Formula(lambda *values: scalar(*values).cast(dtype))
 
     def plan(*kinds: Any) -> Plan:
         specs = [kind for kind in kinds if isinstance(kind, DTensorSpec)]
@@ -58,8 +64,7 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
         operands, result = choose(broadcast_rule([spec.shape for spec in specs]), specs, dtype)
 
         def kernel(x: Array, *others: Any) -> Array:
-            block = formula(backend, x.astype(dtype, copy=False), *others)
-            return block.astype(dtype, copy=False)
+            return formula(dtype)(backend, x.astype(dtype, copy=False), *others)
 
         def streaming(*given: Any) -> Array:
             if not all(x.flags.c_contiguous for x in given if is_block(x)):
@@ -73,8 +78,11 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
         alike = all(
             spec.local_shape == result.local_shape and spec.dtype.char in "fd?" for spec in operands
         )
-        compiles = not any(is_half(spec.dtype) for spec in specs)
-        fused = Pointwise((dtype,) * len(kinds), build, compiled=True) if compiles else None
+        fused = Pointwise(
+            (accumulator(dtype),) * len(kinds),
+            lambda *values: build(*values).cast(dtype),
+            compiled=True,
+        )
         return Plan(
             streaming if large and alike else kernel,
             result,

@@ -8,17 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.cotangents import retyped
 from hpctensor.core.operands import as_tensors
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.contract.products import Term, arranged, contract, without_broadcasts
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.ops.shape.diagonals import diagonal
+from hpctensor_kernels.dtypes import FLOAT32, accumulator, is_bfloat16, parse_dtype
 
 __all__ = ["einsum", "einsum_path"]
 
 _LETTERS = ascii_uppercase + ascii_lowercase
 
 
+@autocasts("half")
 def einsum(
     *operands: Any,
     out: Any = None,
@@ -35,14 +39,18 @@ def einsum(
     tensors = as_tensors(*values)
     if dtype is None and isinstance(out, DTensor):
         dtype = np.result_type(out.dtype, *(x.dtype for x in tensors))
-    # NumPy checks the subscripts and the casts, on operands of one element.
-    samples = [np.zeros((1,) * x.ndim, x.dtype) for x in tensors]
-    dtype = np.einsum(subscripts, *samples, dtype=dtype, order=order, casting=casting).dtype  # type: ignore[call-overload, unused-ignore]
+    dtype = _checked_dtype(subscripts, tensors, dtype, order, casting)
     inputs, output = _labels(subscripts, [x.ndim for x in tensors])
     path: Sequence[Sequence[int]] = [range(len(tensors))]
     if len(tensors) > 2:
         path = einsum_path(subscripts, *tensors, optimize=optimize or "greedy")[0][1:]
     tensors = [x.astype(dtype, copy=False) for x in tensors]
+    # One product of half tensors is rounded once as it is. Longer work is done in float32.
+    once = len(inputs) == 1 or (
+        len(inputs) == 2 and set(inputs[0]).symmetric_difference(inputs[1]) <= set(output)
+    )
+    if not once:
+        tensors = [x.astype(accumulator(dtype), copy=False) for x in tensors]
     terms = without_broadcasts(list(map(_diagonals, tensors, inputs)), "einsum")
     for step in path:
         term, *others = (terms.pop(i) for i in sorted(step, reverse=True))
@@ -51,7 +59,7 @@ def einsum(
             needed = {*output, *(label for _, labels in terms + others for label in labels)}
             term = contract(other, term, needed)
         terms.append(term)
-    result = arranged(terms[0], output)
+    result = retyped(arranged(terms[0], output), dtype)
     if not result.ndim:
         result = result[()]
     elif result is values[0]:
@@ -59,6 +67,22 @@ def einsum(
     if order in ("C", "F"):
         result = result.astype(dtype, order, copy=False)
     return deliver(result, out, "einsum", casting)
+
+
+def _checked_dtype(
+    subscripts: str, tensors: Sequence[DTensor], dtype: Any, order: Any, casting: Any
+) -> "np.dtype[Any]":
+    """Return the result's dtype. NumPy checks subscripts and casts, on operands of one element."""
+    dtypes = [x.dtype for x in tensors]
+    wanted = np.result_type(*dtypes) if dtype is None else parse_dtype(dtype)
+    if is_bfloat16(wanted):  # NumPy's einsum has no loop for it.
+        if odd := [given for given in dtypes if not np.can_cast(given, wanted, casting)]:
+            raise TypeError(f"einsum: cannot cast {odd[0]} to {wanted} by the rule {casting!r}")
+        dtypes = [FLOAT32] * len(dtypes)
+    samples = [np.zeros((1,) * x.ndim, given) for x, given in zip(tensors, dtypes, strict=True)]
+    loop = FLOAT32 if is_bfloat16(wanted) else wanted
+    np.einsum(subscripts, *samples, dtype=loop, order=order, casting=casting)
+    return wanted
 
 
 def einsum_path(*operands: Any, optimize: Any = "greedy") -> tuple[list[Any], str]:

@@ -6,7 +6,6 @@ are no larger than a rank's own block.
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,8 @@ from hpctensor.sharding.rule import Labels, Rule
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.blas import add_product
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
+from hpctensor_kernels.dtypes import FLOAT32, accumulator, is_half
+from hpctensor_kernels.mixed_precision import cast_block, wide_matmul
 from hpctensor_kernels.portable import portable
 
 #: Views two blocks as stacks of matrices whose product, reshaped, is the block of the result.
@@ -36,24 +37,34 @@ def product_plan(
     specs: Sequence[DTensorSpec],
     as_matrices: AsMatrices,
     direct: Callable[[Array, Array], Array] | None = None,
+    *,
+    rounds: bool = True,
 ) -> Plan:
-    """Plan a product under a rule. ``direct`` is a quicker kernel for small results."""
+    """Plan a product under a rule. ``direct`` is a quicker kernel for small results.
+
+    Half types are multiplied and added in float32. Unless it ``rounds``, the kernel gives that.
+    """
     layouts = choose(rule, specs, np.result_type(*(spec.dtype for spec in specs)))
     result, parts = layouts.result, layouts.result.mesh.parts
     shape, empty = result.local_shape, result.mesh.backend.empty
 
     matmul, add = (portable(f, result.mesh.backend) for f in (np.matmul, add_product))
 
-    def begin(a: Array, b: Array, dtype: Any) -> Array:
-        if a.ndim == 2 == b.ndim and a.dtype is dtype is b.dtype:
-            return matmul(a, b, empty((len(a), b.shape[1]), dtype))
+    work = accumulator(result.dtype)
+    kept_dtype = result.block_dtype if rounds else work
+    mixed = work == FLOAT32 and any(is_half(spec.dtype) for spec in specs)
+
+    def begin(a: Array, b: Array) -> Array:
+        if a.ndim == 2 == b.ndim and a.dtype is work is b.dtype:
+            return matmul(a, b, empty((len(a), b.shape[1]), work))
         left, right = a.shape[:-2], b.shape[:-2]
         stack = left if left == right else np.broadcast_shapes(left, right)
-        total = empty((*stack, a.shape[-2], b.shape[-1]), dtype)
-        return matmul(a, b, out=total, dtype=dtype)
+        total = empty((*stack, a.shape[-2], b.shape[-1]), work)
+        return wide_matmul(a, b, total) if mixed else matmul(a, b, out=total, dtype=work)
 
     def whole(a: Array, b: Array) -> Array:
-        return begin(*as_matrices(a, b), result.dtype).reshape(shape)
+        total = begin(*as_matrices(a, b)).reshape(shape)
+        return cast_block(total, kept_dtype) if mixed else total
 
     growth = [
         -(-parts(have.tiling.axes) // parts(want.tiling.axes))
@@ -63,7 +74,7 @@ def product_plan(
     ]
     summed = [label for label in rule.operands[0] if label is not None and label not in rule.result]
     if max(growth) == 1 or not summed:
-        small = math.prod(shape) * result.dtype.itemsize < POOLED_BYTES
+        small = math.prod(shape) * result.dtype.itemsize < POOLED_BYTES and not mixed
         return planned(
             layouts, portable(direct, result.mesh.backend) if direct and small else whole
         )
@@ -88,18 +99,17 @@ def product_plan(
 
     def accumulated(*blocks: Array) -> Array:
         pairs = operands(blocks)
-        # NumPy accumulates half precision in single.
-        total = begin(*next(pairs), np.float32 if result.dtype == np.float16 else result.dtype)
+        total = begin(*next(pairs))
         for pair in pairs:
-            add(total, *pair)
+            add(total, *(cast_block(x, work) for x in pair))
             del pair  # Or a third panel would be alive while the next one starts.
-        return total.reshape(shape).astype(result.dtype, copy=False)
+        return cast_block(total.reshape(shape), kept_dtype)
 
     def assembled(*blocks: Array) -> Array:
-        total, pairs, dim = empty(shape, result.dtype), operands(blocks), rule.result.index(label)
+        total, pairs, dim = empty(shape, kept_dtype), operands(blocks), rule.result.index(label)
         for step in range(panels.count):
             part = total[(*[slice(None)] * dim, slice(*panels.span(step, shape[dim])))]
-            part[...] = begin(*next(pairs), result.dtype).reshape(part.shape)
+            part[...] = cast_block(begin(*next(pairs)), kept_dtype).reshape(part.shape)
         return total
 
     kept = (a if n > 1 else b for a, b, n in zip(specs, layouts.operands, growth, strict=True))

@@ -13,6 +13,7 @@ from hpctensor.core.op import gathers, warn_of_gather
 from hpctensor.core.operands import as_tensor, first_tensor, mesh_of, replicated
 from hpctensor.core.trees import map_leaves
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import FLOAT32, is_bfloat16
 
 __all__ = ["poly", "polyadd", "polyder", "polydiv", "polyint", "polymul", "polysub", "roots"]
 
@@ -26,7 +27,7 @@ def _on_every_rank(function: Callable[..., Any], *args: Any) -> Any:
         x = as_tensor(value, mesh)
         if gathers(x.spec, DTensorSpec.replicated(mesh, x.shape, x.dtype)):
             warn_of_gather(name, x.spec)
-        return x.numpy()
+        return x.numpy().astype(FLOAT32 if is_bfloat16(x.dtype) else x.dtype, copy=False)
 
     def tensor(value: Any) -> Any:
         if not isinstance(value, np.ndarray):  # A poly1d gives a poly1d.

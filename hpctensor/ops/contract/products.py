@@ -17,9 +17,11 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.contract.panels import product_plan
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_shape
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import FLOAT32, is_half
 
 __all__ = ["dot", "inner", "matmul", "matvec", "tensordot", "vdot", "vecdot", "vecmat"]
 
@@ -140,6 +142,7 @@ def _fuses(a: DTensor, b: DTensor) -> bool:
     return not eager() and a.shape == b.shape and np.result_type(a.dtype, b.dtype).char in "fd"
 
 
+@autocasts("half")
 def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTensor:
     """Multiply matrices, or stacks of them, in the layout that moves the fewest bytes.
 
@@ -153,6 +156,7 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTenso
     )
 
 
+@autocasts("half")
 def dot(a: Any, b: Any, out: Any = None) -> DTensor:
     """Return NumPy's dot product. It communicates as :func:`matmul` does."""
     a, b = as_tensors(a, b)
@@ -174,6 +178,8 @@ def vdot(a: Any, b: Any, /) -> DTensor:
     if a.size != b.size:
         raise ValueError(f"vdot: operands of shapes {a.shape} and {b.shape} differ in size")
     b = b if a.shape == b.shape else b.reshape(a.shape)
+    if is_half(dtype := np.result_type(a.dtype, b.dtype)):
+        return vdot(a.astype(FLOAT32), b.astype(FLOAT32)).astype(dtype)
     result: DTensor = (a * b).sum() if _fuses(a, b) else apply(VDOT, a, b)
     return result
 
@@ -224,6 +230,7 @@ def without_broadcasts(terms: Sequence[Term], name: str) -> list[Term]:
     return kept
 
 
+@autocasts("half")
 def tensordot(a: Any, b: Any, axes: Any = 2) -> DTensor:
     """Sum products over pairs of dims. It communicates as :func:`matmul` does."""
     a, b = as_tensors(a, b)
@@ -239,6 +246,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> DTensor:
     return contract(left, right, set(left[1]) ^ set(right[1]))[0]
 
 
+@autocasts("half")
 def inner(a: Any, b: Any, /) -> DTensor:
     """Sum products over the last dims. It communicates as :func:`matmul` does."""
     a, b = as_tensors(a, b)
@@ -270,6 +278,7 @@ def conjugated(x: DTensor) -> DTensor:
     return x.conj() if x.dtype.kind == "c" else x
 
 
+@autocasts("half")
 def vecdot(
     x1: Any,
     x2: Any,
@@ -290,12 +299,14 @@ def vecdot(
     return deliver(result, out, "vecdot")
 
 
+@autocasts("half")
 def matvec(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTensor:
     """Multiply stacks of matrices and vectors. It communicates as :func:`matmul` does."""
     a, b = as_tensors(x1, x2)
     return _stacked("matvec", ("mk", "k"), a, b, out, dtype)
 
 
+@autocasts("half")
 def vecmat(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> DTensor:
     """Multiply stacks of conjugated vectors and matrices. It communicates as :func:`matmul` does."""
     a, b = as_tensors(x1, x2)

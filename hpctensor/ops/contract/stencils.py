@@ -21,6 +21,7 @@ from hpctensor.ops.reduce.scans import cumsum
 from hpctensor.ops.shape.axes import broadcast_to
 from hpctensor.ops.shape.joining import along, concatenate, on_dim, resized_spec
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import accumulator
 from hpctensor_kernels.portable import portable
 
 __all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid", "unwrap"]
@@ -100,19 +101,20 @@ def _convolved(name: str, a: DTensor, v: DTensor, mode: Any, centre: int) -> DTe
             f"{name} takes vectors that are not empty, not shapes {a.shape} and {v.shape}"
         )
     dtype = np.result_type(a.dtype, v.dtype)
-    x, taps = (t.astype(dtype, copy=False) for t in ((a, v) if a.size >= v.size else (v, a)))
+    work = accumulator(dtype)
+    x, taps = (t.astype(work, copy=False) for t in ((a, v) if a.size >= v.size else (v, a)))
     n, m = x.size, taps.size
     ranges = {"valid": (m - 1, n - m + 1), "same": ((m - centre) // 2, n), "full": (0, n + m - 1)}
     mode = dict(enumerate(ranges)).get(mode, mode)  # NumPy also takes their numbers.
     if mode not in ranges:
         raise ValueError(f"{name}: mode must be one of 'valid', 'same', or 'full', not {mode!r}")
     start, size = ranges[mode]
-    spec = resized_spec(x.spec if x.spec.tiling.axes else taps.spec, [size], dtype)
+    spec = resized_spec(x.spec if x.spec.tiling.axes else taps.spec, [size], work)
     width = max(-(-n // x.mesh.parts(spec.tiling.axes)), _PANEL)
     result: DTensor = apply(CONVOLVE, x, taps[:width], start=start, spec=spec)
     for at in range(width, m, width):
         result += apply(CONVOLVE, x, taps[at : at + width], start=start - at, spec=spec)
-    return result
+    return result.astype(dtype, copy=False)
 
 
 def convolve(a: Any, v: Any, mode: str = "full") -> DTensor:

@@ -25,7 +25,7 @@ from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.layout.split import Box
 from hpctensor.ops.elementwise.casts import memory_order
 from hpctensor_kernels import Array, on_gpu
-from hpctensor_kernels.dtypes import parse_dtype
+from hpctensor_kernels.dtypes import accumulator, parse_dtype
 
 __all__ = [
     "arange", "array", "asarray", "empty", "empty_like", "full", "full_like",
@@ -290,6 +290,7 @@ def asarray(
     """
     mesh = mesh if like is None else mesh_like(like, mesh)
     mesh, made = mesh_or_device(mesh, device, a), None
+    dtype = None if dtype is None else parse_dtype(dtype)
     if isinstance(a, DTensor):
         made = as_array(a) if isinstance(a, Scalar) else a
         if placements is None and mesh is not None:
@@ -406,7 +407,7 @@ def arange(
     head = np.zeros(2, dtype)
     for position, value in enumerate((begin, begin + stride)[:length]):
         head[position] = value
-    work = np.dtype({"e": "f", "?": "b"}.get(dtype.char, dtype))
+    work = np.dtype("b" if dtype.kind == "b" else accumulator(dtype))
     first, delta = head.astype(work)[0], np.diff(head.astype(work))[0]
     spec = new_spec(length, dtype, mesh, placements, device)
     xp = spec.mesh.backend.xp

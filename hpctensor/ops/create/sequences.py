@@ -109,7 +109,7 @@ def geomspace(
         zero = ((bound if isinstance(given, DTensor) else np.asarray(given)) == 0).any()
         if bound.mesh.rank is not None and zero:
             raise ValueError("geomspace: a geometric sequence cannot include zero")
-    work = np.result_type(*(x.dtype for x in bounds), float if dtype is None else dtype, 1.0)
+    work = np.result_type(*(x.dtype for x in bounds), parse_dtype(dtype), 1.0)
     first, last = (x.astype(work) for x in bounds)
     turn = sign(first)  # Dividing by it keeps the logarithms off their branch cut.
     first, last = first / turn, last / turn

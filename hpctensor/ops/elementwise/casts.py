@@ -14,10 +14,12 @@ from hpctensor.core.views import Alias, alias, read_only, viewable
 from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor.ops.elementwise.ufunc import compiles, output
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import FLOAT32, is_bfloat16, parse_dtype
+from hpctensor_kernels.mixed_precision import cast_block, has_quick_cast
 
 __all__ = [
     "astype", "can_cast", "common_type", "copy", "copyto", "finfo", "iinfo", "imag", "iscomplexobj",
-    "isrealobj", "isscalar", "min_scalar_type", "real", "result_type",
+    "isdtype", "isrealobj", "isscalar", "issubdtype", "min_scalar_type", "real", "result_type",
 ]  # fmt: skip
 
 
@@ -49,9 +51,14 @@ def CAST(
         made[...] = block
         return made
 
+    def quick(block: Array) -> Array:
+        made = cast_block(block.transpose(order), dtype)
+        return made.transpose(back) if made.flags.c_contiguous else kernel(made.transpose(back))
+
     fuses = compiles(x.dtype) and compiles(dtype)
     pointwise = Pointwise((dtype,), lambda value: value) if fuses else None
-    return Plan(kernel, result, scalar=scalar, trusted=True, pointwise=pointwise)
+    run = quick if x.ndim and has_quick_cast(x.dtype, dtype) else kernel
+    return Plan(run, result, scalar=scalar, trusted=True, pointwise=pointwise)
 
 
 CAST.differentiate(x=lambda g: g)
@@ -139,6 +146,8 @@ SPECIALS["astype"] = _astype
 
 def _type_of(value: Any) -> Any:
     """Return what stands for a value in NumPy's rules of promotion."""
+    if isinstance(value, str):
+        return parse_dtype(value)
     return value.dtype if isinstance(value, DTensor | np.ndarray) else value
 
 
@@ -149,7 +158,10 @@ def result_type(*arrays_and_dtypes: Any) -> "np.dtype[Any]":
 
 def common_type(*arrays: Any) -> Any:
     """Return the inexact scalar type that tensors have in common. Nothing communicates."""
-    return np.common_type(*(np.empty(0, x.dtype) for x in arrays))
+    dtypes = [x.dtype for x in arrays]
+    if dtypes and all(map(is_bfloat16, dtypes)):
+        return dtypes[0].type
+    return np.common_type(*(np.empty(0, FLOAT32 if is_bfloat16(d) else d) for d in dtypes))
 
 
 def min_scalar_type(a: Any, /) -> "np.dtype[Any]":
@@ -161,7 +173,7 @@ def min_scalar_type(a: Any, /) -> "np.dtype[Any]":
 
 def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
     """Tell whether a dtype, or a tensor's, casts to another by a rule. Nothing communicates."""
-    return np.can_cast(_type_of(from_), to, casting)
+    return np.can_cast(_type_of(from_), parse_dtype(to), casting)
 
 
 def finfo(dtype: Any) -> Any:
@@ -172,6 +184,33 @@ def finfo(dtype: Any) -> Any:
 def iinfo(int_type: Any) -> Any:
     """Return the limits of an integer dtype, or of a tensor's. Nothing communicates."""
     return np.iinfo(_type_of(int_type))
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Tell whether a dtype is of a kind, or of one of several. bfloat16 is "real floating"."""
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, one) for one in kind)
+    if isinstance(kind, str):
+        return np.isdtype(FLOAT32 if _names_bfloat16(dtype) else dtype, kind)
+    if _names_bfloat16(dtype) or _names_bfloat16(kind):
+        return _names_bfloat16(dtype) and _names_bfloat16(kind)
+    return np.isdtype(dtype, kind)
+
+
+def issubdtype(arg1: Any, arg2: Any) -> bool:
+    """Tell whether a dtype is below another in NumPy's hierarchy. bfloat16 is below ``floating``."""
+    arg1, arg2 = (parse_dtype(x) if isinstance(x, str) else x for x in (arg1, arg2))
+    if _names_bfloat16(arg1) and any(arg2 is x for x in (np.floating, np.inexact, np.number)):
+        return True
+    return np.issubdtype(arg1, arg2)
+
+
+def _names_bfloat16(value: Any) -> bool:
+    if isinstance(value, np.dtype):
+        return is_bfloat16(value)
+    return (
+        isinstance(value, type) and issubclass(value, np.generic) and value.__name__ == "bfloat16"
+    )
 
 
 def isscalar(element: Any) -> bool:

@@ -21,6 +21,7 @@ from hpctensor.ops.elementwise.operators import (
     where,
 )
 from hpctensor.ops.elementwise.ufunc import Ufunc
+from hpctensor_kernels.dtypes import is_bfloat16
 from hpctensor_kernels.portable import on_either
 
 __all__ = [
@@ -102,6 +103,9 @@ def nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     """Replace NaN and infinities, by default with zero and the extreme values. Nothing communicates."""
+    if hasattr(x, "dtype") and is_bfloat16(x.dtype):  # Those of float32 would round to infinity.
+        most = float(np.finfo(x.dtype).max)
+        posinf, neginf = most if posinf is None else posinf, -most if neginf is None else neginf
     result = NAN_TO_NUM(x, nan, posinf, neginf)
     if copy or isinstance(x, (Scalar, *SCALARS)):
         return result

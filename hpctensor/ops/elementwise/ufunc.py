@@ -20,12 +20,17 @@ from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar, install
 from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor.ops.elementwise.half_precision import compiled, gains_by_compiling, in_float32
 from hpctensor.ops.elementwise.streaming import Streamed, UfuncOp
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_rule, broadcast_shape
 from hpctensor_kernels import Array
 from hpctensor_kernels.cpu.pool import POOLED_BYTES
-from hpctensor_kernels.dtypes import parse_dtype
+from hpctensor_kernels.dtypes import (
+    dtype_kind,
+    is_bfloat16,
+    parse_dtype,
+)
 from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.portable import portable
 
@@ -43,8 +48,8 @@ def sample(kind: Any) -> Any:
 
 
 def compiles(dtype: DType) -> bool:
-    """Tell whether generated kernels can hold a dtype. They lack half and extended precision."""
-    return dtype.char not in "eEgG"
+    """Tell whether generated kernels can hold a dtype. They lack extended precision."""
+    return dtype.char not in "gG"
 
 
 def output(out: Any, name: str) -> DTensor:
@@ -257,10 +262,16 @@ class Ufunc:
 
     def _dtype(self, kinds: Sequence[Any], options: dict[str, Any]) -> DType:
         with np.errstate(all="ignore"):
-            dtype: DType = self.function(
-                *map(sample, kinds), **(options if self._native else {})
-            ).dtype
+            function = self._for_blocks(self.function, kinds)
+            dtype: DType = function(*map(sample, kinds), **(options if self._native else {})).dtype
         return dtype
+
+    def _for_blocks(self, function: Callable[..., Any], kinds: Sequence[Any]) -> Callable[..., Any]:
+        """NumPy's functions that are no ufuncs don't know bfloat16 for a float."""
+        if self._native or self.function is np.where:
+            return function
+        dtype = np.result_type(*(sample(kind) for kind in kinds if kind is not None))
+        return in_float32(function, dtype) if is_bfloat16(dtype) else function
 
     def _plan(self, kinds: Sequence[Any], options: dict[str, Any]) -> Plan:
         specs = [kind for kind in kinds if isinstance(kind, DTensorSpec)]
@@ -269,12 +280,16 @@ class Ufunc:
         operands, result = choose(
             broadcast_rule([spec.shape for spec in specs], linear=linear), specs, dtype
         )
-        kernel = portable(self.function, result.mesh.backend)
+        kernel = self._for_blocks(portable(self.function, result.mesh.backend), kinds)
         if options and self._native:
             kernel = functools.partial(kernel, **options)
-        if self._native and math.prod(result.local_shape) * dtype.itemsize >= POOLED_BYTES:
-            kernel = Streamed(kernel, result)
         pointwise = None if options or result.partial else self._pointwise(kinds, dtype)
+        if result.block_dtype != dtype:
+            kernel = in_float32(kernel, result.block_dtype)
+        elif pointwise and self._native and gains_by_compiling(pointwise, specs, result):
+            kernel = compiled(kernel, pointwise)
+        elif self._native and math.prod(result.local_shape) * dtype.itemsize >= POOLED_BYTES:
+            kernel = Streamed(kernel, result)
         kernel = self._agreeing(kernel, result, kinds)
         scalar = self.function is not np.where  # Alone among these, it returns 0-d arrays.
         return Plan(
@@ -341,12 +356,14 @@ class Ufunc:
         else:
             dtypes = self._loop(result, *kinds) if self._loop else (result,) * self.nin
         mixed = {dtype.kind for dtype in dtypes} == {"i", "u"}  # A comparison of int64 and uint64.
-        known = all(dtype.kind in self._kinds for dtype in dtypes)
+        known = all(dtype_kind(dtype) in self._kinds for dtype in dtypes)
         held = [kind.dtype for kind in kinds if isinstance(kind, DTensorSpec)]
         if mixed or not known or not all(map(compiles, (*dtypes, *held))):
             return None
         scalar = self._scalar
-        return Pointwise(tuple(dtypes), lambda *values: scalar(*values).cast(result))
+        return Pointwise(
+            tuple(dtypes), lambda *values: scalar(*map(Expr.widened, values)).cast(result)
+        )
 
     def behind(self, special: str) -> None:
         """Make this the Python operator whose special method has this name, in place too."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctensor.autograd.cotangents import spread
+from hpctensor.autograd.cotangents import retyped, spread
 from hpctensor.autograd.custom_gradients import differentiable_if
 from hpctensor.autograd.sums import Edit
 from hpctensor.autograd.tape import wanted
@@ -31,7 +31,8 @@ from hpctensor.ops.index.short_lists import is_short, short_gather, short_scatte
 from hpctensor.sharding import cost
 from hpctensor.sharding.rule import broadcast_shape
 from hpctensor_kernels import Array
-from hpctensor_kernels.dtypes import dtype_kind
+from hpctensor_kernels.dtypes import accumulator, dtype_kind, is_half
+from hpctensor_kernels.mixed_precision import combine_at
 from hpctensor_kernels.portable import portable
 
 #: A rank asks for this many bytes of rows at a time, which bounds what the owner of popular rows holds.
@@ -121,7 +122,8 @@ def SCATTER(
     lookup = Lookup.of(x.shape, kept, broadcast_shape([index.shape for index in indices]))
     if values is not None and not routed and combine is not np.power:
         cut = set(values.tiling.axes)
-        if is_short(lookup, x, indices) and cut in (set(), set(x.tiling.axes)):
+        short = is_short(lookup, x, indices) and not _accumulates(combine, x)
+        if short and cut in (set(), set(x.tiling.axes)):
             static = {"kept": kept, "combine": combine, "routed": True}
             general = plan_for(SCATTER, [x, values, *indices], static)
             return short_scatter(lookup, x, values, indices, combine, general)
@@ -214,6 +216,8 @@ def _writer(
         rows, index = router.rows(block, offsets)
         if combine is None:
             update(rows, index, given)
+        elif _accumulates(combine, table):
+            combine_at(combine, rows, index, given)
         elif given is None:
             update.at(rows, index)
         else:
@@ -252,6 +256,9 @@ def _writer(
             return
         else:
             parts = routed(checked, given)
+        if len(parts) > 1 and _accumulates(combine, table):
+            every, values_of = zip(*parts, strict=True)
+            parts = [(np.concatenate(every), np.concatenate(values_of) if travels else given)]
         parts = [(_apart(offsets, block), _apart(given, block)) for offsets, given in parts]
         # Alone among ufuncs, power fails on some values.
         with everyone.agreement() if combine is np.power else nullcontext():
@@ -276,10 +283,15 @@ def _apart(operand: Array, block: Array) -> Array:
     )
 
 
+def _accumulates(combine: np.ufunc | None, table: DTensorSpec) -> bool:
+    """Tell whether all updates of a half element are summed in float32, and rounded once."""
+    return combine in (np.add, np.subtract) and is_half(table.dtype)
+
+
 def _may_presum(combine: np.ufunc | None, table: DTensorSpec, values: DTensorSpec | None) -> bool:
     """Tell whether updates may be added up first, which changes only how their sum is rounded."""
     same = values is not None and values.dtype == table.dtype
-    return combine is np.add and same and table.dtype.char not in "e?"
+    return combine is np.add and same and table.dtype.char not in "eE?"
 
 
 def _zero_addend(spec: DTensorSpec) -> Array:
@@ -320,9 +332,9 @@ def _read(x: DTensor, indices: Indices, kept: Kept) -> Any:
 
 
 def _summed(values: DTensor, indices: Indices, kept: Kept, table: DTensorSpec) -> Any:
-    return apply(
-        SCATTER_SUM, values, *indices, kept=kept, spec=table.replace(dtype=values.dtype, partial=())
-    )
+    wide = retyped(values, accumulator(values.dtype))
+    spec = table.replace(dtype=wide.dtype, partial=())
+    return retyped(apply(SCATTER_SUM, wide, *indices, kept=kept, spec=spec), values.dtype)
 
 
 def _combined(
@@ -343,6 +355,7 @@ def _to_table(g: DTensor, x_spec: DTensorSpec, indices: Indices, kept: Kept) -> 
     spread_out = x_spec.mesh.parts(x_spec.tiling.axes) == x_spec.mesh.size
     if not spread_out or 4 * g.size > x_spec.size:
         return _summed(g, indices, kept, x_spec)
+    g = retyped(g, accumulator(g.dtype))  # As the sum that it joins is.
     return Edit(lambda total: mutate(SCATTER, total, g, *indices, kept=kept, combine=np.add))
 
 

@@ -15,6 +15,7 @@ from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.ops.reduce.reductions import checked_mask, reduced_dims, sum
 from hpctensor.ops.shape.axes import broadcast_to, expand_dims, squeeze
+from hpctensor_kernels.dtypes import FLOAT32, accumulator, is_half, parse_dtype
 
 __all__ = ["average", "corrcoef", "cov", "mean", "ptp", "std", "var"]
 
@@ -27,9 +28,16 @@ def _count(x: DTensor, axis: Any, keepdims: bool, where: Any) -> Any:
 
 def _quotient(total: DTensor, count: Any) -> DTensor:
     """Divide a sum by a count, keeping the sum's dtype."""
-    small = total.dtype == np.float16  # A count overflows it.
-    quotient: DTensor = (total.astype(np.float32) if small else total) / count
+    quotient: DTensor = total / count
     return quotient.astype(total.dtype, copy=False)
+
+
+def _work_dtypes(x: DTensor, dtype: Any) -> tuple[Any, Any]:
+    """Return the dtype to sum in, and the half type to round the result to, if any."""
+    wanted = x.dtype if dtype is None else parse_dtype(dtype)
+    if is_half(wanted):
+        return FLOAT32, wanted
+    return np.float64 if dtype is None and x.dtype.kind in "biu" else dtype, None
 
 
 @consuming
@@ -44,13 +52,12 @@ def mean(
 ) -> DTensor:
     """Return the arithmetic mean. Along a sharded dim it takes one all-reduce."""
     x = as_tensor(a)
-    half = dtype is None and x.dtype == np.float16
-    work = np.float32 if half else np.float64 if dtype is None and x.dtype.kind in "biu" else dtype
+    work, half = _work_dtypes(x, dtype)
     count = _count(x, axis, keepdims, where)
     if where is True and not count:
         warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=user_frame()[1])
     result = _quotient(sum(x, axis, work, keepdims=keepdims, where=where), count)
-    return deliver(result.astype(np.float16) if half else result, out, "mean", "unsafe")
+    return deliver(result if half is None else result.astype(half), out, "mean", "unsafe")
 
 
 def var(
@@ -69,7 +76,8 @@ def var(
     if correction is not None and ddof:
         raise ValueError("ddof and correction can't be provided simultaneously")
     x, ddof = as_tensor(a), ddof if correction is None else correction
-    work = np.float64 if dtype is None and x.dtype.kind in "biu" else dtype
+    work, half = _work_dtypes(x, dtype)
+    x = x if half is None else x.astype(accumulator(x.dtype), copy=False)
     if mean is None:
         mean = _quotient(
             sum(x, axis, work, keepdims=True, where=where), _count(x, axis, True, where)
@@ -84,12 +92,8 @@ def var(
             "Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=user_frame()[1]
         )
     freedom = max(freedom, 0) if where is True else operators.maximum(freedom, 0)
-    return deliver(
-        _quotient(sum(squares, axis, work, keepdims=keepdims, where=where), freedom),
-        out,
-        "var",
-        "unsafe",
-    )
+    result = _quotient(sum(squares, axis, work, keepdims=keepdims, where=where), freedom)
+    return deliver(result if half is None else result.astype(half), out, "var", "unsafe")
 
 
 def std(
@@ -105,12 +109,14 @@ def std(
     correction: float | None = None,
 ) -> DTensor:
     """Return the standard deviation. Along a sharded dim it takes two all-reduces."""
+    x = as_tensor(a)
+    work, half = _work_dtypes(x, dtype)
+    x = x if half is None else x.astype(accumulator(x.dtype), copy=False)
     variance = var(
-        a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction
+        x, axis, work, None, ddof, keepdims, where=where, mean=mean, correction=correction
     )
-    return deliver(
-        operators.ROOT(variance).astype(variance.dtype, copy=False), out, "std", "unsafe"
-    )
+    root = operators.ROOT(variance).astype(variance.dtype if half is None else half, copy=False)
+    return deliver(root, out, "std", "unsafe")
 
 
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
@@ -153,10 +159,13 @@ def average(
     else:
         weights = _aligned(as_tensor(weights, x.mesh), x, dims)
         dtype = np.result_type(x.dtype, weights.dtype, *["f8"] * (x.dtype.kind in "biu"))
-        total = weights.sum(dims, dtype, keepdims=keepdims)
+        work = accumulator(dtype)
+        total = weights.sum(dims, work, keepdims=keepdims)
         if _holds(total == 0):
             raise ZeroDivisionError("average: weights sum to zero, can't be normalized")
-        result = operators.multiply(x, weights, dtype=dtype).sum(dims, keepdims=keepdims) / total
+        result = operators.multiply(x, weights, dtype=work).sum(dims, keepdims=keepdims) / total
+        if work != dtype:
+            result, total = result.astype(dtype), total.astype(dtype) if returned else total
     if not returned:
         return result
     return result, total if total.shape == result.shape else broadcast_to(

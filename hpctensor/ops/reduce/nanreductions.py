@@ -16,7 +16,7 @@ from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor.ops.reduce import moments, reductions
 from hpctensor.ops.reduce.ufunc_methods import NANMAX, NANMIN
-from hpctensor_kernels.dtypes import is_inexact, parse_dtype
+from hpctensor_kernels.dtypes import FLOAT32, is_half, is_inexact, parse_dtype
 
 __all__ = [
     "nanargmax", "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar",
@@ -144,10 +144,20 @@ def nanstd(
     correction: float | None = None,
 ) -> DTensor:
     """Return the square root of :func:`nanvar`. Along a sharded dim it takes five all-reduces."""
+    x = as_tensor(a)
+    half = dtype is None and is_half(x.dtype)  # Its variance may overflow where the root doesn't.
     variance = nanvar(
-        a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction
+        x.astype(FLOAT32) if half else x,
+        axis,
+        dtype,
+        None,
+        ddof,
+        keepdims,
+        where=where,
+        mean=mean,
+        correction=correction,
     )
-    root = operators.ROOT(variance).astype(variance.dtype, copy=False)
+    root = operators.ROOT(variance).astype(x.dtype if half else variance.dtype, copy=False)
     return deliver(root, out, "nanstd", "unsafe")
 
 

@@ -27,7 +27,7 @@ from hpctensor.layout.split import Split
 from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import compiles, deliver
 from hpctensor_kernels import Array
-from hpctensor_kernels.dtypes import dtype_kind, parse_dtype
+from hpctensor_kernels.dtypes import accumulator, dtype_kind, parse_dtype
 from hpctensor_kernels.portable import portable
 
 __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "max", "min", "prod", "sum"]
@@ -98,13 +98,13 @@ class Reducer:
         combine: Any = self.combine
         probe = np.zeros([1 if seeded else builtins.min(n, 1) for n in x.shape], x.dtype)
         dtype = combine.reduce(probe, dims, asked).dtype
-        # NumPy accumulates half precision in single, so a rank's total must not be rounded yet.
-        work = np.dtype(np.float32) if dtype == np.float16 else dtype
+        work = accumulator(dtype)  # A half total is rounded once, when all ranks' are in it.
         result, axes = reduced_spec(x, dims, keepdims, dtype)
-        operand = x if work == x.dtype else x.replace(partial=())
+        operand = x if dtype == x.dtype else x.replace(partial=())
         axes += operand.partial
-        if combine is np.add and result.ndim and work == dtype:
+        if combine is np.add and result.ndim:
             result, axes = result.replace(partial=axes), []
+        stored = result.block_dtype
         identity, shape, new = self.identity(work), result.local_shape, x.mesh.backend.xp.empty
         reduce = portable(combine, x.mesh.backend).reduce
         across = AxisGroup(x.mesh, axes).all_reducer(shape, work, combine)
@@ -120,7 +120,7 @@ class Reducer:
         def kernel(block: Array) -> Array:
             out = None if shape else new((), work)
             total = in_place(reduce(block, dims, work, out, keepdims, identity))
-            return total if work is dtype else total.astype(dtype)
+            return total if work is stored else total.astype(stored)
 
         def order(geometries: Any) -> list[int]:
             kept = [dim for dim in range(x.ndim) if keepdims or dim not in dims]
@@ -131,6 +131,7 @@ class Reducer:
             exact
             and compiles(x.dtype)
             and compiles(dtype)
+            and work == dtype
             and not x.partial
             and (dtype.kind != "c" or combine is np.add)
         )
@@ -221,7 +222,9 @@ def to_extremes(g: DTensor, x: DTensor, out: DTensor, axis: Any = None) -> Any:
     found = unreduced(out, x.spec, axis)
     chosen = (x == found) | ((x != x) & (found != found))
     return operators.where(
-        chosen, unreduced(g, x.spec, axis) / chosen.sum(axis, g.real.dtype, keepdims=True), 0
+        chosen,
+        unreduced(g, x.spec, axis) / chosen.sum(axis, accumulator(g.real.dtype), keepdims=True),
+        0,
     )
 
 

@@ -18,13 +18,14 @@ from hpctensor.ops.create.creation import EMPTY
 from hpctensor.ops.elementwise import operators
 from hpctensor.ops.elementwise.ufunc import deliver
 from hpctensor_kernels import Array
-from hpctensor_kernels.dtypes import is_inexact, parse_dtype
+from hpctensor_kernels.dtypes import FLOAT32, is_half, is_inexact, parse_dtype
 from hpctensor_kernels.portable import ASSOCIATIVE, portable
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod", "nancumsum"]
 
 #: Up to this size, every rank takes the totals of all blocks, which needs one collective and not two.
 GATHERED_BYTES = 1 << 16
+_ACCUMULATING = (np.add, np.multiply, np.hypot, np.logaddexp, np.logaddexp2)
 
 
 @operator("accumulate")
@@ -81,9 +82,7 @@ def SCAN(x: DTensorSpec, *, combine: np.ufunc, axis: int, dtype: Any) -> Plan:
     if combine is np.power and dtype.kind == "i":  # It refuses negative exponents, in any line.
         across = AxisGroup(x.mesh, [a for a in x.tiling.axes if a not in split.axes])
         return Plan(with_steps(across.agreeing(relayed), group, across), x.replace(dtype=dtype))
-    # Half precision rounds so coarsely that another grouping gives other answers.
-    regroups = combine in ASSOCIATIVE and dtype != np.float16
-    kernel = relayed if not regroups else parallel if len(order) > 1 else local
+    kernel = relayed if combine not in ASSOCIATIVE else parallel if len(order) > 1 else local
     return Plan(kernel if kernel is local else with_steps(kernel, group), x.replace(dtype=dtype))
 
 
@@ -91,6 +90,10 @@ def _scan(combine: np.ufunc, x: DTensor, axis: int, dtype: Any, out: Any) -> DTe
     dtype = out.dtype if dtype is None and isinstance(out, DTensor) else dtype
     dtype = None if dtype is None else parse_dtype(dtype)
     axis = normalize_axis_index(axis, x.ndim)
+    wanted = x.dtype if dtype is None else dtype
+    if is_half(wanted) and combine in _ACCUMULATING:  # Each running total is rounded only once.
+        wide = x.astype(wanted, copy=False).astype(FLOAT32)
+        return _scan(combine, wide, axis, None, None).astype(wanted)
     result: DTensor = apply(SCAN, x, combine=combine, axis=axis, dtype=dtype)
     return result
 

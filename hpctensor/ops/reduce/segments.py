@@ -15,6 +15,7 @@ from hpctensor.ops.elementwise.ufunc import Ufunc, deliver
 from hpctensor.ops.order.searching import searchsorted
 from hpctensor.ops.reduce.ufunc_methods import REDUCERS
 from hpctensor.ops.shape.axes import moveaxis
+from hpctensor_kernels.dtypes import accumulator, parse_dtype
 
 
 def reduceat(
@@ -31,6 +32,7 @@ def reduceat(
         starts = starts.astype(np.intp, casting="safe")
     out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
     starts, axis = starts.astype(np.intp, copy=False), normalize_axis_index(axis, x.ndim)
+    dtype = None if dtype is None else parse_dtype(dtype)
     dtype = ufunc.function.reduceat(np.zeros(1, x.dtype), [0], dtype=dtype).dtype
     x = moveaxis(x, axis, 0)
     need_values(name)
@@ -45,12 +47,15 @@ def reduceat(
     segment = searchsorted(ends, place, side="right")
     depth = place - (ends - lengths)[segment]
     running = x[starts[segment] + depth].astype(dtype, copy=False)
+    running = running.astype(accumulator(dtype), copy=False)
     depth = depth[(..., *[None] * (x.ndim - 1))]
     for step in range(int(lengths.max(initial=1) - 1).bit_length()):
         shift, before = 1 << step, running
         running = before.copy()
         ufunc(before[:-shift], before[shift:], out=running[shift:], where=depth[shift:] >= shift)
-    return deliver(moveaxis(running[ends - 1], 0, axis), out, name, "unsafe")
+    return deliver(
+        moveaxis(running[ends - 1].astype(dtype, copy=False), 0, axis), out, name, "unsafe"
+    )
 
 
 SPECIALS["ufunc.reduceat"] = reduceat

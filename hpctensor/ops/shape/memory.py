@@ -86,14 +86,14 @@ def fromiter(iter: Any, dtype: Any, count: int = -1, **options: Any) -> DTensor:
         raise ValueError(f"fromiter: the iterable has only {len(items)} of {count} items")
     # NumPy would read tensors as plain numbers, without their history.
     plain = first_tensor(items) is None
-    return asarray(np.fromiter(items, dtype) if plain else items, dtype, **options)
+    return asarray(np.fromiter(items, parse_dtype(dtype)) if plain else items, dtype, **options)
 
 
 def frombuffer(
     buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, like: Any = None
 ) -> DTensor:
     """View bytes that every rank has as a replicated vector. Nothing communicates."""
-    array = np.frombuffer(_host_memory(buffer), dtype, count, offset)
+    array = np.frombuffer(_host_memory(buffer), parse_dtype(dtype), count, offset)
     return replicated(array, mesh_like(like, None) or mesh_of())
 
 

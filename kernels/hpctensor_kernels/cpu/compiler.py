@@ -62,7 +62,7 @@ def address(description: object, printed: Callable[[str], str | list[str]]) -> i
 @cache
 def _toolchain() -> str:
     digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted([package / "expr.py", *package.glob("cpu/**/*.py")]):
+    for path in sorted([package / "expr.py", package / "halves.py", *package.glob("cpu/**/*.py")]):
         digest.update(path.read_bytes())
     return f"{sys.version} {llvmlite.__version__} {host()} {digest.hexdigest()}"
 

@@ -13,7 +13,9 @@ from llvmlite import ir
 from hpctensor_kernels.cpu.code import I1, I8, I32, I64, VOID, Code, Int, Variable
 from hpctensor_kernels.cpu.target import host
 from hpctensor_kernels.cpu.vectormath import EXPANSIONS
+from hpctensor_kernels.dtypes import is_bfloat16, is_half
 from hpctensor_kernels.expr import BOOL, Expr, const, operands_first, where
+from hpctensor_kernels.halves import conversion, is_conversion
 
 #: Elements up to this far apart are read as one run of memory, and then picked out.
 NEAR = 4
@@ -62,7 +64,7 @@ class Lanes:
 
     def _suffix(self, dtype: "np.dtype[Any]") -> str:
         lanes = f"v{self.count}" if self.count else ""
-        return f"{lanes}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+        return f"{lanes}{'f' if dtype.char in 'fd' else 'i'}{8 * dtype.itemsize}"
 
     def _shuffled(self, order: Sequence[int], first: Any, second: Any = None) -> Any:
         picks = ir.VectorType(I32, len(order))(list(order) if any(order) else None)
@@ -214,7 +216,8 @@ class Lanes:
         if op == "bitcast":
             return builder.bitcast(args[0], kind)
         if op == "cast":
-            return self._cast(args[0], given, dtype)
+            convert = self._half_cast if is_conversion(node) else self._cast
+            return convert(args[0], given, dtype)
         if op == "fma" and not host().fma:
             return builder.fadd(builder.fmul(args[0], args[1]), args[2])
         if op in _INTRINSICS:
@@ -226,6 +229,14 @@ class Lanes:
         if op in ("not", "invert"):
             return builder.xor(args[0], self.splat(Lanes(self.code, 0).type(dtype)(-1)))
         return getattr(builder, _INSTRUCTIONS[given.kind][op])(*args)
+
+    def _half_cast(self, value: Any, given: "np.dtype[Any]", wanted: "np.dtype[Any]") -> Any:
+        builder, half, kind = self.builder, self._wide(ir.HalfType()), self.type(wanted)
+        if is_bfloat16(given) or is_bfloat16(wanted) or not host().converts_float16:
+            return self.apply(lambda x: conversion(x, wanted), given, value)
+        if is_half(given):
+            return builder.fpext(builder.bitcast(value, half), kind)
+        return builder.bitcast(builder.fptrunc(value, half), kind)
 
     def _cast(self, value: Any, given: "np.dtype[Any]", wanted: "np.dtype[Any]") -> Any:
         builder, kind, signed = self.builder, self.type(wanted), given.kind == "i"
@@ -290,10 +301,11 @@ class Lanes:
 
 
 def _stored(dtype: "np.dtype[Any]") -> Any:
-    """Return the type that a real value has in memory."""
+    """Return the type that a real value has in memory. A half value is its bits."""
     floats = {"f": ir.FloatType(), "d": ir.DoubleType()}
     return floats.get(dtype.char) or ir.IntType(8 * dtype.itemsize)
 
 
 def _constant(value: Any) -> Any:
+    value = np.asarray(value).view(np.uint16) if is_half(value.dtype) else value
     return I1(int(value)) if value.dtype == BOOL else _stored(value.dtype)(value.item())

@@ -18,6 +18,8 @@ class Target(NamedTuple):
     fma: bool
     #: Whether stencils gain by non-temporal stores. That has been measured on AMD's Zen alone.
     gains_by_nontemporal: bool
+    #: Whether it has instructions that convert between float16 and float32.
+    converts_float16: bool
 
 
 #: Each limit: LLVM's name for it, its vector width, and the features that a host needs to reach it.
@@ -38,7 +40,7 @@ def host() -> Target:
             raise ValueError(f"HPCTENSOR_CPU is {limit!r}: set it to sse2 or avx2, or unset it")
         cpu, width, needed = _LIMITS[limit]
         if needed <= present:
-            return Target(triple, cpu, "", width, "fma" in needed, zen)
+            return Target(triple, cpu, "", width, "fma" in needed, zen, "f16c" in needed)
     width = 64 if "avx512f" in present else 32 if "avx" in present else 16
     fma = "fma" in present or not triple.startswith("x86")
-    return Target(triple, name, features.flatten(), width, fma, zen)
+    return Target(triple, name, features.flatten(), width, fma, zen, "f16c" in present)

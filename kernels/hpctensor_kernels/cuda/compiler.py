@@ -23,6 +23,8 @@ _TYPES = {
     "int8": "signed char", "int16": "short", "int32": "int", "int64": "long long",
     "uint8": "unsigned char", "uint16": "unsigned short", "uint32": "unsigned",
     "uint64": "unsigned long long", "complex64": "Complex<float>", "complex128": "Complex<double>",
+    # A half value is its bits.
+    "float16": "unsigned short", "bfloat16": "unsigned short",
 }  # fmt: skip
 
 

@@ -14,7 +14,9 @@ from hpctensor_kernels.cpu.vectormath import EXPANSIONS
 from hpctensor_kernels.cuda import compiler
 from hpctensor_kernels.cuda.compiler import type_name
 from hpctensor_kernels.cuda.grid_mapping import BLOCK
+from hpctensor_kernels.dtypes import is_half
 from hpctensor_kernels.expr import COMBINE, Expr, Kernel, Store, const, nodes, operands_first
+from hpctensor_kernels.halves import conversion, is_conversion
 
 #: The ``__global__`` function of every source.
 NAME = "fused"
@@ -89,6 +91,7 @@ def loads(kernel: Kernel) -> list[int]:
 
 
 def _literal(value: Any) -> str:
+    value = np.asarray(value).view(np.uint16) if is_half(value.dtype) else value
     kind, size = value.dtype.kind, value.dtype.itemsize
     if kind == "c":
         return f"{type_name(value.dtype)}{{{_literal(value.real)}, {_literal(value.imag)}}}"
@@ -142,6 +145,8 @@ class Block:
             text = f"table{node.args[0].value}[{self._names[node.args[1]]}]"
         elif _is_in_library(node):
             text = f"{_LIBRARY[node.op]}({', '.join(self._names[arg] for arg in node.args)})"
+        elif is_conversion(node):
+            return self.name(conversion(node.args[0], dtype))
         elif node.op in EXPANSIONS:
             return self.name(EXPANSIONS[node.op](*node.args))
         else:
@@ -153,7 +158,7 @@ class Block:
                 *(self._names[arg] for arg in node.args),
                 type=kind,
                 word=type_name(f"u{8 if dtype.itemsize > 4 else 4}"),
-                part=type_name(dtype.type().real.dtype),
+                part=type_name(np.empty(0, dtype).real.dtype),
             )
         if (kind, text) not in self._texts:
             self._texts[kind, text] = f"v{len(self._texts)}"

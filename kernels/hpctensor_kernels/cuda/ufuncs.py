@@ -10,6 +10,8 @@ from typing import Any
 import cupy
 import numpy as np
 
+from hpctensor_kernels.dtypes import dtype_kind
+
 Array = Any
 
 
@@ -129,7 +131,7 @@ class Ufunc:
             # A comparison's loop may be narrower than the integer that it is given.
             if made.kind != "b" or loop[0].kind not in "iu":
                 operands = tuple(map(_cast, operands, loop))
-            if loop[0].kind in self._kinds:
+            if dtype_kind(loop[0]) in self._kinds:
                 value = self._composed(*map(cupy.asarray, operands))
                 return _stored(value.astype(made, copy=False), out, where)
         if where is True:

@@ -67,6 +67,7 @@ CASES = [
     case("xp.apply_along_axis(lambda v: 1 // int(v[0]), 1, a)", [[1], [2], [0]], raises=ZeroDivisionError),
 
     case("xp.result_type(a, 1.0), xp.result_type(a, b, 'i1'), xp.can_cast(a, 'f8'), xp.can_cast(a, b.dtype), xp.finfo(a.dtype).eps, xp.iinfo(b.dtype).max", floats(3, dtype="f4"), ints(3)),
+    case("xp.isdtype(a.dtype, ('bool', 'complex floating')), xp.isdtype(a.dtype, np.float32), xp.issubdtype(a.dtype, np.inexact), xp.issubdtype('f4', np.integer)", Z),
     case("xp.isscalar(a), xp.isscalar(a.sum()), xp.isscalar(1), xp.iscomplexobj(a), xp.iscomplexobj([a[0].real]), xp.isrealobj(a.real)", Z),
     case("xp.shares_memory(a, a.T), xp.shares_memory(a[::2], a[1::2]), xp.may_share_memory(a[::2], a[1::2]), xp.shares_memory(a, a + 0), xp.shares_memory(a.reshape(3, 5), a[4])", A),
     case("[(x.flags.c_contiguous, x.flags['F'], x.flags.writeable, x.flags['OWNDATA']) for x in (a, a.T, a[::2], xp.broadcast_to(a, (2, 5, 3)), xp.ascontiguousarray(a.T), xp.asfortranarray(a))]", A),

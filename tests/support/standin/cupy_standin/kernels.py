@@ -32,7 +32,8 @@ def on_host(x):
         return np.empty(x.shape, x.dtype)
     layout = {"shape": x.shape, "strides": x.strides, "typestr": x.dtype.str, "version": 3}
     layout |= {"data": (x.data.ptr, False), "descr": x.dtype.descr}
-    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=x))
+    # The interface can only describe bfloat16 as raw bytes.
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=x)).view(x.dtype)
 
 
 def launched():
@@ -58,15 +59,15 @@ def _clip(x, low, high):
 
 
 def _floor_divide(x, y):
-    return np.floor(x / y) if x.dtype.kind == "f" else x // y
+    return np.floor(x / y) if x.dtype.kind in "fV" else x // y
 
 
 #: Where CuPy's code for a ufunc isn't NumPy's, these follow CuPy's.
 _UFUNCS = {
     "floor_divide": _floor_divide,
-    "remainder": lambda x, y: x - _floor_divide(x, y) * y if x.dtype.kind == "f" else x % y,
+    "remainder": lambda x, y: x - _floor_divide(x, y) * y if x.dtype.kind in "fV" else x % y,
     "fmod": lambda x, y: (
-        np.fmod(x, y) if x.dtype.kind == "f" else np.where(y, np.fmod(x, y * 1.0), 0)
+        np.fmod(x, y) if x.dtype.kind in "fV" else np.where(y, np.fmod(x, y * 1.0), 0)
     ),
     "copy": lambda x: x,
     "where": np.where,
@@ -167,7 +168,8 @@ _KERNELS["cupy_nanmin"] = partial(_reduce, np.fmin.reduce, False)
 
 @cache
 def _dtypes():
-    return {get_typename(np.dtype(char)): np.dtype(char) for char in "?bhilBHILefdFD"}
+    dtypes = map(np.dtype, [*"?bhilBHILefdFD", "bfloat16"])
+    return {get_typename(dtype): dtype for dtype in dtypes}
 
 
 def _missing(name, *args):
