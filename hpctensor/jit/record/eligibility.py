@@ -55,7 +55,7 @@ def eligibility(plan: Plan, operands: Sequence[Any]) -> Eligibility:
 def _log_for(plan: Plan, given: list[DTensorSpec], target: DTensorSpec) -> Any:
     """Return the key of the log that a plan of a kind that fuses can join, if any."""
     space = given[0] if plan.reduction else target
-    if not space.ndim or not space.size or any(s.dtype.char in "eEgG" for s in (*given, target)):
+    if not space.ndim or not space.size or any(s.dtype.char in "gG" for s in (*given, target)):
         return None
     if not space.is_replicated:
         return space.mesh

@@ -17,6 +17,7 @@ from hpctensor.core.trees import refill, repack, unpack
 from hpctensor.jit.record.purity import Proof, prove
 from hpctensor.jit.record.recorder import Call, enter
 from hpctensor.jit.record.shortcut import Script, UnrepeatableError
+from hpctensor_kernels.dtypes import is_number
 
 _MOST_SHORTCUTS = 64
 #: A longer container is left as it is: searching a list of results on each call would be quadratic.
@@ -110,7 +111,7 @@ class _Arrays:
         if id(value) in self._seen:
             return self._seen[id(value)]
         made = self._seen[id(value)] = value
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        if isinstance(value, np.ndarray) and is_number(value.dtype):
             made = replicated(value, mesh_of(*self._args, *self._kwargs.values()))
         elif isinstance(value, list | tuple | dict) and len(value) > _MOST_ITEMS:
             pass

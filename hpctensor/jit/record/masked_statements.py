@@ -25,6 +25,7 @@ from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor
 from hpctensor.jit.record.purity import plain_attributes
 from hpctensor.ops.elementwise.ufunc import Ufunc
+from hpctensor_kernels.dtypes import is_number
 
 #: Expressions are walked by recursion.
 _DEEPEST, _MOST_CODES = 64, 4096
@@ -113,7 +114,7 @@ class _Check:
             # Backward would meet the elements that aren't selected too, and might warn of them.
             plain = value._buffer.family.reader is None and not tape.wanted(value)
         elif type(value) is np.ndarray:
-            plain = value.dtype.kind in "biufc"
+            plain = is_number(value.dtype)
         else:
             plain = _is_index(value)
         if not plain:

@@ -23,6 +23,7 @@ import numpy as np
 
 from hpctensor.comm.mesh import known_default
 from hpctensor.core import numpy_names
+from hpctensor.core.state import STATE
 from hpctensor.core.table import FUNCTIONS
 from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.jit.run.errstate import ERRSTATE
@@ -43,7 +44,7 @@ _TAKE_TUPLES = ("BINARY_SUBSCR", "STORE_SUBSCR", "COPY", "UNPACK_SEQUENCE")
 
 _ATTRIBUTES = frozenset({
     *FUNCTIONS, *(name for name in dir(math) if not name.startswith("_")), "T", "mT", "dtype",
-    "itemsize", "mesh", "fill", "newaxis", "__wrapped__", "fftshift", "ifftshift",
+    "itemsize", "mesh", "fill", "newaxis", "bfloat16", "__wrapped__", "fftshift", "ifftshift",
     *(f"{way}{real}fft{dims}" for way in ("", "i") for real in ("", "r") for dims in ("", 2, "n")),
     *(name for name in numpy_names.__all__ if getattr(np, name) in np.sctypeDict.values()),
 })  # fmt: skip
@@ -264,7 +265,7 @@ def plain_attributes(record: Any, names: tuple[str, ...]) -> tuple[Any, ...] | N
 def prove(function: Any, args: Any, kwargs: dict[str, Any]) -> Proof | None:
     """Return the proof that a call is pure, if there is one."""
     proof = Proof()
-    proof.key, proof.tensors, proof.seen = [ERRSTATE.get(), len(args)], [], {}
+    proof.key, proof.tensors, proof.seen = [ERRSTATE.get(), STATE.autocast, len(args)], [], {}
     if (code := proof._function(function, 0)) is None:
         return None
     if code.records:

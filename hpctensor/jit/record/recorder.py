@@ -31,6 +31,7 @@ from hpctensor.jit.record.windows import THINNESS
 from hpctensor.jit.run.errstate import ERRSTATE, LENIENT, is_strict
 from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import is_float
 
 #: A log is flushed once it may be all that keeps this many bytes a rank alive.
 HELD_BYTES = 64 << 20
@@ -198,7 +199,7 @@ class Recorder:
                 self.hold(spec)
         if call is not None and (script := call.script) is not None:
             # An error in a repetition must not lose work that was recorded before it.
-            floating = plan.order is result_order and plan.result.dtype.kind == "f"  # type: ignore[union-attr]
+            floating = plan.order is result_order and is_float(plan.result.dtype)  # type: ignore[union-attr]
             if plan.pointwise or plan.reduction or floating or not self.logs:
                 with suppress(UnrepeatableError):
                     return script.run_operator(plan, operands)
