@@ -1,7 +1,7 @@
 """Loading a checkpoint: verify its files in parallel, and read them into new or given tensors."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,12 +22,13 @@ from hpctensor.io import npy
 from hpctensor.io.files import PathLike, as_path, mesh_for
 from hpctensor.io.into import Target, check, fill, group_for
 from hpctensor.io.staging import led, require_same
-from hpctensor.io.stored import Stored
+from hpctensor.io.stored import Stored, from_bits
 from hpctensor.io.tiles import read_block, whole, within
 from hpctensor.layout.dist_attr import DistAttr
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Box
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import bfloat16
 
 _SMALL_BYTES = 1 << 16
 _header = lru_cache(maxsize=256)(npy.header)
@@ -185,7 +186,8 @@ def _verify(group: AxisGroup, files: list[tuple[Path, dict[str, Any], Place]]) -
 def _read(path: Path, entry: dict[str, Any], spec: DTensorSpec | None) -> Any:
     """Return a NumPy array, or a new tensor that is not Partial. Nothing communicates."""
     if spec is None:
-        return np.load(path, allow_pickle=False)
+        array = np.load(path, allow_pickle=False)
+        return array.view(bfloat16()) if entry["dtype"] == "bfloat16" else array
     block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
     if block.size:
         with _opened(path, entry) as stored:
@@ -199,6 +201,8 @@ def _read(path: Path, entry: dict[str, Any], spec: DTensorSpec | None) -> Any:
 
 def _opened(path: Path, entry: dict[str, Any]) -> AbstractContextManager[Stored]:
     """Open an array. Parsing a small one's header would take longer than reading all of it."""
+    if entry["dtype"] == "bfloat16":
+        return _as_bfloat16(_opened(path, entry | {"dtype": "uint16"}))
     if entry["kind"] != "numpy" and entry["bytes"] <= _SMALL_BYTES:
         shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
         with open(path, "rb", buffering=0) as file:
@@ -211,6 +215,12 @@ def _opened(path: Path, entry: dict[str, Any]) -> AbstractContextManager[Stored]
 
             return nullcontext(Stored(shape, dtype, read))
     return npy.opened(path, None)
+
+
+@contextmanager
+def _as_bfloat16(bits: AbstractContextManager[Stored]) -> Iterator[Stored]:
+    with bits as stored:
+        yield from_bits(stored)
 
 
 def _check_keys(placements: Any, state: Any, place: Place) -> None:

@@ -19,7 +19,8 @@ from hpctensor.checkpoint.tree import Place, decode, spell
 from hpctensor.io.files import PathLike, as_path
 
 #: A checkpoint has the oldest version that can hold it, so that older readers open all that they can.
-FORMAT, VERSION = "hpctensor-checkpoint", 2
+#: Version 2 adds sparse matrices. Version 3 adds bfloat16, whose bits are stored as uint16.
+FORMAT, VERSION = "hpctensor-checkpoint", 3
 MANIFEST, _DRAFT = "manifest.json", "manifest.partial"
 _ARRAYS = r"arrays-[0-9a-f]{16}"
 _ARRAY = r"[0-9]+\.npy"

@@ -11,6 +11,8 @@ import numpy as np
 
 from hpctensor.checkpoint import sparse
 from hpctensor.core.tensor import DTensor
+from hpctensor.core.trees import leaves
+from hpctensor_kernels.dtypes import bfloat16, is_bfloat16
 
 #: The keys and indices that lead from the top of the state to a value.
 Place = tuple[Any, ...]
@@ -47,11 +49,17 @@ class Encoding:
         if len(place) > _DEEPEST:
             raise ValueError(f"{spell(place[:4])}... contains itself, or is nested too deeply")
         kind = type(value)
+        if isinstance(value, DTensor | np.ndarray | np.generic) and is_bfloat16(value.dtype):
+            self.version = 3
         if kind in (list, tuple):
             items = [self._encode(item, (*place, i)) for i, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
         if kind in (dict, OrderedDict):
             pairs = value.items()
+            if any(
+                isinstance(key, np.generic) and is_bfloat16(key.dtype) for key in leaves([*value])
+            ):
+                self.version = 3
             return {"dict": [[_plain(k, place), self._encode(v, (*place, k))] for k, v in pairs]}
         if isinstance(value, DTensor) or (kind is np.ndarray and not value.dtype.hasobject):
             if id(value) not in self._numbers:
@@ -61,7 +69,7 @@ class Encoding:
             self.leaves.append((spell(place), (kind is np.ndarray, value.shape, str(value.dtype))))
             return node
         if sparse.is_matrix(value):
-            self.version, parts = 2, sparse.parts_of(value).items()
+            self.version, parts = max(self.version, 2), sparse.parts_of(value).items()
             return {"sparse": {key: self._encode(part, (*place, key)) for key, part in parts}}
         self.leaves.append((spell(place), node := _plain(value, place)))
         return node
@@ -87,6 +95,8 @@ def _plain(value: Any, place: Place) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind in "biufcmMSU":
         array = np.asarray(value)
         return {"numpy": [array.dtype.str, array.tobytes().hex()]}
+    if isinstance(value, np.generic) and is_bfloat16(value.dtype):
+        return {"bfloat16": int(np.asarray(value).view(np.uint16))}
     what = "an array of objects" if kind is np.ndarray else f"a {kind.__qualname__}"
     raise TypeError(
         f"can't save {what} at {spell(place)}: a checkpoint holds dicts, lists and tuples of tensors, "
@@ -135,6 +145,8 @@ def _decode(node: Any, array: Any, matrix: Any, place: Place) -> Any:
             return base64.b64decode(body, validate=True)
         case "str":
             return _decode(body, array, matrix, place).decode("utf-8", "surrogatepass")
+        case "bfloat16":
+            return np.array(body, np.uint16).view(bfloat16())[()]
         case "numpy":
             return np.frombuffer(bytes.fromhex(body[1]), body[0])[0]
     raise ValueError(f"unknown type {tag!r} at {spell(place)}")

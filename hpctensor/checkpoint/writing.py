@@ -26,6 +26,7 @@ from hpctensor.io.tiles import tiles, whole, within
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Box, box_shape
 from hpctensor_kernels import Array, cpu
+from hpctensor_kernels.dtypes import is_bfloat16
 
 #: About how much a rank receives in one round of the exchange.
 ROUND_BYTES = 1 << 23
@@ -43,8 +44,12 @@ class Part(NamedTuple):
         """Take a tensor's block, or a NumPy array as bytes that this rank holds alone."""
         if isinstance(array, DTensor):
             block = readable(array, "checkpoint.save")
-            return Part(npy.header(array.shape, array.dtype), array.spec, block)
+            spec = array.spec
+            if is_bfloat16(spec.dtype):
+                spec, block = spec.replace(dtype=np.uint16), block.view(np.uint16)
+            return Part(npy.header(spec.shape, spec.dtype), spec, block)
         array = np.asarray(array, order="C")
+        array = array.view(np.uint16) if is_bfloat16(array.dtype) else array
         data = as_bytes(array) if array.nbytes else np.empty(0, np.uint8)
         spec = DTensorSpec.replicated(mesh.on("cpu").alone(), data.shape, data.dtype)
         return Part(_header(array), spec, data)

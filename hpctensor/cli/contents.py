@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hpctensor import checkpoint, io
 from hpctensor.checkpoint.manifest import MANIFEST, CheckpointError
 from hpctensor.checkpoint.tree import Place, spell
 from hpctensor.cli.diagnosis import counted
 from hpctensor.io.cf import ENCODING
+from hpctensor_kernels.dtypes import parse_dtype
 
 #: A longer list of plain values is abbreviated on one line.
 _LISTED = 8
@@ -68,7 +67,7 @@ def _check_sizes(folder: Path, arrays: dict[str, Any]) -> None:
 def _row(name: str, array: dict[str, Any]) -> list[str]:
     size = ""
     with contextlib.suppress(TypeError, ValueError):  # NumPy lacks some stored dtypes.
-        size = _size(math.prod(array["shape"]) * np.dtype(array["dtype"]).itemsize)
+        size = _size(math.prod(array["shape"]) * parse_dtype(array["dtype"]).itemsize)
     details = [f"{key} {array[key]}" for key in _DETAILS if array.get(key)]
     details += [
         f"{k}={v!r}" for k, v in array.get("attrs", {}).items() if k in ("units", *ENCODING)

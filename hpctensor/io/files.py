@@ -25,13 +25,13 @@ from hpctensor.io import cf, hdf5, netcdf, npy, npz, regions, safetensors, zarr
 from hpctensor.io.labels import labels_for, plain
 from hpctensor.io.locks import exclusive
 from hpctensor.io.staging import agree, held, require_same
-from hpctensor.io.stored import Stored, blaming
+from hpctensor.io.stored import Stored, blaming, refuse_bfloat16
 from hpctensor.io.tiles import read_block
 from hpctensor.io.versions import ChangedError, Pin
 from hpctensor.layout.dist_attr import DistAttr
-from hpctensor.layout.spec import DTensorSpec
+from hpctensor.layout.spec import DTensorSpec, as_dtype
 from hpctensor_kernels import Array
-from hpctensor_kernels.dtypes import is_number
+from hpctensor_kernels.dtypes import dtype_text, is_number
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -105,6 +105,8 @@ def save(
         raise ValueError(
             f"the extension of {given} is none of {', '.join(_EXTENSIONS)}: change it, or pass format="
         )
+    if format != "safetensors":
+        refuse_bfloat16(tensors, format)
     if chunks is not None:
         if format != "zarr":
             raise ValueError(f"chunks= is for Zarr, and {format} is written in one piece")
@@ -160,6 +162,7 @@ def load(
     format: str | None = None,
     region: Any = None,
     decode: bool | None = None,
+    dtype: Any = None,
 ) -> DTensor:
     """Read a tensor from a file. Collective: each rank reads its part, and all agree on errors.
 
@@ -181,7 +184,11 @@ def load(
         True applies ``_FillValue``, ``missing_value``, ``scale_factor``, ``add_offset``,
         ``_Unsigned`` and ``dtype="bool"`` as xarray does. False gives the stored values. So does
         the default, with a warning if decoding could change one.
+    dtype : dtype, optional
+        Cast to this, which may round but must be of the same kind or a wider one. By default it is
+        the stored dtype, except that bfloat16 is widened to float32.
     """
+    dtype = None if dtype is None else as_dtype(dtype)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be text, not {name!r}")
     if decode not in (None, True, False):
@@ -194,7 +201,7 @@ def load(
     def opened(pin: Pin) -> Iterator[Stored]:
         try:
             with _FORMATS[_format_of(file, format)].opened(file, name) as stored:
-                extents[:] = stored.shape
+                extents[:], stored = stored.shape, stored.meant_for(dtype)
                 if decode:
                     with blaming(file, "CF-encoded"):
                         stored = cf.decoded(stored)
@@ -208,7 +215,7 @@ def load(
         # Each rank pins the array before they meet and checks it afterwards, so all read one version.
         with Pin(file / name.removeprefix("/") if name and os.path.isdir(file) else file) as pin:
             # This is a barrier too, and one of the ranks may just have written the file.
-            require_same(group, "what is loaded", (str(file), name, index, decode))
+            require_same(group, "what is loaded", (str(file), name, index, decode, str(dtype)))
             try:
                 tensor = read_tensor(group, file, partial(opened, pin), mesh, placements)
             except (ValueError, KeyError) as error:
@@ -228,7 +235,7 @@ def load(
             "its stored values are loaded: pass decode=True for the real ones, or decode=False",
             stacklevel=3,
         )
-    return tensor
+    return tensor if dtype is None else tensor.astype(dtype, casting="same_kind", copy=False)
 
 
 def _between_saves(group: AxisGroup, path: Path, read: Callable[[bool], DTensor]) -> DTensor:
@@ -287,11 +294,11 @@ def read_tensor(
                 raise ValueError(
                     f"{path} holds dtype {stored.dtype}, but tensors hold only numbers"
                 )
-            spec = layout_for(mesh, placements, stored.shape, stored.dtype.str)
+            spec = layout_for(mesh, placements, stored.shape, dtype_text(stored.dtype))
             block = spec.mesh.backend.empty(spec.local_shape, spec.dtype)
             if block.size:
                 read_block(stored.read, spec.box, block)
-        found = spec.shape, spec.dtype.str
+        found = spec.shape, dtype_text(spec.dtype)
     except Exception as error:
         failure = error
     # One message says that all is well, which counts when a file has thousands of small arrays.

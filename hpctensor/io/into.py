@@ -162,7 +162,8 @@ def fill(group: AxisGroup, targets: Sequence[Target]) -> None:
         try:
             if block.size and failure is None:
                 with opened() as stored:
-                    _read(stored, array.spec.box if tensor else whole(array.shape), block)
+                    box = array.spec.box if tensor else whole(array.shape)
+                    _read(stored.meant_for(array.dtype), box, block)
         except Exception as error:
             failure = error
             error.add_note(f"This was in filling {name}, so the state is partly loaded.")
@@ -182,6 +183,9 @@ def _read(stored: Stored, box: Box, block: Array) -> None:
         if isinstance(part, np.ndarray) and part.flags.c_contiguous and part.dtype == stored.dtype:
             stored.read(slab, part)
         else:
-            staged: Array = np.empty(part.shape, stored.dtype.newbyteorder("="))
+            staged: Array = np.empty(
+                part.shape,
+                stored.dtype if stored.dtype.isnative else stored.dtype.newbyteorder("="),
+            )
             stored.read(slab, staged)
             part[...] = backend_of(block).bring(staged)

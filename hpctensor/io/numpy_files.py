@@ -18,11 +18,12 @@ from hpctensor.core.state import unrecorded
 from hpctensor.io import npz
 from hpctensor.io.files import as_path, collect, mesh_for, read_tensor, real_path, tensor_of
 from hpctensor.io.staging import led, replacing, require_same
-from hpctensor.io.stored import Stored
+from hpctensor.io.stored import Stored, refuse_bfloat16
 from hpctensor.io.tiles import scattered, tiles, within
 from hpctensor.layout.split import Box
 from hpctensor.ops.create.creation import mesh_like
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import dtype_text, is_number, parse_dtype
 
 
 @unrecorded("loadtxt")
@@ -42,6 +43,8 @@ def loadtxt(
     mesh = mesh_like(like, mesh)
     if len(args) < 9 and options.get("encoding") is None:
         options["encoding"] = "utf-8-sig"
+    if "dtype" in options:
+        options["dtype"] = parse_dtype(options["dtype"])
     return _parsed(lambda source: np.loadtxt(source, *args, **options), fname, mesh, placements)
 
 
@@ -61,10 +64,10 @@ def fromfile(
 
     Each rank reads its own part of a binary file. Text and open files are read as by ``loadtxt``.
     """
-    kind, mesh = np.dtype(dtype), mesh_like(like, mesh)
+    kind, mesh = parse_dtype(dtype), mesh_like(like, mesh)
     path, group = as_path(file if _is_path(file) else ""), AxisGroup(mesh_for(mesh, placements))
     require_same(group, "what is read", (str(path), kind.str, count, sep, offset))
-    if sep or kind.kind not in "biufc" or not led(group, path.is_file):
+    if sep or not is_number(kind) or not led(group, path.is_file):
         return _parsed(lambda f: np.fromfile(f, kind, count, sep, offset), file, mesh, placements)
 
     @contextmanager
@@ -111,9 +114,11 @@ def _parsed(parse: Callable[[Any], Any], source: Any, mesh: Any, placements: Any
             except ValueError as error:
                 raise ValueError(f"{what} can't be read: {error}") from None
             arrays = found if isinstance(found, list) else [found]
-            if odd := [array.dtype for array in arrays if array.dtype.kind not in "biufc"]:
+            if odd := [array.dtype for array in arrays if not is_number(array.dtype)]:
                 raise ValueError(f"{what} is read as dtype {odd[0]}, but tensors hold only numbers")
-    several, kinds = led(group, lambda: (arrays is found, [(a.shape, a.dtype.str) for a in arrays]))
+    several, kinds = led(
+        group, lambda: (arrays is found, [(a.shape, dtype_text(a.dtype)) for a in arrays])
+    )
     tensors = []
     for number, (shape, dtype) in enumerate(kinds):
         spec = layout_for(mesh, placements, shape, dtype)
@@ -162,5 +167,6 @@ def _archive(file: Any, args: tuple[Any, ...], named: dict[str, Any], compressio
         raise ValueError(f"Cannot use un-named variables and keyword {min(clash)}")
     path = Path(f"{os.fsdecode(file).removesuffix('.npz')}.npz")
     group, tensors = collect(path, named | unnamed)
+    refuse_bfloat16(tensors, "npz")
     if group.mesh.rank is not None:
         npz.save(group, real_path(group, path), tensors, compression)

@@ -24,6 +24,7 @@ from hpctensor.io.stored import Stored, blaming, choose, library, name_parts
 from hpctensor.io.tiles import TILE_BYTES
 from hpctensor.io.versions import Pin, cached_by_version
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import FLOAT32, is_bfloat16
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -31,7 +32,7 @@ _DTYPES = {
     **{f"F{8 * n}": np.dtype(f"<f{n}") for n in (2, 4, 8)},
     **{f"{kind.upper()}{8 * n}": np.dtype(f"<{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
 }
-_CODES = {dtype.name: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype.name: code for code, dtype in _DTYPES.items()} | {"bfloat16": "BF16"}
 _METADATA = "__metadata__"
 INDEX_NAMES = "*.safetensors.index*.json"
 
@@ -84,7 +85,7 @@ def describe(path: Path) -> dict[str, Any]:
         entries, metadata = {n: _entry(file, n)[0] for n, file in index[0].items()}, index[1]
     else:
         entries, metadata, _ = _parse(path)
-    names = {"BF16": "bfloat16", **{code: name for name, code in _CODES.items()}}
+    names = {code: name for name, code in _CODES.items()}
     arrays = {
         name: {"shape": tuple(entry["shape"]), "dtype": names.get(entry["dtype"], entry["dtype"])}
         for name, entry in entries.items()
@@ -108,8 +109,8 @@ def _stored(path: Path, name: str | None, indexed: bool) -> Stored:
     entry, start = _entry(path, name, indexed)
     code, shape, offset = entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
     if code == "BF16":
-        read = partial(Raw(path, offset, shape, np.dtype("<u2")).read, convert=_widen)
-        return Stored(shape, np.dtype(np.float32), read)
+        bits = Raw(path, offset, shape, np.dtype("<u2")).read
+        return Stored(shape, FLOAT32, partial(bits, convert=_widen), read_bits=bits)
     if code not in _DTYPES:
         raise ValueError(
             f"{repr(name) if name else 'the tensor'} in {path} has dtype {code}, which NumPy lacks"
@@ -131,6 +132,7 @@ def save(group: AxisGroup, path: Path, tensors: Mapping[str, DTensor]) -> None:
     with updating(group, path) as draft:
         offsets = led(group, _lay_out, path, draft, tensors)
         for name, tensor in tensors.items():
+            tensor = tensor.detach().view(np.uint16) if is_bfloat16(tensor.dtype) else tensor
             dtype = tensor.dtype.newbyteorder("<")
             agree(group, Raw(draft, offsets[name], tensor.shape, dtype).write(tensor))
         led(group, _parse, draft)

@@ -16,12 +16,14 @@ import numpy as np
 from hpctensor.io.tiles import tiles, whole, within
 from hpctensor.layout.split import Box, Shape
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import bfloat16, is_bfloat16
 
 
 class Stored(NamedTuple):
     """An array in a file. ``read(box, out)`` fills a block with a box of it that is not empty.
 
-    ``chunks`` are the pieces that the file is read in, and ``attrs`` has its CF encoding.
+    ``chunks`` are the pieces that the file is read in, and ``attrs`` has its CF encoding. If it is
+    bfloat16 that ``read`` widens, then ``read_bits`` reads it as it is, into a block of uint16.
     """
 
     shape: Shape
@@ -29,6 +31,30 @@ class Stored(NamedTuple):
     read: Callable[[Box, Array], None]
     chunks: Shape | None = None
     attrs: Mapping[str, Any] = MappingProxyType({})
+    read_bits: Callable[[Box, Array], None] | None = None
+
+    def meant_for(self, dtype: "np.dtype[Any] | None") -> "Stored":
+        """Return the array as it is best read if it is to become a dtype."""
+        if self.read_bits is None or dtype is None or not is_bfloat16(dtype):
+            return self
+        return from_bits(self._replace(read=self.read_bits, read_bits=None))
+
+
+def from_bits(stored: Stored) -> Stored:
+    """Return an array of uint16 as the bfloat16 that has its bits."""
+    return stored._replace(
+        dtype=bfloat16(), read=lambda box, out: stored.read(box, out.view(np.uint16))
+    )
+
+
+def refuse_bfloat16(tensors: Mapping[str, Any], format: str) -> None:
+    """Raise for tensors that a format could only store as bytes without a meaning."""
+    for name, tensor in tensors.items():
+        if is_bfloat16(tensor.dtype):
+            raise TypeError(
+                f"{format} can't hold {repr(name) if name else 'a tensor'} of dtype bfloat16: save "
+                ".astype('float32'), which is exact, or use safetensors or a checkpoint"
+            )
 
 
 def read_slices(array: Any, chunks: Shape | None, box: Box, out: Array) -> None:

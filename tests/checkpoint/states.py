@@ -10,7 +10,10 @@ from tests.support.device import on_host
 VERSION_1 = Path(__file__).with_name("version1")
 #: Three sparse matrices, saved on two ranks.
 VERSION_2 = Path(__file__).with_name("version2")
+#: The ``bfloat16_state``, saved on two ranks.
+VERSION_3 = Path(__file__).with_name("version3")
 FIELD = np.arange(35.0).reshape(5, 7) / 3
+BRAIN = (FIELD * 1e20).astype(ht.bfloat16)
 PLAIN = {
     "numbers": [None, True, 1, 1.0, -0.0, 0.1, 2**53, -(7**40), complex(1, float("inf"))],
     "odd": (float("nan"), -float("inf"), b"\0\xff", "\ud83d\ude00", "é 数 😀", (), [], {}),
@@ -26,6 +29,12 @@ def fixture_state(mesh):
     nested = ht.asarray(FIELD.astype("f2"), placements=ht.DistAttr(mesh, [None, ("y", "x")]))
     w = ht.shard_tensor(FIELD[0], mesh, [ht.Replicate()] * 2, requires_grad=True)
     return {"u": u, "more": [nested, w, u.max(), u], "plain": PLAIN, "arrays": ARRAYS}
+
+
+def bfloat16_state():
+    """Return bfloat16 in each form that a checkpoint holds."""
+    tensor = ht.asarray(BRAIN)
+    return {"tensor": tensor, "largest": tensor.max(), "array": BRAIN.T, "scalar": BRAIN[1, 1]}
 
 
 def assert_is_fixture(state):

@@ -151,9 +151,9 @@ def test_damage_is_refused_by_name(line, folder):
         )
         with raises_everywhere(CheckpointError, match):
             ht.checkpoint.load(folder)
-    once(lambda: rewrite(folder, lambda m: m.update(version=3)))
+    once(lambda: rewrite(folder, lambda m: m.update(version=4)))
     for call in (ht.checkpoint.load, lambda path: ht.checkpoint.save(path, 1)):
-        with raises_everywhere(ValueError, "version 3.*upgrade"):
+        with raises_everywhere(ValueError, "version 4.*upgrade"):
             call(folder)
     with raises_everywhere(FileNotFoundError, "No checkpoint"):
         ht.checkpoint.load(folder.parent)

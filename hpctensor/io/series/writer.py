@@ -24,7 +24,7 @@ from hpctensor.io.locks import exclusive, require_closed, without_writers
 from hpctensor.io.series import hdf5, netcdf, zarr
 from hpctensor.io.series.schema import Contents, Schema, require_match, schema_for
 from hpctensor.io.series.times import as_time, place
-from hpctensor.io.stored import blaming, library
+from hpctensor.io.stored import blaming, library, refuse_bfloat16
 from hpctensor.io.zarr import occupied, settled
 from hpctensor_kernels import Array
 
@@ -131,6 +131,7 @@ class Series:
         """
         time = files.on_host(time)
         group, tensors = files.collect(self._given, fields)
+        refuse_bfloat16(tensors, "a series")
         if group.mesh.rank is None:
             return
         with group.agreement():
