@@ -13,6 +13,7 @@ from hpctensor.ops.create.creation import full_like
 from hpctensor.optim import updates
 from hpctensor.optim.batch import Batch
 from hpctensor.optim.optimizer import Group, Optimizer, Params
+from hpctensor_kernels.dtypes import accumulator, is_half
 from hpctensor_kernels.optimizer_update import Update
 
 _Entries = dict[str, Any]
@@ -85,7 +86,7 @@ class _Fused(Optimizer):
                             state = self.state[p]
                             state["step"] = state.get("step", 0) + 1
                             update, kept, options = self._update(p, state, group)
-                            batch.add(update, p, g, kept, options)
+                            batch.add(update, p, g, kept + _master(state, p), options)
             finally:
                 batch.run()
         return loss
@@ -97,11 +98,23 @@ class _Fused(Optimizer):
 def _kept(state: _Entries, name: str, p: DTensor, start: float = 0) -> DTensor:
     """Return a tensor of a parameter's state, which is made when first needed, and follows its spec."""
     found: DTensor | None = state.get(name)
+    spec = p._spec.replace(dtype=accumulator(p.dtype))
     if found is None:
-        found = state[name] = full_like(p, complex(start, start) if p.dtype.kind == "c" else start)
-    elif getattr(found, "_spec", None) is not p._spec or not found._writeable:
-        found = state[name] = shard_tensor(found, p.mesh, p.spec).astype(p.dtype)
+        value = complex(start, start) if p.dtype.kind == "c" else start
+        found = state[name] = full_like(p, value, spec.dtype)
+    elif getattr(found, "_spec", None) is not spec or not found._writeable:
+        found = state[name] = shard_tensor(found, p.mesh, p.spec).astype(spec.dtype)
     return found
+
+
+def _master(state: _Entries, p: DTensor) -> tuple[DTensor, ...]:
+    """Return a half parameter's copy in float32, in which updates add up that would round to nothing."""
+    if not is_half(p.dtype):
+        state.pop("master", None)
+        return ()
+    return (
+        _kept(state, "master", p),
+    )  # An update takes the parameter's value where they disagree.
 
 
 def _descent(group: Group) -> tuple[bool, float | None]:

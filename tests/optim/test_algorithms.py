@@ -152,7 +152,7 @@ def test_shared_memory_half_precision_and_parameters_that_move(mesh):
     for placement, home in (ht.Shard(0), mesh), (ht.Shard(1), mesh.on("cpu")):
         p.place_([placement] * mesh.ndim, home).grad = values.astype("f2")
         optimizer.step()
-        assert optimizer.state[p]["exp_avg"].spec is p.spec
+        assert optimizer.state[p]["exp_avg"].spec is p.spec.replace(dtype="f4")
     np.testing.assert_allclose(p.numpy(), values - 0.5 * (values > 0), atol=0.01)
 
 
