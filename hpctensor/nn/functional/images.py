@@ -13,6 +13,7 @@ from hpctensor.layout.split import Split
 from hpctensor.nn.functional.patches import PATCHES, Window, Windows
 from hpctensor.nn.functional.pointwise import narrowed, widened
 from hpctensor.ops.contract.products import CONTRACT
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
 
@@ -68,6 +69,7 @@ def _finished(result: DTensor, input: Any, dtype: Any) -> DTensor:
     return image.astype(dtype, "C")
 
 
+@autocasts("half")
 def conv2d(
     input: Any,
     weight: Any,

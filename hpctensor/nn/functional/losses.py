@@ -14,11 +14,13 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.functional.exponentials import log_softmax, softmax
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, pointwise, widened
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
 from hpctensor_kernels import Array, softmax_norms
+from hpctensor_kernels.dtypes import dtype_kind, is_float, is_inexact
 from hpctensor_kernels.formula import Formula
 
 _SQUARED_ERROR = pointwise("mse_loss", lambda x, y: (x - y) * (x - y))
@@ -61,6 +63,7 @@ def _check_reduction(name: str, reduction: str) -> None:
         raise ValueError(f"{name}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
 
 
+@autocasts("float32")
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
     """Return the squared errors, or their mean or sum, which takes one all-reduce."""
     _check_reduction("mse_loss", reduction)
@@ -70,7 +73,7 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
             f"mse_loss: the input has shape {x.shape}, but the target {y.shape}: if they are meant "
             "to broadcast, use ht.broadcast_to"
         )
-    y = y if y.dtype.kind in "fc" else y.astype(x.dtype)
+    y = y if is_inexact(y.dtype) else y.astype(x.dtype)
     plain = x.dtype == y.dtype and x.dtype.char in "fd"
     if reduction != "none" and plain and (count := x.size):
         made = apply(_TOTAL_ERROR, x, y, 1 / count if reduction == "mean" else 1.0)
@@ -152,6 +155,7 @@ _BACKWARD.differentiate(g=_to_gradient, x=_to_scores, a=lambda g: None, b=lambda
 _BACKWARD.linear_in("g")
 
 
+@autocasts("float32")
 def cross_entropy(
     input: Any,
     target: Any,
@@ -184,9 +188,9 @@ def cross_entropy(
             f"cross_entropy: label_smoothing must lie between 0 and 1, not {label_smoothing}"
         )
     x, target = as_tensors(input, target)
-    soft, single = target.dtype.kind == "f", x.ndim == 1
+    soft, single = is_float(target.dtype), x.ndim == 1
     expected = x.shape if soft else () if single else (*x.shape[:1], *x.shape[2:])
-    if not x.ndim or target.shape != expected or target.dtype.kind not in "iuf":
+    if not x.ndim or target.shape != expected or dtype_kind(target.dtype) not in "iuf":
         raise ValueError(
             f"cross_entropy: a target of shape {target.shape} and dtype {target.dtype} doesn't fit scores "
             f"of shape {x.shape}, whose classes are dim 1: give integers without that dim, "

@@ -16,6 +16,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.nn.functional.lines import Lines
 from hpctensor.nn.functional.pointwise import narrowed, widened
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.operators import sqrt
 from hpctensor_kernels import Array, softmax_norms
 
@@ -183,6 +184,7 @@ def _trailing(name: str, input: Any, shape: Any, weight: Any, bias: Any, eps: An
     return narrowed(apply(NORM, x, weight, bias, eps, dims=dims, centred=centred)[0], dtype)
 
 
+@autocasts("input", cuda="float32")
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> DTensor:
@@ -190,6 +192,7 @@ def layer_norm(
     return _trailing("layer_norm", input, normalized_shape, weight, bias, eps)
 
 
+@autocasts("input", cuda="float32")
 def rms_norm(
     input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
 ) -> DTensor:
@@ -197,6 +200,7 @@ def rms_norm(
     return _trailing("rms_norm", input, normalized_shape, weight, None, eps)
 
 
+@autocasts("input")
 def batch_norm(
     input: Any,
     running_mean: Any,
