@@ -61,7 +61,9 @@ def test_what_is_cast_and_where(mesh):
     power = ht.linalg.matrix_power(square, 3).numpy()
     with ht.autocast(here):
         products = x @ x.T, X @ x.T, np.dot(x, X.T), ht.einsum("ik,jk", x, x), F.linear(x, weight=X)
-        assert all(y.dtype == default for y in products)
+        attended = F.scaled_dot_product_attention(x, x, x, ht.zeros((6, 6), BF16))
+        convolved = F.conv2d(x[None, None], X[None, None])
+        assert all(y.dtype == default for y in (*products, attended, convolved))
         assert (x.astype("f8") @ x.T.astype("f8")).dtype == "f8" and (x + x).dtype == "f4"
         assert ht.matmul(x, x.T, out) is out and ht.matmul(x, x.T, dtype="f4").dtype == "f4"
         np.testing.assert_array_equal(ht.linalg.matrix_power(square, 3).numpy(), power, strict=True)

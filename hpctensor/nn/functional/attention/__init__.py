@@ -12,14 +12,17 @@ from hpctensor.nn.functional.activations import probability
 from hpctensor.nn.functional.attention.blocked import ATTEND
 from hpctensor.nn.functional.attention.weights import dropout_of, scores_shape, weights_of
 from hpctensor.nn.functional.pointwise import narrowed, widened
+from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import repeat
 from hpctensor.ops.shape.axes import broadcast_to
 from hpctensor.random.legacy import GLOBAL
 from hpctensor.random.source import next_ticket
 from hpctensor.random.stream import first_drawn
+from hpctensor_kernels.dtypes import dtype_kind
 
 
+@autocasts("half")
 def attend(
     query: Any,
     key: Any,
@@ -61,7 +64,7 @@ def attend(
 
 def _checked(mask: DTensor, scores: tuple[int, ...], dtype: Any) -> DTensor:
     """Return a mask with a column for each key, and at least two dims."""
-    if mask.dtype.kind not in "bf":
+    if dtype_kind(mask.dtype) not in "bf":
         raise TypeError(f"attention: a mask must be boolean or floating-point, not {mask.dtype}")
     pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
     if mask.ndim > len(scores) or any(n not in (1, wanted) for n, wanted in pairs):
