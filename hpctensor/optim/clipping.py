@@ -16,6 +16,7 @@ from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.creation import asarray
 from hpctensor.ops.elementwise.operators import clip
 from hpctensor_kernels import Array, Backend
+from hpctensor_kernels.dtypes import accumulator
 from hpctensor_kernels.formula import Formula
 
 _SQUARES = Formula(lambda x: x.cast(np.float64) * x.cast(np.float64), "add")
@@ -25,7 +26,7 @@ _PIECE = 1 << 20
 
 def _power_sum(backend: Backend, block: Array, power: float) -> Array:
     """Return the sum of ``|x| ** power`` in double precision, where narrower squares can't overflow."""
-    if power == 2 and block.dtype.char in "efd":
+    if power == 2 and accumulator(block.dtype).char in "fd":
         return _SQUARES(backend, block, dims=tuple(range(block.ndim))).reshape(())
     flat, wide = block.ravel("K"), np.result_type(block.dtype, np.float64)
     pieces = (flat[start : start + _PIECE].astype(wide) for start in range(0, flat.size, _PIECE))

@@ -18,6 +18,7 @@ from hpctensor.rpc.agent import Agent
 from hpctensor.rpc.calls import RRef, rpc_async, wait_all
 from hpctensor.rpc.future import Future
 from hpctensor.rpc.session import current
+from hpctensor_kernels.dtypes import is_inexact
 
 _START_SECONDS = 600.0
 
@@ -76,7 +77,7 @@ class GeoSgdPlan:
         self.push_every = _count("push_every", push_every, 1)
         bound = None if max_staleness is None else _count("max_staleness", max_staleness, 0)
         self._model, self._optimizer = model, optimizer
-        self._parameters = {name: p for name, p in model.named_parameters() if p.dtype.kind in "fc"}
+        self._parameters = {name: p for name, p in model.named_parameters() if is_inexact(p.dtype)}
         if not self._parameters:
             raise ValueError("GeoSgdPlan: the model has no floating-point parameters")
         known = set(map(id, model.parameters()))
