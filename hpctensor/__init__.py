@@ -33,12 +33,15 @@ from hpctensor.layout.placements import Partial, Replicate, Shard
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.ops.create.array_api import API_VERSIONS as _API_VERSIONS
 from hpctensor.ops.create.array_api import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from hpctensor.ops.elementwise.autocast import autocast
 from hpctensor.ops.elementwise.ufunc import Ufunc as ufunc
 from hpctensor.sharding.cache import cache_info
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 
 # The table fills the namespace at run time. Type checkers and editors need to be told.
 if _typing.TYPE_CHECKING:
+    from ml_dtypes import bfloat16 as bfloat16
+
     from hpctensor import checkpoint as checkpoint
     from hpctensor import emath as emath
     from hpctensor import fft as fft
@@ -100,6 +103,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.ops.user.custom_op import *
     from hpctensor.ops.user.local_map import *
     from hpctensor.ops.user.vectorize import *
+    from hpctensor.optim import GradScaler as GradScaler
     from hpctensor.parallel import shard_layer as shard_layer
     from hpctensor.parallel import shard_optimizer as shard_optimizer
 
@@ -111,7 +115,7 @@ ndarray = DTensor
 __all__ = [
     "DTensor", "DTensorSpec", "DistAttr", "DivergenceError",
     "GatherWarning", "OpSchema", "Partial", "ProcessMesh",
-    "Replicate", "RuntimeSchemaInfo", "Shard", "cache_info", "dims_mapping_to_placements",
+    "Replicate", "RuntimeSchemaInfo", "Shard", "autocast", "cache_info", "dims_mapping_to_placements",
     "enable_grad", "flush", "from_local", "grad", "hvp", "init_mesh", "jit", "jvp", "ndarray",
     "no_grad", "no_sync", "print0", "profile", "recompute", "recompute_loop", "shard_tensor", "ufunc",
     "value_and_grad", "vjp", "watch_signals",
@@ -142,8 +146,9 @@ _LAZY = (
     "testing",
     "typing",
 )
-#: Functions that load on first use, and the subpackages that they are in.
+#: Functions and classes that load on first use, and the subpackages that they are in.
 _LAZY_FUNCTIONS: dict[str, str] = {
+    "GradScaler": "optim",
     "explain": "inspection",
     "visualize": "inspection",
     "fromfile": "io",
@@ -159,6 +164,8 @@ _LAZY_FUNCTIONS: dict[str, str] = {
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "bfloat16":  # ml_dtypes is slow to import.
+        return globals().setdefault(name, _importlib.import_module("ml_dtypes").bfloat16)
     if name in _LAZY:
         return _importlib.import_module(f"{__name__}.{name}")
     if name in _LAZY_FUNCTIONS:

@@ -33,7 +33,7 @@ def _AS_ADDEND(x: DTensorSpec, *, spec: DTensorSpec) -> Plan:
     place = tuple(slice(a - at, b - at) for (a, b), (at, _) in zip(x.box, spec.box, strict=True))
 
     def kernel(block: Array) -> Array:
-        addend = x.mesh.backend.xp.zeros(spec.local_shape, spec.dtype)
+        addend = x.mesh.backend.xp.zeros(spec.local_shape, spec.block_dtype)
         if counts and block.size:
             addend[place] = block
         return addend

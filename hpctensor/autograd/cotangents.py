@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpctensor.autograd.graph import Hop
 from hpctensor.core.assign import assign
 from hpctensor.core.dispatch import apply, lay_out
@@ -13,6 +15,8 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import select
 from hpctensor.layout.selection import Selection, Walk
 from hpctensor.layout.spec import DTensorSpec
+from hpctensor_kernels.dtypes import accumulator, is_float
+from hpctensor_kernels.mixed_precision import cast_block
 
 #: Summing this many elements over ranks costs about as little as summing a few.
 _SMALL_SIZE = 4096
@@ -39,20 +43,30 @@ def fitted(gradient: DTensor, spec: DTensorSpec) -> DTensor:
         if gradient.shape != spec.shape:
             gradient = spread(gradient, spec.replace(dtype=gradient.dtype))
     if gradient._spec.dtype != spec.dtype:
-        if gradient._spec.partial and gradient.dtype.kind != "c" and spec.dtype.char in "fd":
-            return apply(_CAST_ADDENDS, gradient, dtype=spec.dtype)  # type: ignore[no-any-return]
-        gradient = (gradient if spec.dtype.kind == "c" else gradient.real).astype(spec.dtype)
+        drops = gradient.dtype.kind == "c" != spec.dtype.kind
+        gradient = retyped(gradient.real if drops else gradient, spec.dtype)
     return gradient
 
 
 @operator("cast of Partial", takes_partial=True)
-def _CAST_ADDENDS(x: DTensorSpec, *, dtype: Any) -> Plan:
-    """Cast addends without summing them, so that a parameter's sum can still be shared or put off."""
-    return Plan(lambda block: block.astype(dtype, order="C"), x.replace(dtype=dtype), scalar=False)
+def _RETYPE(x: DTensorSpec, *, dtype: "np.dtype[Any]") -> Plan:
+    """Cast the addends of a pending sum. Those of a half type are float32."""
+    result = x.replace(dtype=dtype)
+    return Plan(lambda block: cast_block(block, result.block_dtype), result, scalar=False)
 
 
-_CAST_ADDENDS.differentiate(x=lambda g: g)
-_CAST_ADDENDS.linear_in("x")
+_RETYPE.differentiate(x=lambda g: g)
+_RETYPE.linear_in("x")
+
+
+def retyped(tensor: DTensor, dtype: "np.dtype[Any]") -> DTensor:
+    """Cast a tensor, if need be. Between real floating types, a pending sum stays pending."""
+    spec = tensor._spec
+    if spec.dtype == dtype:
+        return tensor
+    if spec.partial and is_float(spec.dtype) and is_float(dtype):
+        return apply(_RETYPE, tensor, dtype=dtype)  # type: ignore[no-any-return]
+    return tensor.astype(dtype)
 
 
 @operator("view of Partial", takes_partial=True)
@@ -92,7 +106,7 @@ def _AS_ADDEND(g: DTensorSpec, *, selection: Selection, base: DTensorSpec) -> Pl
     index, order = selection.local_index(base, selection.spec(base))
 
     def kernel(block: Any) -> Any:
-        total = base.mesh.backend.empty(base.shape, g.dtype)
+        total = base.mesh.backend.empty(base.shape, accumulator(g.dtype))
         total.fill(0)
         if block.size:
             total[index].transpose(order)[g.local_slices] = block

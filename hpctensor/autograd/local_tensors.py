@@ -46,7 +46,7 @@ _empty_calls: deque[ToLocal] = deque(maxlen=256)
 
 def _copied(block: Array, spec: DTensorSpec) -> DTensor:
     spec.mesh.backend.activate()
-    return wrap(spec.mesh.backend.bring(block).copy("C"), spec)
+    return wrap(spec.mesh.backend.bring(block).astype(spec.block_dtype, order="C"), spec)
 
 
 def _sum_of(block: Array, spec: DTensorSpec) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from hpctensor.layout.grid import Grid
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import Split
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import accumulator
 from hpctensor_kernels.portable import portable
 
 
@@ -33,7 +34,7 @@ class Rows(NamedTuple):
     def none(spec: DTensorSpec) -> "Rows":
         """Return a table of zeros."""
         empty = spec.mesh.backend.empty
-        return Rows(spec, empty((0,), np.intp), empty((0, spec.local_shape[1]), spec.dtype))
+        return Rows(spec, empty((0,), np.intp), empty((0, spec.local_shape[1]), spec.block_dtype))
 
     @staticmethod
     def summed(spec: DTensorSpec, ids: Array, values: Array) -> "Rows":
@@ -46,13 +47,13 @@ class Rows(NamedTuple):
         first[1:] = ids[1:] != ids[:-1]
         total = values[order[first]]
         if len(total) < len(ids):
-            wide, again = np.promote_types(values.dtype, np.float32), np.flatnonzero(~first)
+            wide, again = accumulator(values.dtype), np.flatnonzero(~first)
             total = backend.xp.ascontiguousarray(total, wide)
             # Adding at single elements is several times quicker than at rows.
             places = (first.cumsum(0)[again, None] - 1) * width + backend.xp.arange(width)
             addends = values[order[again]].astype(wide, copy=False)
             portable(np.add, backend).at(total.reshape(-1), (places.ravel(),), addends.ravel())
-        return Rows(spec, ids[first], total.astype(spec.dtype, copy=False))
+        return Rows(spec, ids[first], total.astype(spec.block_dtype, copy=False))
 
     @staticmethod
     def joined(parts: Sequence["Rows"]) -> "Rows":
@@ -69,7 +70,7 @@ class Rows(NamedTuple):
 
     def block(self) -> Array:
         """Return this rank's block, with its zeros."""
-        block = self.spec.mesh.backend.xp.zeros(self.spec.local_shape, self.spec.dtype)
+        block = self.spec.mesh.backend.xp.zeros(self.spec.local_shape, self.spec.block_dtype)
         block[self.offsets] = self.values
         return block
 

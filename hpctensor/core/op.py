@@ -21,6 +21,7 @@ from hpctensor.sharding.planner import Layouts, choose
 from hpctensor.sharding.rule import Rule
 from hpctensor.sharding.schema import OpSchema, RuntimeSchemaInfo
 from hpctensor_kernels import Array, on_gpu
+from hpctensor_kernels.dtypes import parse_dtype
 from hpctensor_kernels.expr import Expr
 
 #: All that a planner needs.
@@ -232,7 +233,7 @@ def ruled(
     extents: Mapping[Hashable, int] | None = None,
 ) -> Plan:
     """Plan an operator that is a local kernel under a rule, whose reduced factors are summed."""
-    return planned(choose(rule, specs, np.dtype(dtype), extents=extents), kernel)
+    return planned(choose(rule, specs, parse_dtype(dtype), extents=extents), kernel)
 
 
 def planned(layouts: Layouts, kernel: Callable[..., Array]) -> Plan:
@@ -320,7 +321,7 @@ def _checked(name: str, plan: Plan) -> Callable[..., Any]:
                     f"blocks there are {xp.__name__} arrays"
                 )
             block = backend.bring(block)
-        if block.shape != spec.local_shape or block.dtype != spec.dtype:
+        if block.shape != spec.local_shape or block.dtype not in (spec.dtype, spec.block_dtype):
             raise RuntimeError(
                 f"{name} made a block of shape {block.shape} and dtype {block.dtype}, where its "
                 f"plan has shape {spec.local_shape} and dtype {spec.dtype}"

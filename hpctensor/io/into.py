@@ -25,6 +25,7 @@ from hpctensor.io.tiles import TILE_BYTES, tiles, whole, within
 from hpctensor.io.versions import Pin
 from hpctensor.layout.split import Box
 from hpctensor_kernels import Array, backend_of
+from hpctensor_kernels.dtypes import is_number
 
 _LISTED = 10
 _SLABS, _LEAST_SLAB_BYTES = 32, 1 << 18
@@ -137,7 +138,7 @@ def check(targets: Sequence[Target], source: str) -> None:
             continue
         tensor = isinstance(array, DTensor)
         # A cast may round a number, but must not cut a text short.
-        casting: Any = "same_kind" if array.dtype.kind in "biufc" else "safe"
+        casting: Any = "same_kind" if is_number(array.dtype) else "safe"
         if shape != array.shape:
             faults.append((ValueError, f"{name} is stored with shape {shape}, not {array.shape}"))
         elif not np.can_cast(dtype, array.dtype, casting):
@@ -161,7 +162,8 @@ def fill(group: AxisGroup, targets: Sequence[Target]) -> None:
         try:
             if block.size and failure is None:
                 with opened() as stored:
-                    _read(stored, array.spec.box if tensor else whole(array.shape), block)
+                    box = array.spec.box if tensor else whole(array.shape)
+                    _read(stored.meant_for(array.dtype), box, block)
         except Exception as error:
             failure = error
             error.add_note(f"This was in filling {name}, so the state is partly loaded.")
@@ -181,6 +183,9 @@ def _read(stored: Stored, box: Box, block: Array) -> None:
         if isinstance(part, np.ndarray) and part.flags.c_contiguous and part.dtype == stored.dtype:
             stored.read(slab, part)
         else:
-            staged: Array = np.empty(part.shape, stored.dtype.newbyteorder("="))
+            staged: Array = np.empty(
+                part.shape,
+                stored.dtype if stored.dtype.isnative else stored.dtype.newbyteorder("="),
+            )
             stored.read(slab, staged)
             part[...] = backend_of(block).bring(staged)

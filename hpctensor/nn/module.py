@@ -16,6 +16,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.nn.hooks import Hook, RemovableHandle, register
 from hpctensor.nn.parameter import Parameter, converted
+from hpctensor_kernels.dtypes import is_float, parse_dtype
 
 T = TypeVar("T")
 
@@ -264,11 +265,11 @@ class Module:
                     f"to: the device must be a ProcessMesh, 'cpu' or 'cuda', not {device!r}"
                 )
             device, dtype = None, device
-        if dtype is not None and np.dtype(dtype).kind != "f":
-            raise TypeError(f"to: the dtype must be floating-point, not {np.dtype(dtype)}")
+        if dtype is not None and not is_float(parse_dtype(dtype)):
+            raise TypeError(f"to: the dtype must be floating-point, not {parse_dtype(dtype)}")
 
         def wanted(x: DTensor) -> DTensorSpec:
-            spec = x.spec.replace(dtype=dtype if x.dtype.kind == "f" else None, partial=())
+            spec = x.spec.replace(dtype=dtype if is_float(x.dtype) else None, partial=())
             if named:
                 return DTensorSpec.of(x.mesh.on(device), spec.splits, spec.dtype)
             if device in (None, x.mesh):
@@ -287,6 +288,14 @@ class Module:
                 {k: moved[id(x)][1] for k, x in module._own_buffers() if id(x) in moved}
             )
         return self
+
+    def bfloat16(self) -> Self:
+        """Cast the floating-point state to bfloat16, in place."""
+        return self.to("bfloat16")
+
+    def half(self) -> Self:
+        """Cast the floating-point state to float16, in place."""
+        return self.to("float16")
 
     def double(self) -> Self:
         """Cast the floating-point state to float64."""

@@ -17,6 +17,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.layout.split import EMPTY, Split
 from hpctensor.nn.functional.embeddings import LOOK_UP
+from hpctensor.ops.elementwise.autocast import CAST_SHARDS
 
 
 class FullySharded(NamedTuple):
@@ -26,7 +27,9 @@ class FullySharded(NamedTuple):
 
     def __call__(self, op: Op, operands: tuple[Any, ...], static: dict[str, Any]) -> Any:
         """Return an operator's operands, gathered. Copies, moves and sparse look-ups need none."""
-        if op is RESHARD or (op.name == "astype" and static["dtype"] == operands[0].dtype):
+        if op in (RESHARD, CAST_SHARDS) or (
+            op.name == "astype" and static["dtype"] == operands[0].dtype
+        ):
             return operands
         if op is LOOK_UP and static.get("sparse"):
             return operands

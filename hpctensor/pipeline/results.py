@@ -19,6 +19,7 @@ from hpctensor.nn.functional import cross_entropy, mse_loss
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
 from hpctensor.ops.shape.joining import concatenate, stack
+from hpctensor_kernels.dtypes import is_float
 
 Reduction = str | Callable[[Any], Any] | None
 _IGNORED = -100
@@ -124,7 +125,7 @@ class Loss:
 
 def loss_edge(loss: Any) -> Edge | None:
     """Check what a loss function has returned, and return its history."""
-    if not isinstance(loss, DTensor) or loss.size != 1 or loss.dtype.kind != "f":
+    if not isinstance(loss, DTensor) or loss.size != 1 or not is_float(loss.dtype):
         found = f"{loss.dtype} {loss.shape}" if isinstance(loss, DTensor) else repr(loss)
         raise TypeError(f"loss_fn must return a tensor of one real number, not {found}")
     edge = edge_of(loss)

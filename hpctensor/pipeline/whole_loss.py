@@ -20,6 +20,7 @@ from hpctensor.core.state import STATE, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, map_leaves
 from hpctensor.layout.split import Split
+from hpctensor.ops.elementwise.casts import finfo
 from hpctensor.pipeline.results import Loss, dense_gradient, joined, loss_edge
 from hpctensor.pipeline.schedules import Action
 from hpctensor.random.stream import BATCH
@@ -161,6 +162,4 @@ def _agree(used: DTensor | None, right: DTensor | None) -> bool:
         return True
     with no_grad():
         error, size = float(abs(used - right).max()), float(abs(right).max())
-    return error <= 16 * float(np.spacing(np.ones((), right.real.dtype))) * size or not np.isfinite(
-        size
-    )
+    return error <= 16 * float(finfo(right.dtype).eps) * size or not np.isfinite(size)

@@ -267,3 +267,21 @@ def test_a_step_costs_the_rows_touched(mesh, style, stage, call):
     tracemalloc.stop()
     assert profile.bytes_sent < 20_000 and peak < 400_000  # The table has 6.4 MB.
     np.testing.assert_allclose(layer.weight.numpy().sum(), -1.5 * 8 * len(np.unique(GRID)), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("name", "options"), [OPTIMIZERS[1], OPTIMIZERS[4]])
+def test_half_tables_follow_float32(mesh, dtype, name, options):
+    found = []
+    for kind in (dtype, "float32"):
+        bag = nn.EmbeddingBag.from_pretrained(ht.asarray(TABLE).astype(kind), False, sparse=True)
+        optimizer = getattr(ht.optim, name)(bag.parameters(), **options)
+        for index in (GRID, GRID[:2]):
+            optimizer.zero_grad()
+            with bag.no_sync():
+                (bag(ht.asarray(index)) ** 2).sum().backward()
+            ht.optim.clip_grad_norm_(bag.parameters(), 1)
+            assert bag.weight.grad.values().dtype == bag.weight.dtype
+            optimizer.step()
+        found.append(bag.weight.astype(float).numpy())
+    np.testing.assert_allclose(*found, atol=0.03)

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.cotangents import retyped
 from hpctensor.core.op import Op, Plan, Pointwise
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
 from hpctensor_kernels import Array
+from hpctensor_kernels.dtypes import accumulator
 from hpctensor_kernels.expr import Expr
 from hpctensor_kernels.formula import Formula, is_block
 from hpctensor_kernels.rows import RowFormula
@@ -23,8 +26,8 @@ def float_type(*specs: DTensorSpec) -> "np.dtype[Any]":
     """Return the dtype of a result from these operands, of which the first must be floating-point."""
     dtype = np.result_type(*(spec.dtype for spec in specs))
     for found in (specs[0].dtype, dtype):
-        if found.char not in "efd":
-            raise TypeError(f"the input must be float16, float32 or float64, not {found}")
+        if accumulator(found).char not in "fd":
+            raise TypeError(f"the input must be float16, bfloat16, float32 or float64, not {found}")
     return dtype
 
 
@@ -34,13 +37,13 @@ def widened(name: str, x: DTensor, *others: DTensor | None) -> tuple[list[Any], 
         dtype = float_type(x.spec, *(other.spec for other in others if other is not None))
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
-    work = np.promote_types(dtype, np.float32)
+    work = accumulator(dtype)
     return [t if t is None or t.dtype == work else t.astype(work) for t in (x, *others)], dtype
 
 
 def narrowed(x: DTensor, dtype: "np.dtype[Any]") -> DTensor:
-    """Return a result in the dtype that :func:`widened` gave."""
-    return x if x.dtype == dtype else x.astype(dtype)
+    """Return a result in the dtype that :func:`widened` gave. A pending sum stays pending."""
+    return retyped(x, dtype)
 
 
 def pointwise(name: str, build: Callable[..., Expr]) -> Op:
@@ -49,7 +52,11 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
     def scalar(x: Expr, *others: Expr) -> Expr:
         return build(x, *(other.cast(x.dtype) for other in others))
 
-    formula, as_row = Formula(scalar), RowFormula(scalar)
+    as_row = RowFormula(scalar)
+
+    @cache
+    def formula(dtype: "np.dtype[Any]") -> Formula:
+        return Formula(lambda *values: scalar(*values).cast(dtype))
 
     def plan(*kinds: Any) -> Plan:
         specs = [kind for kind in kinds if isinstance(kind, DTensorSpec)]
@@ -57,8 +64,7 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
         operands, result = choose(broadcast_rule([spec.shape for spec in specs]), specs, dtype)
 
         def kernel(x: Array, *others: Any) -> Array:
-            block = formula(backend, x.astype(dtype, copy=False), *others)
-            return block.astype(dtype, copy=False)
+            return formula(dtype)(backend, x.astype(dtype, copy=False), *others)
 
         def streaming(*given: Any) -> Array:
             if not all(x.flags.c_contiguous for x in given if is_block(x)):
@@ -66,12 +72,17 @@ def pointwise(name: str, build: Callable[..., Expr]) -> Op:
             return as_row(backend, *given, dims=tuple(range(result.ndim)))
 
         # Like blocks are each one long row, for which the CPU has a quicker kernel.
-        large = math.prod(result.local_shape) >= _ROW_POINTS and specs[0].dtype == dtype != "e"
+        large = math.prod(result.local_shape) >= _ROW_POINTS and specs[
+            0
+        ].dtype == dtype == accumulator(dtype)
         alike = all(
             spec.local_shape == result.local_shape and spec.dtype.char in "fd?" for spec in operands
         )
-        compiles = all(spec.dtype.char != "e" for spec in specs)
-        fused = Pointwise((dtype,) * len(kinds), build, compiled=True) if compiles else None
+        fused = Pointwise(
+            (accumulator(dtype),) * len(kinds),
+            lambda *values: build(*values).cast(dtype),
+            compiled=True,
+        )
         return Plan(
             streaming if large and alike else kernel,
             result,

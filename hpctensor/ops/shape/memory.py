@@ -15,6 +15,7 @@ from hpctensor.layout.spec import as_dtype
 from hpctensor.ops.create.creation import asarray, empty, mesh_like
 from hpctensor.ops.elementwise.operators import isfinite
 from hpctensor_kernels import cuda
+from hpctensor_kernels.dtypes import parse_dtype
 
 __all__ = [
     "asanyarray",
@@ -85,14 +86,14 @@ def fromiter(iter: Any, dtype: Any, count: int = -1, **options: Any) -> DTensor:
         raise ValueError(f"fromiter: the iterable has only {len(items)} of {count} items")
     # NumPy would read tensors as plain numbers, without their history.
     plain = first_tensor(items) is None
-    return asarray(np.fromiter(items, dtype) if plain else items, dtype, **options)
+    return asarray(np.fromiter(items, parse_dtype(dtype)) if plain else items, dtype, **options)
 
 
 def frombuffer(
     buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, like: Any = None
 ) -> DTensor:
     """View bytes that every rank has as a replicated vector. Nothing communicates."""
-    array = np.frombuffer(_host_memory(buffer), dtype, count, offset)
+    array = np.frombuffer(_host_memory(buffer), parse_dtype(dtype), count, offset)
     return replicated(array, mesh_like(like, None) or mesh_of())
 
 
@@ -177,7 +178,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> D
 
 
 def _view(x: DTensor, asked: Any) -> Any:
-    asked = x.dtype if asked is None or asked is DTensor else np.dtype(asked)
+    asked = x.dtype if asked is None or asked is DTensor else parse_dtype(asked)
     dtype = as_dtype(asked)
     if dtype.itemsize != x.itemsize or not asked.isnative:
         raise ValueError(
