@@ -269,7 +269,8 @@ class Ufunc:
 
     def _for_blocks(self, function: Callable[..., Any], kinds: Sequence[Any]) -> Callable[..., Any]:
         """NumPy's functions that are no ufuncs don't know bfloat16 for a float."""
-        if self._native or self.function is np.where:
+        held = (is_bfloat16(kind.dtype) for kind in kinds if isinstance(kind, DTensorSpec))
+        if self._native or self.function is np.where or not any(held):
             return function
         dtype = np.result_type(*(sample(kind) for kind in kinds if kind is not None))
         return in_float32(function, dtype) if is_bfloat16(dtype) else function
