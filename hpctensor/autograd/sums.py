@@ -228,6 +228,8 @@ class Sum:
             part if pending and axes else self._placed(*part) for axes, part in self._whole.items()
         ]
         for part, _ in others:
+            if is_half(self.spec.dtype):
+                total, part = retyped(total, FLOAT32), retyped(part, FLOAT32)
             joint = pending_sum(total, part) if pending else None
             total, owned = total + part if joint is None else joint, True
         if total._spec.dtype is not self.spec.dtype and is_half(self.spec.dtype):

@@ -59,3 +59,27 @@ def test_state_that_was_saved_in_the_half_type_loads(mesh, half):
     optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: old}})
     assert optimizer.state[p]["momentum_buffer"].dtype == "f4"
     assert stepped(optimizer, 1, 0.5).tolist() == [0.75] * 5
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+def test_a_sparse_table_follows_one_in_float32(mesh, half, name):
+    def trained(dtype):
+        ht.random.seed(0)
+        table = (
+            nn.Embedding(7, 3, sparse=True, placements=[ht.Shard(0)] * mesh.ndim).to(half).to(dtype)
+        )
+        optimizer = getattr(optim, name)(table.parameters(), 1e-3, *[0.9] * (name == "SGD"))
+        for step in range(6):
+            optimizer.zero_grad()
+            table(ht.asarray(np.array([1, 5, 1, step]))).sum().backward()
+            optimizer.step()
+        return table.weight.astype(half).numpy().tobytes()
+
+    assert trained(half) == trained("float32")
+
+
+def test_an_embeddings_gradient_is_rounded_once(mesh, half):
+    for placement in ht.Shard(0), ht.Replicate():
+        table = nn.Embedding(4, 2, dtype=half, placements=[placement] * mesh.ndim)
+        table(ht.asarray(np.ones(2059, int))).sum().backward()
+        assert float(table.weight.grad[1, 0]) == float(np.array(2059.0).astype(table.weight.dtype))

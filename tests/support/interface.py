@@ -97,7 +97,11 @@ def switches():
         return sorted({word for text in texts for word in re.findall(f'"({pattern})"', text)})
 
     commands = [package / "cli" / "__init__.py", *package.glob("examples/*.py")]
-    found = {f"{f.parent.name}/{f.stem}": quoted(r"--[\w-]+", [f]) for f in commands}
+    found = {}
+    for file in commands:  # The examples of published models get some of theirs from one place.
+        shares = "pretrained.parser_for(" in file.read_text(encoding="utf-8")
+        files = [file, *[file.with_name("pretrained.py")] * shares]
+        found[f"{file.parent.name}/{file.stem}"] = quoted(r"--[\w-]+", files)
     sources = [*package.rglob("*.py"), *kernels.rglob("*.py")]
     return {**found, "environment/": quoted("HPCTENSOR_[A-Z_]+", sources)}
 
