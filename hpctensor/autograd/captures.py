@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import unpack
 
@@ -73,6 +75,8 @@ class Reach(NamedTuple):
     bindings: list[tuple[Path, Any]]
     #: The lists and dicts.
     containers: list[Any]
+    #: The other things that can be changed in place: NumPy's arrays, sets and deques.
+    others: list[Any]
 
 
 def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
@@ -85,19 +89,21 @@ def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
 
 def within_reach(roots: Sequence[Any]) -> Reach:
     """Return the tensors within reach of some objects, and the places where things can be replaced."""
-    tensors, bindings, containers = {}, [], {}
+    tensors, bindings, containers, others = {}, [], {}, {}
     for path, value, is_variable in _search(roots):
         if isinstance(value, DTensor):
             tensors[id(value)] = value
         elif isinstance(value, list | dict):
             containers[id(value)] = value
+        elif isinstance(value, np.ndarray | set | deque):
+            others[id(value)] = value
         is_attribute = path.links and not path.links[-1].is_item
         if is_variable or (
             (isinstance(value, Number) or _has_tensors(path, value))
             and (is_attribute or isinstance(path.parent.get(), deque))
         ):
             bindings.append((path, value))
-    return Reach(list(tensors.values()), bindings, list(containers.values()))
+    return Reach(list(tensors.values()), bindings, list(containers.values()), list(others.values()))
 
 
 def _has_tensors(path: Path, value: Any) -> bool:

@@ -1,15 +1,18 @@
 """Calling a function again as it was first called: with the same tensors, variables and draws."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
+
+import numpy as np
 
 from hpctensor.autograd.captures import within_reach
 from hpctensor.autograd.fingerprints import Fingerprints
 from hpctensor.autograd.graph import FORWARD
 from hpctensor.autograd.kept import Kept
-from hpctensor.autograd.variables import Variables
+from hpctensor.autograd.variables import Variables, refill_if_changed
 from hpctensor.comm.mesh import known_default
 from hpctensor.core.state import (
     STATE,
@@ -72,6 +75,36 @@ def grad_mode() -> Callable[[], AbstractContextManager[None]]:
             yield
 
     return again
+
+
+@contextmanager
+def undone(function: Any, mesh: Any) -> Iterator[None]:
+    """Afterwards, take back what calls did to the variables, containers and arrays within reach.
+
+    That covers the tensors on one mesh, and NumPy's arrays of up to a few MiB.
+    """
+    reach, fingerprints = within_reach([function]), Fingerprints(set())
+    owners = {id(x._owner): x._owner for x in reach.tensors if x.mesh is mesh}.values()
+    need_values("a trial call", mesh)
+    tensors = [(owner, Kept(owner, fingerprints)) for owner in owners]
+    writeable = [x for x in reach.others if isinstance(x, np.ndarray) and x.flags.writeable]
+    arrays = [(x, x.copy()) for x in writeable if x.nbytes <= 1 << 22]
+    containers = [*reach.containers, *(x for x in reach.others if isinstance(x, set | deque))]
+    contents = [dict(x) if isinstance(x, dict) else list(x) for x in containers]
+    try:
+        yield
+    finally:
+        need_values("a trial call", mesh)
+        for owner, kept in tensors:
+            kept.write_values(owner)
+            owner._track = kept.track
+        for array, values in arrays:
+            array[...] = values
+        for container, items in zip(containers, contents, strict=True):
+            refill_if_changed(container, items)
+        for path, value in reach.bindings:
+            if path.links and path.get() is not value:
+                path.set(value)
 
 
 class Replay:

@@ -103,6 +103,18 @@ class Variables:
                 container[key] = count
 
 
+def refill_if_changed(container: Any, items: Any) -> None:
+    """Give a dict the items of another, or a list, deque or set those of a list."""
+    if len(container) == len(items) and _starts_with(container, items):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():  # A Counter's update would add.
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
 def _copy(container: Any) -> Any:
     return list(container) if isinstance(container, list) else dict(container)
 

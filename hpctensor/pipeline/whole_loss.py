@@ -2,7 +2,8 @@
 
 A schedule may want a micro-batch's gradient before later outputs exist. Those are filled in with
 copies of a known row, which changes nothing if each row's gradient depends only on that row and on
-the targets. The last evaluation has the real outputs, and checks that.
+the targets. The last evaluation has the real outputs, and checks that. Only its side effects, such
+as counting the right answers, are kept.
 """
 
 import warnings
@@ -15,6 +16,7 @@ import numpy as np
 from hpctensor.autograd import backward as engine
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import Edge, edge_of
+from hpctensor.autograd.replay import undone
 from hpctensor.autograd.transforms import no_grad
 from hpctensor.core.state import STATE, setting
 from hpctensor.core.tensor import DTensor
@@ -69,8 +71,11 @@ class WholeLoss:
         ]
         self._outputs[micro_batch] = map_leaves(_as_leaf, output)
         complete = len(self._outputs) == len(self._rows)
-        if complete or micro_batch in self._due:
-            self._evaluate(micro_batch, passes if complete else None)
+        if complete:
+            self._evaluate(micro_batch, passes)
+        elif micro_batch in self._due:
+            with undone(self._function, _tensors(output)[0].mesh):
+                self._evaluate(micro_batch, None)
 
     def _evaluate(self, latest: int, passes: engine.Passes | None) -> None:
         """Find the outputs' gradients. The last time, ``passes`` gives all other leaves theirs too."""

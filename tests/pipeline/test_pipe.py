@@ -240,6 +240,21 @@ def test_any_loss_is_the_unsplit_models(mesh, schedule):
     assert_same(ours.scale.grad, unsplit.scale.grad)
 
 
+def test_the_side_effects_of_a_loss_happen_once_for_each_row(line):
+    seen, tally, rows, totals = [], {"calls": 0}, 0, np.zeros(1)
+
+    def counting(out, y):
+        nonlocal rows
+        rows, tally["calls"] = rows + len(out), tally["calls"] + 1
+        seen.append(float(loss := mse(out, y)))
+        totals[0] += seen[-1]
+        return loss
+
+    loss = float(pair(line, chunks=3)[0].train_step(*batch(7), counting))
+    last = line.rank == line.size - 1
+    assert (seen, rows, tally, totals[0]) == ([loss] * last, 7 * last, {"calls": last}, loss * last)
+
+
 def test_a_loss_that_couples_rows_needs_all_forwards_first(line):
     def root(out, y):
         return mse(out, y) ** 0.5
