@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ from hpctensor.core.distribute import layout_for
 from hpctensor.core.observe.profile import attributed
 from hpctensor.core.state import unrecorded
 from hpctensor.core.tensor import DTensor, Scalar, wrap
-from hpctensor.core.trees import leaves
+from hpctensor.core.trees import WithLayouts, leaves
 from hpctensor.io import npy
 from hpctensor.io.files import PathLike, as_path, mesh_for
 from hpctensor.io.into import Target, check, fill, group_for
@@ -53,7 +54,8 @@ def load(
     into : optional
         A state like the saved one, whose tensors and NumPy arrays are filled in their own layouts.
         The result holds those, and the saved numbers, text and so on. If it is a dict, the saved
-        tensors under keys that it lacks are left out.
+        tensors under keys that it lacks are left out. State that an optimizer has yet to make is
+        read in the layout that it will want.
 
     Raises
     ------
@@ -109,7 +111,7 @@ def _load(group: AxisGroup, folder: Path, placements: Any, into: Any) -> Any:
         loaded = {numbers[place]: array for place, array in given.items() if place in numbers}
         places = {number: place for place, number in reversed(numbers.items())}
         specs = {
-            number: _spec(group.mesh, entries[number], place, placements)
+            number: _spec(group.mesh, entries[number], place, placements, into)
             for number, place in sorted(places.items())
             if number not in loaded and entries[number]["kind"] != "numpy"
         }
@@ -235,9 +237,24 @@ def _check_keys(placements: Any, state: Any, place: Place) -> None:
             _check_keys(inner, items[key], (*place, key))
 
 
-def _spec(mesh: ProcessMesh, entry: dict[str, Any], place: Place, placements: Any) -> Any:
+def _awaited(into: Any, place: Place, shape: tuple[int, ...]) -> DTensorSpec | None:
+    """Return the layout that a state wants for a tensor which it doesn't have yet, if it says."""
+    for key in place:
+        if isinstance(into, WithLayouts):  # Its entries may have been saved in another order.
+            own = into.layouts[key : key + 1] if type(key) is int else ()
+            return next((spec for spec in chain(own, into.layouts) if spec.shape == shape), None)
+        items = dict(enumerate(into)) if isinstance(into, list | tuple) else into
+        into = items.get(key) if isinstance(items, Mapping) else None
+    return None
+
+
+def _spec(
+    mesh: ProcessMesh, entry: dict[str, Any], place: Place, placements: Any, into: Any
+) -> Any:
     for key in place:
         placements = placements.get(key) if isinstance(placements, Mapping) else placements
+    if placements is None:
+        placements = _awaited(into, place, tuple(entry["shape"]))
     if isinstance(placements, DistAttr | DTensorSpec):
         mesh = mesh_for(None, placements)
     if not entry["shape"]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hpctensor.checkpoint import sparse
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.trees import leaves
+from hpctensor.core.trees import WithLayouts, leaves
 from hpctensor_kernels.dtypes import bfloat16, is_bfloat16
 
 #: The keys and indices that lead from the top of the state to a value.
@@ -54,7 +54,7 @@ class Encoding:
         if kind in (list, tuple):
             items = [self._encode(item, (*place, i)) for i, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
-        if kind in (dict, OrderedDict):
+        if kind in (dict, OrderedDict, WithLayouts):
             pairs = value.items()
             if any(
                 isinstance(key, np.generic) and is_bfloat16(key.dtype) for key in leaves([*value])

@@ -53,7 +53,8 @@ class DTensor(ArrayMethods, GradientMethods):
     reading attributes, ``repr`` and ``str`` never communicate.
     """
 
-    __slots__ = ("__weakref__", "_base", "_buffer", "_local", "_spec", "_track", "_view")
+    # The last is for a subclass that takes the user's attributes, and is otherwise unset.
+    __slots__ = ("__weakref__", "_base", "_buffer", "_local", "_spec", "_track", "_view", "_yours")
 
     _local: Array  # None in a result that is pending, and in a stand-in of ht.explain.
     _spec: DTensorSpec

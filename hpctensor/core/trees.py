@@ -6,6 +6,20 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 
+class WithLayouts(dict[int, Any]):
+    """Numbered entries, such as an optimizer's state, of which some may not have been made yet.
+
+    Tensors that are loaded for entry ``i`` should get ``layouts[i]``, if they have its shape.
+    """
+
+    def __init__(self, entries: Any = (), layouts: Sequence[Any] = ()) -> None:
+        super().__init__(entries)
+        self.layouts = layouts
+
+    def __reduce__(self) -> tuple[Any, ...]:  # A copy is a plain dict.
+        return dict, (dict(self),)
+
+
 def unpack(value: Any) -> tuple[tuple[Hashable, ...], list[Any]] | None:
     """Return a container's keys and items, or None for anything else."""
     if isinstance(value, (tuple, list)):

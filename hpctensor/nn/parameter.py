@@ -1,6 +1,7 @@
 """Parameter: a tensor that modules own and optimizers change."""
 
-from typing import Any, Self
+import copy
+from typing import TYPE_CHECKING, Any, Self
 
 from hpctensor.autograd.graph import Track, set_track
 from hpctensor.autograd.row_sparse import Gradient, RowSparse
@@ -19,6 +20,8 @@ from hpctensor.ops.create.creation import empty
 
 class Parameter(DTensor):
     """A leaf tensor that a module lists among its parameters when it is made an attribute.
+
+    Unlike other tensors, it takes attributes of your own, such as ``p.lr_scale = 0.1``.
 
     Parameters
     ----------
@@ -91,8 +94,33 @@ class Parameter(DTensor):
         self._local, self._spec = twin._local, twin._spec
         self._buffer, self._view, self._base = twin._buffer, twin._view, None
 
-    def __deepcopy__(self, memo: object) -> "Parameter":
-        return Parameter(self.data.copy(), self.requires_grad)
+    def __deepcopy__(self, memo: Any) -> "Parameter":
+        made = object.__new__(type(self))
+        Parameter.__init__(made, self.data.copy(), self.requires_grad)
+        memo[id(self)] = made
+        for name, value in {**getattr(self, "_yours", {}), **getattr(self, "__dict__", {})}.items():
+            setattr(made, name, copy.deepcopy(value, memo))
+        return made
+
+    # Users mark parameters with attributes. A __dict__ would keep a plain leaf from becoming one.
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            if hasattr(type(self), name) or hasattr(self, "__dict__"):
+                object.__setattr__(self, name, value)
+            else:
+                self._yours = {**getattr(self, "_yours", {}), name: value}
+
+        def __getattr__(self, name):
+            if name != "_yours" and name in (attributes := getattr(self, "_yours", ())):
+                return attributes[name]
+            return object.__getattribute__(self, name)
+
+        def __delattr__(self, name):
+            if name in getattr(self, "_yours", ()):
+                del self._yours[name]
+            else:
+                object.__delattr__(self, name)
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

@@ -49,6 +49,8 @@ class LRScheduler:
             )
         self.optimizer, self.last_epoch = optimizer, last_epoch
         self._last_lr = self._rates()
+        if optimizer._loaded_rates == []:  # Making a schedule sets the rates of its first epoch.
+            optimizer._loaded_rates = self._rates()
 
     def _demand(self, holds: bool, message: str) -> None:
         if not holds:
@@ -106,10 +108,13 @@ class LRScheduler:
         return copy.deepcopy({k: v for k, v in vars(self).items() if k not in self._unsaved})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on a ``state_dict``. Load the optimizer's too, after making the schedule."""
+        """Take on a ``state_dict``. Load the optimizer's too, before or after making the schedule."""
         vars(self).update(
             copy.deepcopy({k: v for k, v in state_dict.items() if k not in self._unsaved})
         )
+        rates = self.optimizer._loaded_rates or ()
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
 
 
 class LambdaLR(LRScheduler):

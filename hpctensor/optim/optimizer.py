@@ -12,7 +12,7 @@ from hpctensor.autograd.transforms import leaf_of, no_grad
 from hpctensor.core.distribute import shard_tensor
 from hpctensor.core.state import explaining
 from hpctensor.core.tensor import DTensor
-from hpctensor.core.trees import map_leaves
+from hpctensor.core.trees import WithLayouts, map_leaves
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.optim import replicas
 from hpctensor_kernels.dtypes import accumulator, dtype_kind
@@ -26,26 +26,21 @@ class State(MutableMapping[DTensor, dict[str, Any]]):
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[DTensor, dict[str, Any]]] = {}
-        #: While a sharded optimizer steps: by the id of each shard, the parameter that it is part of.
-        self.owners: dict[int, DTensor] = {}
-
-    def _key(self, parameter: object) -> int:
-        return id(self.owners.get(id(parameter), parameter))
 
     def __getitem__(self, parameter: DTensor) -> dict[str, Any]:
-        key = self._key(parameter)
+        key = id(parameter)
         if key not in self._entries:
             self[parameter] = {}
         return self._entries[key][1]
 
     def __setitem__(self, parameter: DTensor, state: dict[str, Any]) -> None:
-        self._entries[self._key(parameter)] = self.owners.get(id(parameter), parameter), state
+        self._entries[id(parameter)] = parameter, state
 
     def __delitem__(self, parameter: DTensor) -> None:
-        del self._entries[self._key(parameter)]
+        del self._entries[id(parameter)]
 
     def __contains__(self, parameter: object) -> bool:
-        return self._key(parameter) in self._entries
+        return id(parameter) in self._entries
 
     def __iter__(self) -> Iterator[DTensor]:
         return (parameter for parameter, _ in self._entries.values())
@@ -55,7 +50,7 @@ class State(MutableMapping[DTensor, dict[str, Any]]):
 
     # The inherited forms of these would make the entry that they look for.
     def get(self, parameter: DTensor, default: Any = None) -> Any:
-        return self._entries.get(self._key(parameter), (None, default))[1]
+        return self._entries.get(id(parameter), (None, default))[1]
 
     def setdefault(self, parameter: DTensor, default: Any = None) -> Any:
         if parameter not in self:
@@ -63,7 +58,7 @@ class State(MutableMapping[DTensor, dict[str, Any]]):
         return self[parameter]
 
     def pop(self, parameter: DTensor, *default: Any) -> Any:
-        return self._entries.pop(self._key(parameter), *((None, x) for x in default))[1]
+        return self._entries.pop(id(parameter), *((None, x) for x in default))[1]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":
         made = State()
@@ -94,6 +89,8 @@ class Optimizer:
 
     #: Whether parameters have been added since their replicas were last compared.
     _uncompared = False
+    #: From ``load_state_dict`` to the next step: the loaded rates, once a schedule has noted them.
+    _loaded_rates: list[float] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -106,6 +103,7 @@ class Optimizer:
                 self._compare_replicas()
             if hasattr(self, "param_groups"):  # One that only wraps others may have none.
                 synchronize(map(leaf_of, self._parameters()))
+            self._loaded_rates = None
             return step(self, *args, **kwargs)
 
         vars(checked)["compares_replicas"] = True
@@ -194,8 +192,9 @@ class Optimizer:
         """
         params = self._parameters()
         positions = {id(p): at for at, p in enumerate(params)}
+        state = {at: dict(self.state[p]) for at, p in enumerate(params) if p in self.state}
         return {
-            "state": {at: dict(self.state[p]) for at, p in enumerate(params) if p in self.state},
+            "state": WithLayouts(state, list(map(self._state_spec, params))),
             "param_groups": [
                 {**group, "params": [positions[id(p)] for p in group["params"]]}
                 for group in self.param_groups
@@ -203,7 +202,10 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Copy in a ``state_dict``. Its tensors or arrays move to this optimizer's layouts. Collective."""
+        """Copy in a ``state_dict``. Its tensors or arrays move to this optimizer's layouts. Collective.
+
+        Parameters are matched by name if both optimizers were given names, and else by position.
+        """
         name, saved = type(self).__name__, state_dict["param_groups"]
         theirs, ours = ([len(g["params"]) for g in groups] for groups in (saved, self.param_groups))
         if theirs != ours:
@@ -212,20 +214,39 @@ class Optimizer:
                 f"optimizer's hold {ours}. (A MultiheadAttention that is split by heads has two more "
                 "than one that isn't.)"
             )
-        groups = [
-            {**mine, **copy.deepcopy(dict(group)), "params": mine["params"]}
-            for group, mine in zip(saved, self.param_groups, strict=True)
-        ]
-        for group in groups:
-            self._check(group)
-        # Formats such as JSON turn the positions into strings.
-        positions = (str(at) for group in saved for at in group["params"])
-        params, state = dict(zip(positions, self._parameters(), strict=True)), State()
+        groups, params, state = [], dict[str, DTensor](), State()
+        known = {label for group in self.param_groups for label in group.get("param_names", ())}
+        for group, mine in zip(saved, self.param_groups, strict=True):
+            own = {key: mine[key] for key in ("params", "param_names") if key in mine}
+            groups.append({**mine, **copy.deepcopy(dict(group)), **own})
+            self._check(groups[-1])
+            # Formats such as JSON turn the positions into strings.
+            matched = self._matched(group.get("param_names"), mine, known)
+            params.update(zip(map(str, group["params"]), matched, strict=True))
         for at, entries in state_dict["state"].items():
             if str(at) not in params:
                 raise ValueError(f"{name}.load_state_dict: no saved group has the parameter {at!r}")
             state[params[str(at)]] = self._loaded(params[str(at)], entries)
-        self.state, self.param_groups = state, groups
+        self.state, self.param_groups, self._loaded_rates = state, groups, []
+
+    def _matched(self, names: list[str] | None, group: Group, known: set[str]) -> list[DTensor]:
+        """Return a group's parameters in the order of the names that were saved for it."""
+        own, params = group.get("param_names"), list(group["params"])
+        if names is None or own is None:
+            return params
+        if sorted(names) == sorted(own) and len(set(own)) == len(own):
+            return list(map(dict(zip(own, params, strict=True)).__getitem__, names))
+        # Layers that were only renamed, as by a wrapper's prefix, are still in their places.
+        for theirs, ours in zip(names, own, strict=True):
+            moved = theirs in known or any(x.endswith(f".{theirs}") for x in own)
+            moved = moved or any(theirs.endswith(f".{x}") for x in own)
+            if moved and not (f".{ours}".endswith(f".{theirs}") or theirs.endswith(f".{ours}")):
+                raise ValueError(
+                    f"{type(self).__name__}.load_state_dict: the state of {theirs!r} would go to "
+                    f"{ours!r}: give the optimizer the groups that were saved, in their order, or "
+                    "rename the saved 'param_names'"
+                )
+        return params
 
     def _loaded(self, parameter: DTensor, entries: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of a parameter's state, in the layout that its updates want."""

@@ -1,8 +1,8 @@
 """Sharding an optimizer's state, gradients and parameters over a data-parallel axis.
 
-While it steps, the optimizer's groups hold stand-ins for the parameters: tensors that are sharded
-over that axis, whose blocks are views of the parameters' own. So any optimizer makes sharded state
-and does only its share of the arithmetic, without knowing it.
+While it steps, each parameter trades its contents with a stand-in: a tensor that is sharded over
+that axis, whose block is a view of the parameter's own. So any optimizer makes sharded state and
+does only its share of the arithmetic, and still sees the objects that it was given.
 """
 
 import functools
@@ -144,16 +144,24 @@ class _SparsePart:
         self.whole._addends = self.share._placed(self.whole.spec).coalesce()._addends
 
 
+def _trade(a: DTensor, b: DTensor) -> None:
+    """Exchange all but the identity, the class and the user's attributes of two tensors."""
+    for name in ("_base", "_buffer", "_local", "_spec", "_track", "_view"):
+        first = getattr(a, name)
+        object.__setattr__(a, name, getattr(b, name))
+        object.__setattr__(b, name, first)
+
+
 class _Sharding:
     """The methods that replace a sharded optimizer's."""
 
     def __init__(self, optimizer: Optimizer, stage: int, axis: int | str) -> None:
         self._optimizer, self._stage, self._axis = optimizer, stage, axis
         self._step, self._add_group = optimizer.step, optimizer.add_param_group
-        #: By the id of each parameter. They last, so that an inner optimizer can keep state by them.
-        self._stand_ins: dict[int, Parameter] = {}
-        #: While the groups hold stand-ins: each, with the parts of its parameter and gradient.
+        #: During a step: each stand-in, with the parts of its parameter and gradient.
         self._lent: list[tuple[Parameter, _Part, _Part | _SparsePart | None]] = []
+        #: The parameters that hold their stand-ins' contents just now, with those.
+        self._traded: list[tuple[DTensor, Parameter]] = []
         #: Stage 3 parameters that were pieced together from replicas that differed, and how.
         self._spliced: list[tuple[DTensor, str]] = []
 
@@ -210,6 +218,7 @@ class _Sharding:
             result = self._step(*args, **kwargs)
         except BaseException as error:
             # The error may be this rank's alone, so sending the shares now could hang.
+            self._trade_back()
             if any(p.written and p.whole.spec is not p.share.spec for _, p, _ in self._lent):
                 error.add_note(
                     "The sharded step was cut short, so replicas differ: reload the parameters."
@@ -230,27 +239,29 @@ class _Sharding:
         return call
 
     def _lend(self) -> None:
-        """Put the stand-ins in the groups."""
-        owners = self._optimizer.state.owners
-        synchronize(map(leaf_of, self._optimizer._parameters()))
-        for group in self._optimizer.param_groups:
-            for at, p in enumerate(group["params"]):
-                spec, whole_gradient = self.spec_of(p), p.grad
-                need_values("a sharded step", p.mesh)
-                values = _Part.of(p, spec)
-                share_of = _SparsePart if isinstance(whole_gradient, RowSparse) else _Part.of
-                gradient = None if whole_gradient is None else share_of(whole_gradient, spec)
-                if id(p) not in self._stand_ins:
-                    self._stand_ins[id(p)] = Parameter(values.share, False)
-                stand_in = self._stand_ins[id(p)]
-                stand_in._take(values.share)
-                stand_in.requires_grad = p.requires_grad
-                stand_in.grad = gradient and gradient.share
-                owners[id(stand_in)], group["params"][at] = p, stand_in
-                self._lent.append((stand_in, values, gradient))
+        """Make the stand-ins, and give the parameters their contents."""
+        params = self._optimizer._parameters()
+        synchronize(map(leaf_of, params))
+        for p in params:
+            spec, whole_gradient = self.spec_of(p), p.grad
+            need_values("a sharded step", p.mesh)
+            values = _Part.of(p, spec)
+            share_of = _SparsePart if isinstance(whole_gradient, RowSparse) else _Part.of
+            gradient = None if whole_gradient is None else share_of(whole_gradient, spec)
+            stand_in = Parameter(values.share, p.requires_grad)
+            stand_in.grad = gradient and gradient.share
+            self._lent.append((stand_in, values, gradient))
+        for stand_in, values, _ in self._lent:
+            _trade(values.whole, stand_in)
+            self._traded.append((values.whole, stand_in))
+
+    def _trade_back(self) -> None:
+        while self._traded:
+            _trade(*self._traded.pop())
 
     def _collect(self) -> None:
         """Give the parameters, and their gradients, what the step did to the stand-ins."""
+        self._trade_back()
         with no_grad():
             for stand_in, values, gradient in self._lent:
                 # Writes through .local are not counted, so a gradient is taken as a sign of one.
@@ -263,10 +274,6 @@ class _Sharding:
         self._restore()
 
     def _restore(self) -> None:
-        owners = self._optimizer.state.owners
-        for group in self._optimizer.param_groups:
-            group["params"][:] = [owners.get(id(p), p) for p in group["params"]]
         for stand_in, _, _ in self._lent:
             stand_in.requires_grad = False  # That drops its gradient.
-        owners.clear()
         self._lent = []

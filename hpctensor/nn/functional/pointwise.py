@@ -33,6 +33,13 @@ def float_type(*specs: DTensorSpec) -> "np.dtype[Any]":
 
 def widened(name: str, x: DTensor, *others: DTensor | None) -> tuple[list[Any], "np.dtype[Any]"]:
     """Return operands in the one dtype that kernels compute in, and the dtype of the result."""
+    dtype = x._spec.dtype
+    for other in others:
+        if other is not None and other._spec.dtype is not dtype:
+            break
+    else:
+        if dtype.char in "fd":
+            return [x, *others], dtype
     try:
         dtype = float_type(x.spec, *(other.spec for other in others if other is not None))
     except TypeError as error:
