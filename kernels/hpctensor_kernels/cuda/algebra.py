@@ -9,7 +9,8 @@ import cupyx
 import numpy as np
 
 from hpctensor_kernels.cosines import CosineTransform
-from hpctensor_kernels.cpu import blas, solvers, sparse
+from hpctensor_kernels.cpu import blas, convolution, pooling, solvers, sparse
+from hpctensor_kernels.cuda import windows
 from hpctensor_kernels.cuda.sparse import Product
 from hpctensor_kernels.cuda.ufuncs import Array
 
@@ -135,5 +136,8 @@ COUNTERPARTS: dict[Any, Callable[..., Any]] = {
     solvers.swap_columns: _swap_columns,
     solvers.transform: _transform,
     sparse.Product: Product,
+    convolution.Convolution: windows.Convolution,
+    pooling.sums: windows.sums,
+    pooling.maxima: windows.maxima,
     solvers.cosine_transform: _cosine_transform,
 }

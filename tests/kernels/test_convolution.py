@@ -1,0 +1,41 @@
+"""The CPU's convolution kernels against PyTorch, with each tile, and with work cut small and shared."""
+
+import numpy as np
+import pytest
+import torch
+
+from hpctensor_kernels.cpu import convolution, pooling, threads
+from hpctensor_kernels.windows import Runs, Sizes, Window
+
+SMALL = {"_CHUNK_POSITIONS": 300, "_CHUNK_BYTES": 20000, "_BLOCK_BYTES": 200, "_BLOCK_TERMS": 7}
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(1, 9, 11), (2, 3, 4), (7, 1, 2)])
+@pytest.mark.parametrize("cut", [False, True])
+def test_the_three_products_match_pytorch(monkeypatch, dtype, groups, inputs, outputs, cut):
+    if cut:
+        monkeypatch.setattr(threads, "count", 3)
+        for name, value in {**SMALL, "_THREAD_WORK": 50}.items():
+            monkeypatch.setattr(convolution, name, value)
+    sizes = Sizes(
+        5, groups, inputs, outputs, (Window(3, 2, 1, 1, 5, 10), Window(2, 1, 3, 2, 14, 13))
+    )
+    rng, shapes = np.random.default_rng(0), (sizes.image, sizes.weight, sizes.output)
+    x, weight, g = (rng.integers(-4, 5, shape).astype(dtype) for shape in shapes)
+    twins = [torch.tensor(a, requires_grad=True) for a in (x, weight)]
+    y = torch.conv2d(*twins, None, (2, 1), (1, 2), (1, 3), groups)
+    expected = y.detach(), *torch.autograd.grad(y, twins, torch.tensor(g))
+    kernels = convolution.Convolution(sizes, x.dtype)
+    found = kernels.forward(x, weight, None), kernels.to_input(g, weight), kernels.to_weight(g, x)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
+
+
+def test_threads_share_the_channels_of_a_pooling(monkeypatch):
+    monkeypatch.setattr(threads, "count", 2)
+    monkeypatch.setattr(pooling, "_THREAD_ELEMENTS", 1)
+    x = np.random.default_rng(0).integers(0, 3, (3, 7, 9)).astype("f4")
+    runs = [Runs.of(Window(3, 2, 1, 1, 5, 9), (0, 5), (0, 9))]
+    expected = torch.max_pool1d_with_indices(torch.tensor(x), 3, 2, 1)
+    np.testing.assert_array_equal(pooling.maxima(x, runs), expected)
