@@ -88,6 +88,7 @@ if _typing.TYPE_CHECKING:
     from hpctensor.ops.index.takes import *
     from hpctensor.ops.order.quantiles import *
     from hpctensor.ops.order.searching import *
+    from hpctensor.ops.order.selection import *
     from hpctensor.ops.order.sorting import *
     from hpctensor.ops.reduce.histograms import *
     from hpctensor.ops.reduce.moments import *

@@ -25,5 +25,5 @@ def test_every_public_function_has_a_row():
     text = " ".join(row.text for rows in TABLE.values() for row in rows if not row.raises)
     used = set(re.findall(r"\bxp\.((?:(?:{})\.)?\w+)".format("|".join([*SUBMODULES, "_"])), text))
     public = {name for name, value in FUNCTIONS.items() if callable(value) or name.islower()}
-    own = {"custom_op", "local_map"}  # NumPy has nothing to compare these with.
+    own = {"custom_op", "local_map", "topk"}  # NumPy has nothing to compare these with.
     assert public - used - own == set()
