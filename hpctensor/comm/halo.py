@@ -1,5 +1,6 @@
 """Halo exchange: a copy of each block with the elements around it, for stencils of any kind."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ class Halo:
         if shell is not None:
             widened = [d for d, split in enumerate(spec.splits) if len(split.ascending) > 1]
             pieces = _hollowed(pieces, mesh.me, spec.box, want.box, widened, shell)
-        self.carry = Transfer(mesh, pieces, kind)
+        self.carry, self._planned = Transfer(mesh, pieces, kind), (spec, pieces, kind)
         self._empty, self.steps = mesh.backend.empty, (self.carry.step(spec.dtype),)
         self.box, self.shape = want.box, box_shape(want.box)
         #: The index of each part beyond an open boundary, and that of what a mode copies into it.
@@ -114,3 +115,48 @@ class Halo:
         for rim, source in self._rims:
             padded[rim] = fill if source is None else padded[source]
         return padded
+
+
+class ReverseHalo:
+    """Sends each element of a halo's ranges back to where it is read from: the halo's adjoint.
+
+    The ranges must be cut along the same mesh axes as the tensor, and the halo has no shell.
+    """
+
+    def __init__(self, halo: Halo) -> None:
+        self._spec, pieces, kind = halo._planned
+        self._rims, self._kept, me = halo._rims, halo.carry.kept, self._spec.mesh.me
+        #: Pieces may overlap in the block, so they land end to end in a buffer.
+        self._arrivals: list[tuple[Any, slice, tuple[int, ...]]] = []
+        landings, self._length = [], 0
+        for peer, index in pieces.sends:
+            if peer != me:
+                shape = tuple(part.stop - part.start for part in index)
+                place = slice(self._length, self._length + math.prod(shape))
+                self._arrivals.append((index, place, shape))
+                landings.append((peer, (place,)))
+                self._length = place.stop
+        leaving = [piece for piece in pieces.receives if piece[0] != me]
+        self._carry = Transfer(self._spec.mesh, Route(leaving, list(landings)), kind)
+        self.steps = (self._carry.step(self._spec.dtype),)
+
+    def pieces(self, padded: Array) -> list[tuple[Any, Array]]:
+        """Return all that ranks have for this rank's block, each with its index there. Collective."""
+        landed = self._carry(padded, self._spec.mesh.backend.empty((self._length,), padded.dtype))
+        return [(index, padded[mine]) for index, mine in self._kept] + [
+            (index, landed[place].reshape(shape)) for index, place, shape in self._arrivals
+        ]
+
+    def __call__(self, padded: Array) -> Array:
+        """Return a new block with the sum of those pieces. This overwrites ``padded``. Collective."""
+        for rim, source in reversed(self._rims):
+            *lead, beyond = rim
+            for at, origin in enumerate(
+                () if source is None else source[-1].tolist(), beyond.start
+            ):
+                padded[(*lead, origin)] += padded[(*lead, at)]
+        total = self._spec.mesh.backend.empty(self._spec.local_shape, padded.dtype)
+        total.fill(0)
+        for index, piece in self.pieces(padded):
+            total[index] += piece
+        return total

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.core.operands import as_tensor
 from hpctensor.core.tensor import DTensor
 from hpctensor.layout.spec import DTensorSpec, as_shape
 from hpctensor.nn import functional as F
 from hpctensor.nn import init
+from hpctensor.nn.functional.windows import batched
 from hpctensor.nn.module import Module
 from hpctensor.nn.parameter import blank, state_spec
 from hpctensor.ops.create.creation import full
@@ -81,9 +83,39 @@ class RMSNorm(_Norm):
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
-class _BatchNorm(_Norm):
+class GroupNorm(_Norm):
+    """Normalises groups of channels in each sample. ``mesh`` and ``placements`` place weight and bias."""
+
+    _shown = ("num_groups", "num_channels", "eps", "affine")
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        dtype: Any = None,
+        mesh: Any = None,
+        placements: Any = None,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(
+                f"GroupNorm: num_groups, {num_groups}, must divide num_channels, {num_channels}"
+            )
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        super().__init__(state_spec(num_channels, dtype, mesh, placements), affine, True)
+
+    def forward(self, input: Any) -> DTensor:
+        """See :func:`functional.group_norm`."""
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _ChannelNorm(_Norm):
+    """A norm of each channel, which may keep running statistics."""
+
     _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
-    _ndims: tuple[int, ...]
 
     running_mean: Any
     running_var: Any
@@ -126,6 +158,10 @@ class _BatchNorm(_Norm):
         super().reset_parameters()
         self.reset_running_stats()
 
+
+class _BatchNorm(_ChannelNorm):
+    _ndims: tuple[int, ...]
+
     def forward(self, input: Any) -> DTensor:
         """See :func:`functional.batch_norm`."""
         shape = np.shape(input)
@@ -162,3 +198,54 @@ class BatchNorm2d(_BatchNorm):
     """Normalises the channels of ``(N, C, H, W)`` over the whole batch, on all ranks."""
 
     _ndims = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Normalises the channels of ``(N, C, D, H, W)`` over the whole batch, on all ranks."""
+
+    _ndims = (5,)
+
+
+class _InstanceNorm(_ChannelNorm):
+    _dims: int
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        dtype: Any = None,
+        mesh: Any = None,
+        placements: Any = None,
+    ) -> None:
+        settings = num_features, eps, momentum, affine, track_running_stats
+        super().__init__(*settings, dtype=dtype, mesh=mesh, placements=placements)
+
+    def forward(self, input: Any) -> DTensor:
+        """See :func:`functional.instance_norm`. As in PyTorch, no batches are counted."""
+        x = batched(type(self).__name__, as_tensor(input), self._dims)
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        fresh = self.training or not self.track_running_stats
+        made = F.instance_norm(x, *state, fresh, self.momentum or 0.0, self.eps)
+        return made if np.ndim(input) == x.ndim else made[0]
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each sample of ``(N, C, L)`` or ``(C, L)``."""
+
+    _dims = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalises each channel of each sample of ``(N, C, H, W)`` or ``(C, H, W)``."""
+
+    _dims = 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalises each channel of each sample of ``(N, C, D, H, W)`` or ``(C, D, H, W)``."""
+
+    _dims = 3

@@ -63,17 +63,34 @@ def _check_reduction(name: str, reduction: str) -> None:
         raise ValueError(f"{name}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
 
 
-@autocasts("float32")
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
-    """Return the squared errors, or their mean or sum, which takes one all-reduce."""
-    _check_reduction("mse_loss", reduction)
+def paired(name: str, input: Any, target: Any, reduction: str) -> tuple[DTensor, DTensor]:
+    """Return an input and a target of its shape. Integer targets take the input's dtype."""
+    _check_reduction(name, reduction)
     x, y = as_tensors(input, target)
     if x.shape != y.shape:
         raise ValueError(
-            f"mse_loss: the input has shape {x.shape}, but the target {y.shape}: if they are meant "
+            f"{name}: the input has shape {x.shape}, but the target {y.shape}: if they are meant "
             "to broadcast, use ht.broadcast_to"
         )
-    y = y if is_inexact(y.dtype) else y.astype(x.dtype)
+    return x, y if is_inexact(y.dtype) else y.astype(x.dtype)
+
+
+def reduced(terms: Any, reduction: str, dtype: "np.dtype[Any]") -> DTensor:
+    """Return the terms of a loss, or their mean or sum, in the result's dtype."""
+    return narrowed(terms if reduction == "none" else getattr(terms, reduction)(), dtype)
+
+
+@autocasts("float32")
+def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
+    """Return the absolute errors, or their mean or sum, which takes one all-reduce."""
+    (x, y), dtype = widened("l1_loss", *paired("l1_loss", input, target, reduction))
+    return reduced(abs(x - y), reduction, dtype)
+
+
+@autocasts("float32")
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> DTensor:
+    """Return the squared errors, or their mean or sum, which takes one all-reduce."""
+    x, y = paired("mse_loss", input, target, reduction)
     plain = x.dtype == y.dtype and x.dtype.char in "fd"
     if reduction != "none" and plain and (count := x.size):
         made = apply(_TOTAL_ERROR, x, y, 1 / count if reduction == "mean" else 1.0)
@@ -89,6 +106,17 @@ def _wanted(x: DTensorSpec, target: Array, ignore_index: int) -> Array:
     return x.mesh.backend.xp.where(wide == ignore_index, -1, wide)[:, None]
 
 
+def _checked(name: str, given: Array, count: int, ignore_index: int) -> Array:
+    """Return a block of targets as int64, or raise if one is neither a class nor ignored."""
+    wide = given.astype(np.int64, copy=False)
+    bad = ((wide < 0) | (wide >= count)) & (wide != ignore_index)
+    if given.dtype.kind == "u":  # The largest have wrapped round, and are not ignored.
+        bad |= wide < 0
+    if bad.any():
+        raise IndexError(f"{name}: target {given[bad][0]} is out of bounds for {count} classes")
+    return wide
+
+
 @operator("cross_entropy")
 def CROSS_ENTROPY(x: DTensorSpec, target: DTensorSpec, *, ignore_index: int) -> Plan:
     """Return each sample's loss, and for backward the maximum and the sum behind its softmax."""
@@ -97,14 +125,7 @@ def CROSS_ENTROPY(x: DTensorSpec, target: DTensorSpec, *, ignore_index: int) -> 
 
     def kernel(block: Array, given: Array) -> tuple[Array, ...]:
         with holders.agreement():
-            wide = given.astype(np.int64, copy=False)
-            bad = ((wide < 0) | (wide >= count)) & (wide != ignore_index)
-            if given.dtype.kind == "u":  # The largest have wrapped round, and are not ignored.
-                bad |= wide < 0
-            if bad.any():
-                raise IndexError(
-                    f"cross_entropy: target {given[bad][0]} is out of bounds for {count} classes"
-                )
+            wide = _checked("cross_entropy", given, count, ignore_index)
         loss, *stats = lines.pooled(
             softmax_norms.CROSS_ENTROPY, block, _wanted(x, wide, ignore_index)
         )
@@ -155,6 +176,15 @@ _BACKWARD.differentiate(g=_to_gradient, x=_to_scores, a=lambda g: None, b=lambda
 _BACKWARD.linear_in("g")
 
 
+def _class_weights(name: str, weight: Any, x: DTensor) -> DTensor:
+    weights = narrowed(as_tensor(weight, x.mesh), x.dtype)
+    if weights.shape != x.shape[1:2]:
+        raise ValueError(
+            f"{name}: {x.shape[1]} classes need as many weights, not shape {weights.shape}"
+        )
+    return weights
+
+
 @autocasts("float32")
 def cross_entropy(
     input: Any,
@@ -200,11 +230,7 @@ def cross_entropy(
     x, target = (x[None], target[None]) if single else (x, target)
     count, weights = x.shape[1], None
     if weight is not None:
-        weight = narrowed(as_tensor(weight, x.mesh), x.dtype)
-        if weight.shape != (count,):
-            raise ValueError(
-                f"cross_entropy: {count} classes need as many weights, not shape {weight.shape}"
-            )
+        weight = _class_weights("cross_entropy", weight, x)
         weights = weight[(..., *[None] * (x.ndim - 2))]
 
     def against(shares: Any) -> Any:
@@ -231,3 +257,56 @@ def cross_entropy(
         return narrowed(getattr(loss, reduction)(), dtype)
     total = counted.sum().astype(x.dtype) if weight is None else mass.sum()
     return narrowed(loss.sum() / total, dtype)
+
+
+@operator("nll_loss")
+def _IS_TARGET(target: DTensorSpec, *, scores: DTensorSpec, ignore_index: int) -> Plan:
+    """Return a mask that lies as the scores do, and marks the class of each sample that counts."""
+    samples = Lines(scores, [1]).dropped.replace(dtype=target.dtype, partial=())
+    holders, xp = AxisGroup(target.mesh, samples.tiling.axes), target.mesh.backend.xp
+
+    def kernel(given: Array) -> Array:
+        with holders.agreement():
+            wide = _checked("nll_loss", given, scores.shape[1], ignore_index)
+        classes = xp.arange(*scores.box[1])[(..., *[None] * (scores.ndim - 2))]
+        return _wanted(scores, wide, ignore_index) == classes
+
+    return Plan(
+        with_steps(kernel, holders, LAUNCH), scores.replace(dtype=bool, partial=()), [samples]
+    )
+
+
+@autocasts("float32")
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> DTensor:
+    """Return minus the log-probabilities of the targets. Ranks exchange a number per sample at most.
+
+    The arguments are those of :func:`cross_entropy`, whose targets are classes here.
+    """
+    _check_reduction("nll_loss", reduction)
+    x, target = as_tensors(input, target)
+    single = x.ndim == 1
+    expected = () if single else (*x.shape[:1], *x.shape[2:])
+    if not x.ndim or target.shape != expected or target.dtype.kind not in "iu":
+        raise ValueError(
+            f"nll_loss: a target of shape {target.shape} and dtype {target.dtype} doesn't fit an "
+            f"input of shape {x.shape}, whose classes are dim 1: give integers without that dim"
+        )
+    (x,), dtype = widened("nll_loss", x)
+    x, target = (x[None], target[None]) if single else (x, target)
+    chosen = apply(_IS_TARGET, target, scores=x.spec, ignore_index=ignore_index)
+    loss, counted = where(chosen, -x, 0).sum(1), target != ignore_index
+    mass = counted
+    if weight is not None:
+        weights = _class_weights("nll_loss", weight, x)
+        mass = where(counted, take(weights, where(counted, target, 0)), 0)
+        loss = loss * mass
+    if reduction == "mean":
+        return narrowed(loss.sum() / mass.sum().astype(x.dtype), dtype)
+    return reduced(loss[0] if single else loss, reduction, dtype)

@@ -1,4 +1,4 @@
-"""Layer, RMS and batch norm: one operator finds the statistics, applies them and keeps them for backward."""
+"""The norms: one operator finds the statistics, applies them and keeps them for backward."""
 
 import math
 from functools import partial
@@ -62,7 +62,7 @@ def _TO_AFFINE(
     g: DTensorSpec, x: DTensorSpec, variance: Any, mean: Any, eps: type, *, like: DTensorSpec
 ) -> Plan:
     """Return the gradients of the bias and the weight, as sums that the ranks have yet to take."""
-    padded = (1,) * (x.ndim - like.ndim) + like.shape
+    padded = (None,) * (x.ndim - like.ndim) + like.shape
     lines = Lines(x, [dim for dim, n in enumerate(padded) if n != x.shape[dim]])
     result = lines.aligned(like.replace(partial=()))[0].replace(partial=lines.axes)
 
@@ -200,6 +200,68 @@ def rms_norm(
     return _trailing("rms_norm", input, normalized_shape, weight, None, eps)
 
 
+@autocasts("input", cuda="float32")
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> DTensor:
+    """Normalise each group of a sample's channels. If a group is sharded, two small all-reduces."""
+    shape = np.shape(input)
+    if len(shape) < 2 or num_groups < 1 or shape[1] % num_groups:
+        raise ValueError(
+            f"group_norm: the input must have shape (N, C, ...), where num_groups, {num_groups}, "
+            f"divides C, not {shape}"
+        )
+    (x, *affine), dtype = _operands("group_norm", input, shape[1:2], weight=weight, bias=bias)
+    channels, ones = (num_groups, shape[1] // num_groups), [1] * (x.ndim - 2)
+    x = x.reshape(shape[0], *channels, *shape[2:])
+    weight, bias = (t if t is None else t.reshape(*channels, *ones) for t in affine)
+    made = apply(NORM, x, weight, bias, eps, dims=tuple(range(2, x.ndim)), centred=True)[0]
+    return narrowed(made.reshape(shape), dtype)
+
+
+def _channel_norm(
+    name: str,
+    input: Any,
+    running: tuple[Any, Any],
+    weight: Any,
+    bias: Any,
+    fresh: bool,
+    momentum: Any,
+    eps: float,
+) -> DTensor:
+    """Do batch or instance norm. Unless the statistics are ``fresh``, they are the running ones."""
+    shape = np.shape(input)
+    if len(shape) < 2:
+        raise ValueError(f"{name}: the input must have shape (N, C, ...), not {shape}")
+    named = {"weight": weight, "bias": bias, "running_mean": running[0], "running_var": running[1]}
+    (x, *others), dtype = _operands(name, input, shape[1:2], **named)
+    columns = (..., *[None] * (x.ndim - 2))
+    weight, bias, mean, variance = (t if t is None or x.ndim == 2 else t[columns] for t in others)
+    if (mean is None) != (variance is None) or (mean is None and not fresh):
+        raise ValueError(
+            f"{name} needs running_mean and running_var together, or in training neither"
+        )
+    if not fresh:
+        return narrowed(apply(NORMALISE, x, mean, variance, weight, bias, eps), dtype)
+    dims = (*[0] * (name == "batch_norm"), *range(2, x.ndim))
+    count = math.prod(shape[dim] for dim in dims)
+    if count == 1:
+        raise ValueError(
+            f"{name}: training needs more than one value per channel, not shape {shape}"
+        )
+    if not all(isinstance(t, DTensor | None) for t in running):
+        raise TypeError(
+            f"{name}: the running statistics are updated in place, so they must be tensors"
+        )
+    made, variance, mean = apply(NORM, x, weight, bias, eps, dims=dims, centred=True)
+    if running[0] is not None and x.size:
+        with no_grad():
+            for old, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
+                pooled = new if 0 in dims else new.mean(0)
+                assign(old, old * (1 - momentum) + pooled.reshape(-1) * momentum)
+    return narrowed(made, dtype)
+
+
 @autocasts("input")
 def batch_norm(
     input: Any,
@@ -216,38 +278,27 @@ def batch_norm(
     In training the statistics are those of the whole batch on all ranks, and the running ones, if
     given, are updated in place. Otherwise the running ones are used.
     """
-    shape = np.shape(input)
-    if len(shape) < 2:
-        raise ValueError(f"batch_norm: the input must have shape (N, C, ...), not {shape}")
-    named = {
-        "weight": weight,
-        "bias": bias,
-        "running_mean": running_mean,
-        "running_var": running_var,
-    }
-    (x, *others), dtype = _operands("batch_norm", input, shape[1:2], **named)
-    columns = (..., *[None] * (x.ndim - 2))
-    weight, bias, mean, variance = (t if t is None or x.ndim == 2 else t[columns] for t in others)
-    if (mean is None) != (variance is None) or (mean is None and not training):
-        raise ValueError(
-            "batch_norm needs running_mean and running_var together, or in training neither"
-        )
-    if not training:
-        return narrowed(apply(NORMALISE, x, mean, variance, weight, bias, eps), dtype)
-    dims = (0, *range(2, x.ndim))
-    count = math.prod(shape[dim] for dim in dims)
-    if count == 1:
-        raise ValueError(
-            f"batch_norm: training needs more than one value per channel, not shape {shape}"
-        )
-    if not all(isinstance(t, DTensor | None) for t in (running_mean, running_var)):
-        raise TypeError(
-            "batch_norm: the running statistics are updated in place, so they must be tensors"
-        )
-    made, variance, mean = apply(NORM, x, weight, bias, eps, dims=dims, centred=True)
-    if running_mean is not None and count:
-        with no_grad():
-            unbiased = variance * (count / (count - 1))
-            for running, new in (running_mean, mean), (running_var, unbiased):
-                assign(running, running * (1 - momentum) + new.reshape(-1) * momentum)
-    return narrowed(made, dtype)
+    running = running_mean, running_var
+    return _channel_norm("batch_norm", input, running, weight, bias, training, momentum, eps)
+
+
+@autocasts("input")
+def instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> DTensor:
+    """Normalise each channel of each sample. If space is sharded, two small all-reduces.
+
+    With ``use_input_stats``, running statistics that are given move towards the samples' average,
+    in place. Otherwise they are used.
+    """
+    running = running_mean, running_var
+    return _channel_norm(
+        "instance_norm", input, running, weight, bias, use_input_stats, momentum, eps
+    )
