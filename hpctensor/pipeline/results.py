@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hpctensor import nn
 from hpctensor.autograd.backward import Passes, Seed
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import Edge, edge_of
@@ -14,8 +15,7 @@ from hpctensor.core.operands import as_tensor
 from hpctensor.core.state import STATE
 from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import leaves, repack, unpack
-from hpctensor.nn import CrossEntropyLoss, Module, MSELoss
-from hpctensor.nn.functional import cross_entropy, mse_loss
+from hpctensor.nn import functional as F
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
 from hpctensor.ops.shape.joining import concatenate, stack
@@ -23,6 +23,12 @@ from hpctensor_kernels.dtypes import is_float
 
 Reduction = str | Callable[[Any], Any] | None
 _IGNORED = -100
+#: The losses whose mean divides by the weights of the targets that count, and by the elements.
+_OF_CLASSES = F.cross_entropy, nn.CrossEntropyLoss, F.nll_loss, nn.NLLLoss
+_OF_ELEMENTS = (
+    F.mse_loss, nn.MSELoss, F.l1_loss, nn.L1Loss, F.binary_cross_entropy, nn.BCELoss,
+    F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss,
+)  # fmt: skip
 
 
 class Result(Protocol):
@@ -148,10 +154,10 @@ def reduction_of(function: Any, given: Reduction) -> Reduction:
     if given is None:
         inner = function.func if partial else function
         # A subclass or a hook may compute anything.
-        plain = isinstance(function, Module) and not (function._hooks or function._pre_hooks)
+        plain = isinstance(function, nn.Module) and not (function._hooks or function._pre_hooks)
         kind = type(function) if plain else inner
-        classes = kind is cross_entropy or kind is CrossEntropyLoss
-        if not (classes or kind is mse_loss or kind is MSELoss):
+        classes = any(kind is loss for loss in _OF_CLASSES)
+        if not (classes or any(kind is loss for loss in _OF_ELEMENTS)):
             return None
         if options.get("reduction") == "sum":
             return "sum"
@@ -167,7 +173,7 @@ def _ignored(target: Any) -> int:
 
 
 class _Classes:
-    """Cross-entropy with some options. A call returns what its mean divides by."""
+    """Cross-entropy or NLL with some options. A call returns what its mean divides by."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
@@ -184,6 +190,6 @@ class _Classes:
     def total(self, output: Any, target: DTensor) -> DTensor:
         """Return the sum of the terms. With label smoothing, a class of weight 0 has some too."""
         names = self._options.keys() & {"weight", "ignore_index", "label_smoothing"}
-        return cross_entropy(
+        return F.cross_entropy(
             output, target, reduction="sum", **{k: self._options[k] for k in names}
         )

@@ -207,6 +207,8 @@ CLASS_WEIGHTS = np.arange(1.0, WIDTH + 1)
         (lambda: functools.partial(F.cross_entropy, reduction="sum"), None),
         (lambda: functools.partial(F.cross_entropy, weight=ht.asarray(CLASS_WEIGHTS)), None),
         (lambda: nn.CrossEntropyLoss(CLASS_WEIGHTS % 3, label_smoothing=0.2), None),
+        (lambda: nn.NLLLoss(CLASS_WEIGHTS), None),
+        (lambda: F.nll_loss, None),
         (lambda: lambda out, y: F.cross_entropy(out, y), lambda y: (y >= 0).sum()),
     ],
 )
