@@ -195,8 +195,8 @@ class Pipe(Module):
             ``loss_fn(output, y)`` returns the loss, on the last stage.
         reduction : {"mean", "sum"} or callable, optional
             What ``loss_fn`` does with its terms: "mean" weights micro-batches by their rows, and
-            ``reduction(y)`` returns what a micro-batch's mean divides by. It is known for ``mse_loss``
-            and ``cross_entropy``. If it is not, ``loss_fn`` is given the whole batch: once with the
+            ``reduction(y)`` returns what a micro-batch's mean divides by. It is known for the
+            losses of ``nn``. If it is not, ``loss_fn`` is given the whole batch: once with the
             schedule "gpipe", and else for each micro-batch, with stand-ins for outputs yet to come.
             There, a loss that couples rows raises.
 
