@@ -5,6 +5,7 @@ The ranks' own histories differ, but their backward passes must meet at the same
 """
 
 import itertools
+import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from hpctensor.autograd.cotangents import spread
 from hpctensor.autograd.graph import FORWARD, Edge, Leaf, Node, Track, edge_of, set_track, taped
+from hpctensor.comm.attendance import judged
 from hpctensor.comm.collectives import AxisGroup
 from hpctensor.comm.mesh import ProcessMesh, known_default
 from hpctensor.core.dispatch import readable, refresh
@@ -28,9 +30,11 @@ from hpctensor_kernels import Array
 class ToLocal(Node):
     """A call of ``to_local``. All ranks of the mesh know it by one number."""
 
-    __slots__ = ("key",)
+    __slots__ = ("in_pass", "key")
 
     key: tuple[ProcessMesh, int]
+    #: For the first that a backward pass reaches on that mesh: the numbers of all that it does.
+    in_pass: list[int]
 
 
 class _FromLocal(Node):
@@ -42,6 +46,19 @@ _numbers: dict[ProcessMesh, Iterator[int]] = defaultdict(itertools.count)
 _calls: "WeakValueDictionary[tuple[ProcessMesh, int], ToLocal]" = WeakValueDictionary()
 #: The latest calls that gave an empty block. Such a result may well be dropped, and holds little.
 _empty_calls: deque[ToLocal] = deque(maxlen=256)
+_DIFFERENT_CALLS = (
+    "backward reached different calls of to_local on different ranks: every rank's loss must use the "
+    "same ones. Or join the losses, by ht.from_local(loss, mesh, [ht.Partial()])"
+)
+
+
+class _Outstanding(threading.local):
+    def __init__(self) -> None:
+        #: By mesh, the numbers of this thread's calls that neither backward nor from_local has met.
+        self.numbers: dict[ProcessMesh, set[int]] = defaultdict(set)
+
+
+_OUTSTANDING = _Outstanding()
 
 
 def _copied(block: Array, spec: DTensorSpec) -> DTensor:
@@ -87,10 +104,12 @@ def to_local(tensor: DTensor, mesh: ProcessMesh | None, grad_placements: Any) ->
     own = _copied(tensor._local, DTensorSpec.replicated(mesh, spec.local_shape, spec.dtype))
     _refuse_tangents("to_local", bool((edge := _edge(tensor)) and edge.tangents))
     if (edge := taped(edge)) is not None and STATE.taping:
-        number = next(_numbers[spec.mesh])
-        node = ToLocal("to_local", [edge], [own._spec], partial(_to_whole, back, number))
-        node.key = spec.mesh, number
+        number, in_pass = next(_numbers[spec.mesh]), list[int]()
+        node = ToLocal("to_local", [edge], [own._spec], partial(_to_whole, back, number, in_pass))
+        node.key, node.in_pass = (spec.mesh, number), in_pass
         _calls[node.key] = node
+        if spec.mesh.size > 1:
+            _OUTSTANDING.numbers[spec.mesh].add(number)
         if not own.size:
             _empty_calls.append(node)
         set_track(own, Track(node))
@@ -110,17 +129,47 @@ def _gradient_spec(spec: DTensorSpec, placements: Any) -> DTensorSpec:
     return spec.replace(partial=tuple(pending))
 
 
-def _to_whole(spec: DTensorSpec, number: int, gradient: DTensor) -> list[DTensor]:
+def compare_own_losses(edge: Edge) -> None:
+    """Before backward from a rank's own loss, raise on all ranks if theirs reach different calls.
+
+    A rank that reaches none would leave the others waiting. But its pass may be its own affair, so
+    it doesn't wait long for them, and only while some call has yet to be reached.
+    """
+    for mesh, outstanding in _OUTSTANDING.numbers.items():
+        if outstanding and edge.spec.mesh.size == 1:
+            kept = {number for number in outstanding if (mesh, number) in _calls}
+            outstanding.clear()
+            found = judged(mesh, "to_local", (_calls_behind(edge, mesh), kept), list) or []
+            outstanding.update(*(kept for _, kept in found))
+            if any(reached != found[0][0] for reached, _ in found):
+                outstanding.clear()
+                raise RuntimeError(_DIFFERENT_CALLS)
+
+
+def note_calls(nodes: Sequence[Node]) -> None:
+    """Tell a pass's calls of ``to_local`` of each other, so that ranks compare them all at the first.
+
+    A rank that lacks a later one would otherwise leave the others waiting there.
+    """
+    calls = [node for node in nodes if type(node) is ToLocal] if _calls else []
+    numbers = defaultdict(list)
+    for call in calls:
+        numbers[call.key[0]].append(call.key[1])
+    for call in calls:
+        call.in_pass[:] = numbers.pop(call.key[0], ())
+
+
+def _to_whole(
+    spec: DTensorSpec, number: int, in_pass: list[int], gradient: DTensor
+) -> list[DTensor]:
     need_values("the gradient of to_local", spec.mesh)
     whole = _copied(readable(gradient, "the gradient of to_local"), spec)
     numbers, sums = zip(
-        *AxisGroup(spec.mesh).share((number, _sum_of(whole._local, spec))), strict=True
+        *AxisGroup(spec.mesh).share(((number, *in_pass), _sum_of(whole._local, spec))), strict=True
     )
     if len(set(numbers)) > 1:
-        raise RuntimeError(
-            "backward reached different calls of to_local on different ranks: every rank's loss must "
-            "use the same ones. Or join the losses, by ht.from_local(loss, mesh, [ht.Partial()])"
-        )
+        raise RuntimeError(_DIFFERENT_CALLS)
+    _OUTSTANDING.numbers[spec.mesh].discard(number)
     if _replicas_differ(sums):
         raise RuntimeError(
             "to_local: ranks that had the same block have found different gradients for it. If they "
@@ -148,6 +197,7 @@ def join_histories(whole: DTensor, own: Any) -> None:
     if not (any(taping) and STATE.recording and STATE.taping):
         return
     needed = set().union(*needs)
+    _OUTSTANDING.numbers[mesh] &= set().union(*has) - needed
     if any(not needed <= kept | used for kept, used in zip(has, needs, strict=True)):
         raise RuntimeError(
             "from_local: some ranks' tensors come from a result of to_local that another rank has "

@@ -22,6 +22,7 @@ from hpctensor.autograd.graph import (
     taped,
     twin,
 )
+from hpctensor.autograd.local_tensors import compare_own_losses
 from hpctensor.autograd.row_sparse import RowSparse
 from hpctensor.autograd.tape import attach
 from hpctensor.autograd.uses import check_view, uses
@@ -187,6 +188,7 @@ def run_backward(
                 "backward: inputs must be one or more leaves that require a gradient: for other "
                 "tensors, use ht.grad"
             )
+    compare_own_losses(seed[0])
     engine.accumulate([seed], retain_graph or create_graph, create_graph, wanted)
 
 

@@ -12,6 +12,7 @@ from hpctensor.autograd.accumulation import is_pending, is_unsynced
 from hpctensor.autograd.cotangents import fitted, follow, spread, unwrite
 from hpctensor.autograd.derivatives import LARGEST, SMALLEST, Derivatives, Factors, split_off
 from hpctensor.autograd.graph import FORWARD, SEVERANCES, Edge, Leaf, Node, Write, edge_of, twin
+from hpctensor.autograd.local_tensors import note_calls
 from hpctensor.autograd.row_sparse import Gradient, RowSparse
 from hpctensor.autograd.stencils import Spares, scaled
 from hpctensor.autograd.sums import Edit, Sum
@@ -39,6 +40,7 @@ def run(
         with setting(STATE, autocast=()):
             return run(seeds, wanted, arrived, retain, first, independent)
     walk = _Walk([edge.node for edge, _ in seeds], wanted, first, arrived, independent)
+    note_calls(walk.nodes)
     for start, gradient in seeds:
         walk.send(start, gradient, False)
     for scope, group in groupby(walk.nodes, attrgetter("scope")):

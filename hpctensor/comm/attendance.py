@@ -19,26 +19,27 @@ _OFFER, _VERDICT = 32766, 32767  # Transfers use the lowest tags.
 
 _serials = itertools.count()
 _sends: list[Any] = []
-#: The meshes for which this rank has waited in vain. It doesn't wait for them again.
-_unattended: set[ProcessMesh] = set()
-#: By mesh and member, the offer that the first rank has yet to answer. None withdraws one.
+#: The meshes and topics for which this rank has waited in vain. It doesn't wait for them again.
+_unattended: set[tuple[ProcessMesh, str]] = set()
+#: By mesh, topic and member, the offer that the first rank has yet to answer. None withdraws one.
 _offers: dict[object, dict[int, Any]] = defaultdict(dict)
 
 
-def judged(mesh: ProcessMesh, value: Any, judge: Callable[[list[Any]], T]) -> T | None:
+def judged(mesh: ProcessMesh, topic: str, value: Any, judge: Callable[[list[Any]], T]) -> T | None:
     """Return ``judge`` of all ranks' values on each, or None if they don't all call this soon."""
-    if mesh in _unattended:
+    if (mesh, topic) in _unattended:
         return None
     comm, (first, *others), start = mesh.context.comm, mesh.ids, time.monotonic()
-    serial, offers = next(_serials), _offers[mesh.context, mesh.ids]
+    serial, about = next(_serials), (mesh.ids, topic)
+    offers = _offers[mesh.context, about]
     if mesh.me != first:
-        _sends.append(comm.isend((mesh.ids, mesh.me, (serial, value)), first, _OFFER))
+        _sends.append(comm.isend((about, mesh.me, (serial, value)), first, _OFFER))
     while (waited := time.monotonic() - start) < PATIENCE_SECONDS:
         _sends[:] = [request for request in _sends if not request.Test()]
         if mesh.me == first:
             while message := comm.improbe(tag=_OFFER):
-                ids, member, offer = message.recv()
-                _offers[mesh.context, ids][member] = offer
+                subject, member, offer = message.recv()
+                _offers[mesh.context, subject][member] = offer
             if all(offers.get(member) for member in others):
                 verdict = judge([value, *(offers[member][1] for member in others)])
                 for member in others:
@@ -50,6 +51,6 @@ def judged(mesh: ProcessMesh, value: Any, judge: Callable[[list[Any]], T]) -> T 
                 return verdict
         time.sleep(0.001) if waited > 0.01 else os.sched_yield()
     if mesh.me != first:
-        _sends.append(comm.isend((mesh.ids, mesh.me, None), first, _OFFER))
-    _unattended.add(mesh)
+        _sends.append(comm.isend((about, mesh.me, None), first, _OFFER))
+    _unattended.add((mesh, topic))
     return None

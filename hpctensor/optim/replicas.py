@@ -25,7 +25,7 @@ def difference(parameters: Mapping[str, DTensor]) -> str | None:
         if mesh.rank is not None and mesh.parts(axes) < mesh.size and not p.spec.partial:
             block = mesh.backend.to_host(readable(p, "comparing replicas"))
             sums[mesh][f"{name}, of shape {p.shape},"] = mesh.part(axes), checksum(block)
-    found = [judged(mesh, mine, partial(_judge, mesh)) for mesh, mine in sums.items()]
+    found = [judged(mesh, "replicas", mine, partial(_judge, mesh)) for mesh, mine in sums.items()]
     return next(filter(None, found), None)
 
 

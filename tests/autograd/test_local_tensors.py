@@ -59,6 +59,9 @@ def test_disagreements_raise_on_every_rank(line):
         (x.to_local() * line.rank).backward()
     with pytest.raises(RuntimeError, match="different calls"):
         (x.to_local(), x.to_local())[line.rank == 0].backward()
+    earlier, later = x.to_local(), x.to_local()
+    with pytest.raises(RuntimeError, match="different calls"):
+        ht.grad(later + earlier if line.rank else later, x)
     with pytest.raises(RuntimeError, match="keep that result"):
         ht.from_local((x.to_local(), x.detach().to_local())[line.rank == 0], line, PARTIAL)
     with pytest.raises(ValueError, match="must be equal"):
@@ -67,6 +70,18 @@ def test_disagreements_raise_on_every_rank(line):
         x.to_local(grad_placements=SHARD)
     with pytest.raises(TypeError, match="each rank alone"):
         ht.from_local(x, line, SHARD)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_rank_whose_own_loss_skips_its_block_raises_with_the_others(line):
+    x = ht.shard_tensor(X, line, SHARD, requires_grad=True)
+    own = ht.ones(3, mesh=line.alone()).requires_grad_()
+    block = x.to_local()
+    (block.detach() * own).sum().backward()  # All skip it.
+    with pytest.raises(RuntimeError, match="different calls"):
+        (block * own if line.rank else own).sum().backward()
+    (block * own).sum().backward()
+    assert x.grad.tolist() == np.ones(X.shape).tolist()
 
 
 def test_other_derivatives_raise(line):
