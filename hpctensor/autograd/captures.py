@@ -1,6 +1,7 @@
 """Finding where a function gets the tensors that are not its arguments."""
 
 import functools
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -75,8 +76,10 @@ class Reach(NamedTuple):
     bindings: list[tuple[Path, Any]]
     #: The lists and dicts.
     containers: list[Any]
-    #: The other things that can be changed in place: NumPy's arrays, sets and deques.
+    #: The other things that can be changed in place: NumPy's arrays and generators, sets and deques.
     others: list[Any]
+    #: The attributes of each object whose class is the program's own.
+    namespaces: list[dict[str, Any]]
 
 
 def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
@@ -89,21 +92,26 @@ def tensors_reached(roots: Sequence[Any]) -> list[tuple[Path, Any]]:
 
 def within_reach(roots: Sequence[Any]) -> Reach:
     """Return the tensors within reach of some objects, and the places where things can be replaced."""
-    tensors, bindings, containers, others = {}, [], {}, {}
+    tensors, bindings, containers, others, namespaces = {}, [], {}, {}, {}
     for path, value, is_variable in _search(roots):
         if isinstance(value, DTensor):
             tensors[id(value)] = value
         elif isinstance(value, list | dict):
             containers[id(value)] = value
-        elif isinstance(value, np.ndarray | set | deque):
+        elif isinstance(value, np.ndarray | np.random.Generator | set | deque):
             others[id(value)] = value
+        elif _is_programs(type(value)) and type(getattr(value, "__dict__", None)) is dict:
+            namespaces[id(value)] = vars(value)
         is_attribute = path.links and not path.links[-1].is_item
         if is_variable or (
             (isinstance(value, Number) or _has_tensors(path, value))
             and (is_attribute or isinstance(path.parent.get(), deque))
         ):
             bindings.append((path, value))
-    return Reach(list(tensors.values()), bindings, list(containers.values()), list(others.values()))
+    return Reach(
+        list(tensors.values()), bindings, list(containers.values()), list(others.values()),
+        list(namespaces.values()),
+    )  # fmt: skip
 
 
 def _has_tensors(path: Path, value: Any) -> bool:
@@ -184,6 +192,12 @@ def _in_library(module: str) -> bool:
     return top in _LIBRARIES or (
         top.startswith("hpctensor") and not module.startswith("hpctensor.examples")
     )
+
+
+def _is_programs(kind: type) -> bool:
+    module = str(kind.__module__)
+    standard = module.partition(".")[0] in sys.stdlib_module_names
+    return kind is types.SimpleNamespace or not (standard or _in_library(module))
 
 
 def _is_opaque(kind: type) -> bool:

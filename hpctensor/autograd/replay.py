@@ -81,7 +81,7 @@ def grad_mode() -> Callable[[], AbstractContextManager[None]]:
 def undone(function: Any, mesh: Any) -> Iterator[None]:
     """Afterwards, take back what calls did to the variables, containers and arrays within reach.
 
-    That covers the tensors on one mesh, and NumPy's arrays of up to a few MiB.
+    That covers the tensors on one mesh, NumPy's generators, and its arrays of up to a few MiB.
     """
     reach, fingerprints = within_reach([function]), Fingerprints(set())
     owners = {id(x._owner): x._owner for x in reach.tensors if x.mesh is mesh}.values()
@@ -90,6 +90,9 @@ def undone(function: Any, mesh: Any) -> Iterator[None]:
     writeable = [x for x in reach.others if isinstance(x, np.ndarray) and x.flags.writeable]
     arrays = [(x, x.copy()) for x in writeable if x.nbytes <= 1 << 22]
     containers = [*reach.containers, *(x for x in reach.others if isinstance(x, set | deque))]
+    containers += reach.namespaces  # An attribute may be new, or have been the class's until now.
+    generators = [x.bit_generator for x in reach.others if isinstance(x, np.random.Generator)]
+    states = [generator.state for generator in generators]
     contents = [dict(x) if isinstance(x, dict) else list(x) for x in containers]
     try:
         yield
@@ -100,6 +103,8 @@ def undone(function: Any, mesh: Any) -> Iterator[None]:
             owner._track = kept.track
         for array, values in arrays:
             array[...] = values
+        for generator, state in zip(generators, states, strict=True):
+            generator.state = state
         for container, items in zip(containers, contents, strict=True):
             refill_if_changed(container, items)
         for path, value in reach.bindings:

@@ -180,7 +180,8 @@ class Loans:
             if vars(module).get(name) is not copy or copy._buffer.changed:
                 raise RuntimeError(
                     f"{type(module).__name__} changes its {name!r}, of which this stage has only a "
-                    "copy: make that a buffer, and keep all layers that share it on one rank"
+                    "copy: make that a buffer, and keep all layers that share it on one rank. A "
+                    "loss_fn has only copies, so it must keep its totals in numbers or NumPy arrays"
                 )
 
     def owed(self) -> dict[int, Any]:

@@ -115,7 +115,8 @@ class WholeLoss:
                 raise ValueError(
                     "loss_fn couples the rows of a batch, as a root of a mean or a contrastive loss does, "
                     "so a backward pass can't start before all forwards have ended, and the gradients "
-                    "are now incomplete: give the Pipe schedule='gpipe'"
+                    "are now incomplete: give the Pipe schedule='gpipe'. Or pass reduction='mean', to "
+                    "train on the mean of the micro-batches' own losses"
                 )
 
     def _filler(self, known: int, missing: int) -> Any:

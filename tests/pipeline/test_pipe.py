@@ -257,6 +257,24 @@ def test_the_side_effects_of_a_loss_happen_once_for_each_row(line):
     assert (seen, rows, tally, totals[0]) == ([loss] * last, 7 * last, {"calls": last}, loss * last)
 
 
+class NoisyMeter:
+    """Its counts start as its class's, or not at all."""
+
+    calls = 0
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, out, y):
+        self.calls, self.rows = self.calls + 1, getattr(self, "rows", 0) + len(out)
+        return mse(out * self.rng.random(), y)
+
+
+def test_a_loss_may_make_attributes_and_draw_from_numpy(line):
+    step_both(*pair(line, chunks=3), *batch(7), meter := NoisyMeter(), NoisyMeter())
+    assert line.rank < line.size - 1 or (meter.calls, meter.rows) == (1, 7)
+
+
 def test_a_loss_that_couples_rows_needs_all_forwards_first(line):
     def root(out, y):
         return mse(out, y) ** 0.5
