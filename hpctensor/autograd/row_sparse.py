@@ -1,7 +1,7 @@
 """RowSparse: the gradient of a table that was looked up with ``sparse=True``."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -63,6 +63,11 @@ class RowSparse:
     def dtype(self) -> "np.dtype[Any]":
         """The type of the elements."""
         return self._spec.dtype
+
+    @property
+    def data(self) -> Self:
+        """This gradient, which has no history."""
+        return self
 
     def coalesce(self) -> Self:
         """Return this gradient. It communicates only to take a sum that ``no_sync`` has put off."""
@@ -230,8 +235,19 @@ class RowSparse:
                 f"of shape {other.shape} on {other.mesh}"
             )
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("this takes dense tensors, not a sparse gradient: use its .to_dense()")
+
+    # Python's own ``==`` would compare identities, and say nothing.
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __array__
+    __abs__ = __pow__ = __matmul__ = __rmatmul__ = __getitem__ = __array__
+    __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            hint = ": use its .to_dense() or .values()" if hasattr(DTensor, name) else ""
+            raise AttributeError(f"a sparse gradient has no attribute {name!r}{hint}")
 
     def __deepcopy__(self, memo: object) -> "RowSparse":
         return self.copy()

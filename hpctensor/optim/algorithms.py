@@ -14,7 +14,7 @@ from hpctensor.ops.create.creation import full_like
 from hpctensor.optim import updates
 from hpctensor.optim.batch import Batch
 from hpctensor.optim.optimizer import Group, Optimizer, Params
-from hpctensor.optim.sparse_updates import refusal, update_rows
+from hpctensor.optim.sparse_updates import nonzero_rows, refusal, update_rows
 from hpctensor_kernels.dtypes import accumulator, is_half
 from hpctensor_kernels.optimizer_update import Update
 
@@ -69,6 +69,9 @@ class _Fused(Optimizer):
                 )
         return {"step": int(entries.get("step", 0)), **super()._loaded(parameter, tensors)}
 
+    def _state_dtype(self, saved: Any, parameter: Any) -> Any:
+        return accumulator(parameter)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient. Only the first step communicates.
 
@@ -95,11 +98,11 @@ class _Fused(Optimizer):
                     state["step"] = state.get("step", 0) + 1
                     update, kept, options = self._update(p, state, group)
                     kept += _master(state, p)
-                    if g.is_sparse and self._by_rows(kept):
+                    if g.is_sparse:
                         batch.run()
                         update_rows(update, p, g, kept, options)
                     else:
-                        batch.add(update, p, g.to_dense(), kept, options)
+                        batch.add(update, p, g, kept, options)
             finally:
                 batch.run()
         return loss
@@ -111,10 +114,6 @@ class _Fused(Optimizer):
         """Raise unless a group can be stepped with a gradient of this kind."""
         if sparse:
             raise refusal(type(self).__name__)
-
-    def _by_rows(self, kept: tuple[Any, ...]) -> bool:
-        """Tell whether, with this state, a sparse gradient moves only the rows that are listed."""
-        return True
 
 
 class _EitherKind(_Fused):
@@ -181,19 +180,18 @@ class SGD(_EitherKind):
 
     @staticmethod
     def _velocity(p: DTensor, state: _Entries) -> DTensor | RowSparse:
-        """While all gradients are sparse, so is the velocity: it has the rows ever touched."""
+        """While gradients are sparse, so is the velocity: it has the rows ever touched."""
         found, spec = state.get("momentum_buffer"), p.spec.replace(dtype=accumulator(p.dtype))
-        if found is None and p.grad.is_sparse:
+        if isinstance(found, RowSparse) and not (p.grad.is_sparse and found.mesh is p.mesh):
+            found = state["momentum_buffer"] = found.to_dense()
+        if not p.grad.is_sparse:
+            return _kept(state, "momentum_buffer", p)
+        if found is None:
             found = RowSparse(spec)
-        if isinstance(found, RowSparse):
-            if p.grad.is_sparse and found.mesh is p.mesh:
-                placed = state["momentum_buffer"] = found._placed(spec).coalesce()
-                return placed
-            state["momentum_buffer"] = found.to_dense()
-        return _kept(state, "momentum_buffer", p)
-
-    def _by_rows(self, kept: tuple[Any, ...]) -> bool:
-        return not isinstance(kept[0], DTensor)
+        elif not isinstance(found, RowSparse):  # A state dict has it dense.
+            found = nonzero_rows(_kept(state, "momentum_buffer", p))
+        placed = state["momentum_buffer"] = found._placed(spec).coalesce()
+        return placed
 
     def state_dict(self) -> dict[str, Any]:
         """See :meth:`Optimizer.state_dict`. A sparse velocity is given as a dense copy."""

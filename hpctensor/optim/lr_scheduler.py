@@ -4,6 +4,7 @@ Most scale the rate that they find, so that several can act on one optimizer.
 """
 
 import copy
+import functools
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,6 +31,18 @@ class LRScheduler:
     _unsaved: tuple[str, ...] = ("optimizer",)
     #: Whether this is the step that the constructor takes.
     _starting = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if load := vars(cls).get("load_state_dict"):  # It may never call ours.
+
+            @functools.wraps(load)
+            def resumed(self: LRScheduler, *args: Any, **kwargs: Any) -> Any:
+                result = load(self, *args, **kwargs)
+                self._restore_loaded_rates()
+                return result
+
+            cls.load_state_dict = resumed  # type: ignore[method-assign]
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer, last_epoch)
@@ -112,9 +125,13 @@ class LRScheduler:
         vars(self).update(
             copy.deepcopy({k: v for k, v in state_dict.items() if k not in self._unsaved})
         )
-        rates = self.optimizer._loaded_rates or ()
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate
+        self._restore_loaded_rates()
+
+    def _restore_loaded_rates(self) -> None:
+        """Undo what making this schedule did to the rates of an optimizer that was just loaded."""
+        optimizer: Any = getattr(self, "optimizer", None)  # One that wraps others may have none.
+        for at, rate in enumerate(getattr(optimizer, "_loaded_rates", None) or ()):
+            optimizer.param_groups[at]["lr"] = rate
 
 
 class LambdaLR(LRScheduler):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.trees import WithLayouts, map_leaves
 from hpctensor.layout.spec import DTensorSpec
 from hpctensor.optim import replicas
-from hpctensor_kernels.dtypes import accumulator, dtype_kind
+from hpctensor_kernels.dtypes import dtype_kind
 
 Group = dict[str, Any]
 Params = Iterable[DTensor] | Iterable[tuple[str, DTensor]] | Iterable[Group]
@@ -94,6 +95,15 @@ class Optimizer:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if load := vars(cls).get("load_state_dict"):  # A wrapper's may never call ours.
+
+            @functools.wraps(load)
+            def noted(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+                result = load(self, *args, **kwargs)
+                self._loaded_rates = []
+                return result
+
+            cls.load_state_dict = noted  # type: ignore[method-assign]
         if (step := cls.step) is Optimizer.step or hasattr(step, "compares_replicas"):
             return
 
@@ -173,6 +183,10 @@ class Optimizer:
         """Return the layout of state that has a parameter's shape."""
         return parameter.spec.replace(partial=())
 
+    def _state_dtype(self, saved: "np.dtype[Any]", parameter: "np.dtype[Any]") -> "np.dtype[Any]":
+        """Return the dtype of loaded state. A subclass may have chosen the saved one on purpose."""
+        return parameter if parameter.itemsize > max(saved.itemsize, 4) else saved
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient, after calling ``closure``. Return its result."""
         raise NotImplementedError(f"{type(self).__name__} must define step(closure=None)")
@@ -216,12 +230,14 @@ class Optimizer:
             )
         groups, params, state = [], dict[str, DTensor](), State()
         known = {label for group in self.param_groups for label in group.get("param_names", ())}
+        renamed = _renaming({x for group in saved for x in group.get("param_names", ())}, known)
         for group, mine in zip(saved, self.param_groups, strict=True):
             own = {key: mine[key] for key in ("params", "param_names") if key in mine}
             groups.append({**mine, **copy.deepcopy(dict(group)), **own})
             self._check(groups[-1])
             # Formats such as JSON turn the positions into strings.
-            matched = self._matched(group.get("param_names"), mine, known)
+            names = [renamed.get(label, label) for label in group.get("param_names", ())]
+            matched = self._matched(names, mine, known)
             params.update(zip(map(str, group["params"]), matched, strict=True))
         for at, entries in state_dict["state"].items():
             if str(at) not in params:
@@ -229,17 +245,17 @@ class Optimizer:
             state[params[str(at)]] = self._loaded(params[str(at)], entries)
         self.state, self.param_groups, self._loaded_rates = state, groups, []
 
-    def _matched(self, names: list[str] | None, group: Group, known: set[str]) -> list[DTensor]:
+    def _matched(self, names: list[str], group: Group, known: set[str]) -> list[DTensor]:
         """Return a group's parameters in the order of the names that were saved for it."""
         own, params = group.get("param_names"), list(group["params"])
-        if names is None or own is None:
+        if not names or own is None:
             return params
         if sorted(names) == sorted(own) and len(set(own)) == len(own):
             return list(map(dict(zip(own, params, strict=True)).__getitem__, names))
         # Layers that were only renamed, as by a wrapper's prefix, are still in their places.
         for theirs, ours in zip(names, own, strict=True):
-            moved = theirs in known or any(x.endswith(f".{theirs}") for x in own)
-            moved = moved or any(theirs.endswith(f".{x}") for x in own)
+            moved = theirs in known or any(x.endswith(f".{theirs}") for x in known)
+            moved = moved or any(theirs.endswith(f".{x}") for x in known)
             if moved and not (f".{ours}".endswith(f".{theirs}") or theirs.endswith(f".{ours}")):
                 raise ValueError(
                     f"{type(self).__name__}.load_state_dict: the state of {theirs!r} would go to "
@@ -260,7 +276,8 @@ class Optimizer:
                 return value.copy()
             placed = shard_tensor(value, spec.mesh, layout)
             inexact = layout is not None and dtype_kind(placed.dtype) == dtype_kind(spec.dtype)
-            return placed.astype(accumulator(spec.dtype), copy=False) if inexact else placed
+            dtype = self._state_dtype(placed.dtype, spec.dtype) if inexact else placed.dtype
+            return placed.astype(dtype, copy=False)
 
         with no_grad():
             return {key: map_leaves(place, value) for key, value in entries.items()}
@@ -272,3 +289,14 @@ class Optimizer:
             for group in self.param_groups
         ]
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+
+def _renaming(saved: set[str], own: set[str]) -> dict[str, str]:
+    """Return the own name for each saved one, if they differ only in the modules around them all."""
+
+    def by_inner_name(names: set[str]) -> dict[str, str]:
+        start = os.path.commonprefix(list(names)).rfind(".") + 1  # noqa: RUF071
+        return {name[start:]: name for name in names}
+
+    theirs, ours = by_inner_name(saved), by_inner_name(own)
+    return {theirs[key]: ours[key] for key in ours} if theirs.keys() == ours.keys() else {}

@@ -6,8 +6,10 @@ import numpy as np
 
 from hpctensor.autograd.row_sparse import RowSparse, write_rows
 from hpctensor.autograd.table_rows import Rows
-from hpctensor.core.dispatch import writable
+from hpctensor.comm.collectives import AxisGroup
+from hpctensor.core.dispatch import readable, writable
 from hpctensor.core.observe.profile import attributed
+from hpctensor.core.state import need_values
 from hpctensor.core.tensor import DTensor
 from hpctensor_kernels.optimizer_update import Update
 
@@ -46,6 +48,19 @@ def update_rows(
             x._addends = [Rows(x.spec, rows.ids, block)]
         elif x is not None:
             write_rows(x, Rows(x._spec, rows.ids, block))
+
+
+def nonzero_rows(table: DTensor) -> RowSparse:
+    """List the rows of a table that are not all zeros. Collective if its columns are sharded."""
+    spec, mesh = table._spec, table.mesh
+    if mesh.rank is None:
+        return RowSparse(spec)
+    need_values("listing the rows of a table", mesh)
+    block = readable(table, "listing the rows of a table")
+    mesh.backend.activate()
+    used = (block != 0).sum(1)
+    offsets = np.flatnonzero(AxisGroup(mesh, spec.splits[1].axes).all_reduce(used))
+    return RowSparse(spec, [Rows(spec, offsets + spec.box[0][0], block[offsets])])
 
 
 def _among(rows: Rows, others: Rows) -> Rows:

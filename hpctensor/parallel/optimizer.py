@@ -178,7 +178,8 @@ class _Sharding:
 
     def adopt(self) -> None:
         """Shard whatever is not yet, such as a parameter that has been unfrozen or placed anew."""
-        state = self._optimizer.state
+        # One that wraps another may have a plain dict here, in which a tensor can't be looked up.
+        state = {id(p): entries for p, entries in getattr(self._optimizer, "state", {}).items()}
         with no_grad():
             for p in self._optimizer._parameters():
                 spec = self.spec_of(p)
@@ -193,10 +194,10 @@ class _Sharding:
                 if self._stage > 1 and (leaf := leaf_of(p)) and leaf.grad_spec is not spec:
                     leaf.grad_spec = spec
                     p.grad = leaf.grad
-                for key, value in state.get(p, {}).items():
+                for key, value in state.get(id(p), {}).items():
                     alike = isinstance(value, DTensor) and value.shape == p.shape
                     if alike and value.spec.tiling != spec.tiling:
-                        state[p][key] = value.reshard(spec)
+                        state[id(p)][key] = value.reshard(spec)
 
     # Shares alias their parameters unseen, so nothing on either may be pending.
     @unrecorded("a sharded step")

@@ -182,9 +182,26 @@ def test_arithmetic_for_updates_by_hand(mesh):
     table.place_([ht.Shard(1)] * mesh.ndim)
     assert table.grad.is_sparse and table.grad.spec is table.spec
     np.testing.assert_array_equal(table.grad.numpy(), counts)
-    for misuse in (lambda: g * g, lambda: ht.sqrt(g), lambda: table.detach().__imul__(g)):
-        with pytest.raises(TypeError, match="to_dense"):
+    for misuse in (
+        lambda: g * g, lambda: ht.sqrt(g), lambda: table.detach().__imul__(g), lambda: g == 0,
+        lambda: g**2, lambda: g[0], lambda: g.data.sum(),
+    ):  # fmt: skip
+        with pytest.raises((TypeError, AttributeError), match="to_dense"):
             misuse()
+
+
+@pytest.mark.parametrize("placement", [ht.Shard(0), ht.Shard(1)])
+def test_a_loaded_velocity_lists_only_the_rows_that_move(line, placement):
+    table = nn.Parameter(TABLE, placements=[placement])
+    optimizer = ht.optim.SGD([table], 1, momentum=0.5)
+    for row in (9, 2):
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.zero_grad()
+        F.embedding([row], table, sparse=True)[:, 0].backward()  # Other ranks' columns get zeros.
+        optimizer.step()
+    assert optimizer.state[table]["momentum_buffer"].indices().tolist() == [[2, 9]]
+    assert optimizer.state[table]["momentum_buffer"].values().tolist() == [[1, 0, 0], [0.5, 0, 0]]
+    np.testing.assert_allclose((TABLE - table.numpy())[[2, 9], 0], [1, 1.5])
 
 
 def stepped(name, sparse=True, **options):

@@ -75,10 +75,63 @@ def test_renamed_parameters_load_unless_they_have_moved(line):
     train(model, together := adam(["a", "b"])), train(model, apart := adam(["a"], ["b"]))
     (wrapped := adam(["module.a", "module.b"])).load_state_dict(together.state_dict())
     assert wrapped.state[model.b]["exp_avg"].tolist() == together.state[model.b]["exp_avg"].tolist()
-    for other, source in (adam(["module.b", "module.a"]), together), (adam(["b"], ["a"]), apart):
-        with pytest.raises(ValueError, match=r"the state of 'a' would go to '(module\.)?b'"):
+    (renamed := adam(["net.b", "net.a"])).load_state_dict(wrapped.state_dict())
+    assert renamed.state[model.b]["exp_avg"].tolist() == together.state[model.b]["exp_avg"].tolist()
+    for other, source in (
+        (adam(["module.b", "other.a"]), together), (adam(["b"], ["a"]), apart),
+        (adam(["module.b"], ["module.a"]), apart),
+    ):  # fmt: skip
+        with pytest.raises(
+            ValueError, match=r"the state of '(module\.)?a' would go to '(module\.)?b'"
+        ):
             other.load_state_dict(source.state_dict())
         assert not other.state
+
+
+class Wrapper(optim.Optimizer):
+    """As Lookahead is usually written, it never calls its base class."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, {}
+
+    def step(self):
+        self.inner.step()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
+class Ramp(lr_scheduler.LRScheduler):
+    def get_lr(self):
+        return [base * (self.last_epoch + 1) for base in self.base_lrs]
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_wrapper_is_sharded_and_resumed_with_a_schedule_of_ones_own(line):
+    model = layers("a", "b")
+    train(model, first := optim.Adam(model.parameters(), 0.1), schedule := Ramp(first))
+    saved = copy.deepcopy([part.state_dict() for part in (model, first, schedule)])
+    expected = train(model, first, schedule)
+    model.load_state_dict(saved[0])
+    second = ht.shard_optimizer(Wrapper(optim.Adam(model.parameters(), 0.1)))
+    second.load_state_dict(saved[1])
+    (schedule := Ramp(second)).load_state_dict(saved[2])
+    np.testing.assert_allclose(train(model, second, schedule), expected, 1e-12)
+
+
+@pytest.mark.one_rank
+@pytest.mark.parametrize(
+    ("weights", "saved", "loaded"),
+    [("f2", "f2", "f2"), ("f2", "f4", "f4"), ("f4", "f8", "f8"), ("f8", "f4", "f8")],
+)
+def test_an_optimizer_of_ones_own_keeps_the_precision_of_its_state(line, weights, saved, loaded):
+    optimizer = optim.Optimizer([p := nn.Parameter(np.ones(2, weights))], {})
+    optimizer.state[p]["sum"] = ht.ones(2, saved)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[p]["sum"].dtype == loaded
 
 
 class Scaled(optim.Optimizer):
