@@ -138,6 +138,35 @@ def test_memory_is_linear_in_the_length(line):
     assert peak < 24 * q.nbytes / line.size  # The scores are 256 times the queries.
 
 
+@pytest.mark.parametrize("dtype", [bool, "f2"])
+def test_an_expanded_mask_costs_what_its_source_does(line, dtype):
+    q, shape = sharded(2, 2, 40, 4), (2, 2, 40, 40)
+    mask = ht.shard_tensor((RNG.random((2, 1, 1, 40)) < 0.7).astype(dtype), line, [ht.Shard(3)])
+    found = []
+    for given in mask, ht.broadcast_to(mask, shape):
+        with ht.profile() as p:
+            out = F.scaled_dot_product_attention(q, q, q, given)
+        found.append((out.numpy().tolist(), p.bytes_sent))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("dim", [1, 3])
+def test_the_ring_gathers_no_mask(line, dim):
+    q, bias = sharded(1, 4, 12, 2), RNG.normal(size=(1, 4, 12, 12)).astype("f4")
+    mask = ht.shard_tensor(bias, line, [ht.Shard(dim)])
+    with ht.profile() as p:
+        out = F.scaled_dot_product_attention(q, q, q, mask, is_causal=True)
+    expected = F.scaled_dot_product_attention(q, q, q, bias, is_causal=True)
+    np.testing.assert_allclose(out.numpy(), expected.numpy(), atol=1e-6)
+    assert "all_gather" not in p.collectives
+
+
+def test_each_copy_in_an_expanded_mask_gets_its_own_gradient(line):
+    q, mask = sharded(1, 1, 6, 2), ht.broadcast_to(ht.zeros(6, "f4"), (6, 6))
+    gradient = ht.grad(lambda m: F.scaled_dot_product_attention(q, q, q, m).sum())
+    np.testing.assert_allclose(gradient(mask).numpy(), gradient(mask.copy()).numpy(), atol=1e-6)
+
+
 @pytest.mark.mpi(min_size=2)
 def test_the_ring_shares_causal_work_evenly_and_gathers_nothing(line, monkeypatch):
     scores, original = [], blocked.attend

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctensor.autograd.tape import wanted
 from hpctensor.core.dispatch import apply
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
@@ -67,11 +68,19 @@ def _checked(mask: DTensor, scores: tuple[int, ...], dtype: Any) -> DTensor:
     if dtype_kind(mask.dtype) not in "bf":
         raise TypeError(f"attention: a mask must be boolean or floating-point, not {mask.dtype}")
     pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
-    if mask.ndim > len(scores) or any(n not in (1, wanted) for n, wanted in pairs):
+    if mask.ndim > len(scores) or any(n not in (1, extent) for n, extent in pairs):
         raise ValueError(f"attention: a mask of shape {mask.shape} doesn't broadcast to {scores}")
+    mask = _unexpanded(mask)
     mask = mask if mask.dtype.kind == "b" else narrowed(mask, dtype)
     shape = (*(mask.shape[:-1] or (1,)), scores[-1])
     return mask if mask.shape == shape else broadcast_to(mask, shape)
+
+
+def _unexpanded(mask: DTensor) -> Any:
+    """Undo a ``broadcast_to``. Casting or moving its view would write out a value for every score."""
+    if 0 not in mask.strides or wanted(mask):  # A gradient differs from copy to copy.
+        return mask
+    return mask[tuple(slice(None if stride else 1) for stride in mask.strides)]
 
 
 def _combined(first: Any, second: Any) -> Any:

@@ -57,7 +57,9 @@ class _Layout:
         self.out, self.causal, self.dropout = out, causal, p
         self.keys, rows, mesh = k.shape[-2], out.splits[-2], out.mesh
         columns, self.ring = Split.whole(self.keys), None
-        mask_rows = mask and (rows if mask.splits[-2].axes else Split.whole(mask.shape[-2]))
+        # A mask that the ring shares out, by any dim, is shared out by rows. Others are read in place.
+        shared = mask and (mask.splits[-2].axes or {*mask.tiling.axes} & {*rows.axes})
+        mask_rows = mask and (rows if shared else Split.whole(mask.shape[-2]))
         if mask is not None and mask.shape[-2] != rows.extent:
             mask_rows = Split.whole(1)
         if mesh.parts(rows.axes) > 1 and k.splits[-2].axes:
