@@ -82,6 +82,14 @@ def test_what_is_cast_and_where(mesh):
             ht.autocast(*arguments)
 
 
+@pytest.mark.parametrize("dtype", ["f8", "c8", "i8"])
+def test_a_wide_result_has_no_rounded_operand(mesh, dtype):
+    x, other = ht.asarray(X), ht.ones((8, 2), dtype)
+    with ht.autocast():
+        found = x @ other
+    np.testing.assert_array_equal(found.numpy(), (x @ other).numpy(), strict=True)
+
+
 def test_backward_ignores_the_autocast_around_it(mesh):
     x = ht.asarray(X).requires_grad_()
     total = (x @ x.T).sum()
@@ -124,16 +132,16 @@ def test_gradients_are_the_same_every_way(mesh, way):
 
 
 def test_it_adds_no_all_reduce_and_keeps_no_gathered_weight(mesh):
-    def collectives(stage, enabled):
+    def collectives(stage, half):
         model, x, y = model_and_data()
         if stage:
             ht.shard_optimizer(ht.optim.SGD(model.parameters()), stage)
-        with ht.profile() as p, ht.autocast(enabled=enabled):
+        with ht.profile() as p, ht.autocast(dtype=half, enabled=half is not None):
             F.mse_loss(model(x), y).backward()
         return p.collectives
 
     for stage in 0, 3:
-        assert collectives(stage, True) == collectives(stage, False)
+        assert collectives(stage, BF16) == collectives(stage, "f2") == collectives(stage, None)
 
 
 def test_a_scaler_saves_small_gradients_and_skips_overflows(mesh):

@@ -20,7 +20,7 @@ from hpctensor.core.operands import as_tensor, mesh_of
 from hpctensor.core.state import STATE, F, setting
 from hpctensor.core.tensor import DTensor
 from hpctensor.ops.elementwise.casts import CAST
-from hpctensor_kernels.dtypes import FLOAT32, DType, accumulator, is_half, parse_dtype
+from hpctensor_kernels.dtypes import FLOAT32, DType, accumulator, is_half, is_inexact, parse_dtype
 
 #: "half" casts the operands to the half type, and "float32" to float32. "input" leaves them, and
 #: gives the result the dtype of the first.
@@ -44,8 +44,8 @@ class autocast(ContextDecorator):
     """A context, or decorator, in which this thread takes products in a half type.
 
     Products, linear layers, convolutions and attention cast their operands to that type, and
-    losses to float32. float64 is never cast. Backward works in the dtypes that forward did,
-    wherever it is called. Nothing communicates.
+    losses to float32. float64 is never cast, nor is what it multiplies. Backward works in the
+    dtypes that forward did, wherever it is called. Nothing communicates.
 
     Parameters
     ----------
@@ -125,6 +125,8 @@ def autocasts(policy: Policy, *, cuda: Policy | None = None) -> Callable[[F], F]
             with setting(STATE, autocast=()):
                 if half is None or fixed:
                     return function(*args, **kwargs)
+                if chosen == "half" and any(_widens(x, half) for x in (*args, *kwargs.values())):
+                    return function(*args, **kwargs)
                 if chosen == "input":
                     given = args[0] if args else kwargs.get(names[0])
                     return _like(given, function(*args, **kwargs))
@@ -146,6 +148,15 @@ def _is_exempt() -> bool:
 
 def _is_eligible(value: Any) -> bool:
     return isinstance(value, DTensor | np.ndarray) and accumulator(value.dtype) == FLOAT32
+
+
+def _widens(value: Any, half: DType) -> bool:
+    """Tell whether an operand isn't cast and makes the result wide, which would hide the rounding."""
+    if not isinstance(value, DTensor | np.ndarray) or _is_eligible(value):
+        return False
+    if isinstance(value, np.ndarray) and not is_inexact(value.dtype):
+        return False  # It may be no operand, but strides or axes.
+    return not np.can_cast(value.dtype, half)
 
 
 def _like(given: Any, result: DTensor) -> DTensor:
