@@ -15,7 +15,7 @@ from hpctensor.core.tensor import DTensor
 from hpctensor.core.views import select
 from hpctensor.layout.selection import Selection, Walk
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor_kernels.dtypes import accumulator, is_float
+from hpctensor_kernels.dtypes import FLOAT32, accumulator, is_float
 from hpctensor_kernels.mixed_precision import cast_block
 
 #: Summing this many elements over ranks costs about as little as summing a few.
@@ -36,16 +36,24 @@ def fitted(gradient: DTensor, spec: DTensorSpec) -> DTensor:
     if gradient._spec.shape != spec.shape:
         lead = gradient.ndim - spec.ndim
         if lead > 0:
-            gradient, lead = gradient.sum(tuple(range(lead))), 0
+            gradient, lead = _summed(gradient, tuple(range(lead))), 0
         gradient = gradient[(None,) * -lead] if lead else gradient
         if dims := tuple(d for d, n in enumerate(spec.shape) if n == 1 != gradient.shape[d]):
-            gradient = gradient.sum(dims, keepdims=True)
+            gradient = _summed(gradient, dims, keepdims=True)
         if gradient.shape != spec.shape:
             gradient = spread(gradient, spec.replace(dtype=gradient.dtype))
     if gradient._spec.dtype != spec.dtype:
         drops = gradient.dtype.kind == "c" != spec.dtype.kind
         gradient = retyped(gradient.real if drops else gradient, spec.dtype)
     return gradient
+
+
+def _summed(gradient: DTensor, dims: tuple[int, ...], keepdims: bool = False) -> Any:
+    """Sum along some dims. The sum over ranks stays pending, which that of float16 wouldn't."""
+    if gradient._spec.dtype.char != "e":
+        return gradient.sum(dims, keepdims=keepdims)
+    addends = retyped(gradient, FLOAT32) if gradient._spec.partial else gradient
+    return retyped(addends.sum(dims, FLOAT32, keepdims=keepdims), gradient.dtype)
 
 
 @operator("cast of Partial", takes_partial=True)
@@ -135,7 +143,7 @@ def compact(gradient: DTensor, selection: Selection) -> tuple[DTensor, Selection
     dims = tuple(dim for dim in selection.repeated if selection.shape[dim] != 1)
     if not dims:
         return gradient, selection
-    gradient = gradient.sum(dims, keepdims=True)
+    gradient = _summed(gradient, dims, keepdims=True)
     return gradient, selection._replace(shape=gradient.shape)
 
 

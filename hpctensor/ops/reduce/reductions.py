@@ -102,7 +102,8 @@ class Reducer:
         result, axes = reduced_spec(x, dims, keepdims, dtype)
         operand = x if dtype == x.dtype else x.replace(partial=())
         axes += operand.partial
-        if combine is np.add and result.ndim:
+        # Programs read a float16 total as it comes, with ``.local`` or ``np.asarray``.
+        if combine is np.add and result.ndim and dtype != np.float16:
             result, axes = result.replace(partial=axes), []
         stored = result.block_dtype
         identity, shape, new = self.identity(work), result.local_shape, x.mesh.backend.xp.empty
