@@ -270,7 +270,7 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.
     half = period // 2 if whole else period / 2
     folded = (steps + half) % period - half
     if not whole or not period % 2:  # A step of exactly half a period keeps its direction.
-        folded = where((folded == -half) & (steps > 0), half, folded)
+        folded = where((folded == -half) & (steps > 0), folded + period, folded)
     jumps = where(abs(steps) < (period / 2 if discont is None else discont), 0, folded - steps)
     result, dim = x.astype(dtype), normalize_axis_index(axis, x.ndim)
     assign(along(result, dim, 1), along(x, dim, 1) + cumsum(jumps, dim))
