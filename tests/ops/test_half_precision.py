@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.ops.elementwise import half_precision
 from hpctensor.sharding import cost
+from hpctensor_kernels.formula import Formula
 from tests.support.layouts import place, specs_for
 from tests.support.recording import kernels
 
@@ -47,6 +49,52 @@ def test_sums_are_rounded_once_in_every_layout(mesh, half):
         for spec in specs[-4:]:
             a, b = place(A.astype(half), spec), place(B.astype(half), spec)
             assert_rounded(function(ht, a, b), function(np, A, B), half, f"{text} on {spec}")
+
+
+@pytest.mark.mpi
+def test_a_float16_total_is_whole_on_every_rank(mesh):
+    a = ht.shard_tensor((A / 4).astype("f2"), mesh, [ht.Shard(1)] * mesh.ndim)
+    assert a.sum(1).spec.is_replicated and (a @ a.T).sum(0).spec.is_replicated
+
+
+@pytest.mark.mpi
+@halves
+def test_a_step_of_half_a_period_keeps_unwraps_gradient(mesh, half):
+    gradient = ht.grad(lambda x: ht.unwrap(x, period=4).sum())(ht.asarray([0, 6, 7, 13], half))
+    assert_rounded(gradient, np.ones(4), half)
+
+
+@pytest.mark.mpi
+@pytest.mark.one_rank
+def test_large_bfloat16_functions_run_in_float32(mesh, monkeypatch):
+    cast, sizes = half_precision.cast_block, []
+    monkeypatch.setattr(
+        half_precision, "cast_block", lambda x, to: sizes.append(x.size) or cast(x, to)
+    )
+    a = rng.normal(size=(131, 129)).astype(BF16)
+    found = ht.tanh(ht.asarray(a, mesh=mesh.alone()).T)
+    np.testing.assert_allclose(found.numpy().astype("f4"), np.tanh(a.T.astype("f4")), rtol=2**-8)
+    assert found.dtype == BF16 and a.size in sizes
+
+
+@pytest.mark.mpi
+@pytest.mark.one_rank
+@halves
+def test_large_updates_in_place_go_by_compiled_strips(mesh, half, monkeypatch):
+    def update(a, b):
+        a += b
+        a *= 0.3
+        a -= b[0]
+        a += a[::-1]
+        return a
+
+    run, strips = Formula.__call__, []
+    monkeypatch.setattr(Formula, "__call__", lambda *given: strips.append(1) or run(*given))
+    monkeypatch.setattr(half_precision, "_STRIP_SIZE", 10000)
+    a, b = rng.normal(size=(2, 131, 129)).astype(half)
+    found = update(*(ht.array(x, mesh=mesh.alone()) for x in (a, b)))
+    assert_rounded(found, update(a, b), half)
+    assert len(strips) >= 4 or mesh.device != "cpu"
 
 
 @pytest.mark.mpi

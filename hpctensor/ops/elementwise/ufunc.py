@@ -21,7 +21,13 @@ from hpctensor.core.table import FUNCTIONS, SPECIALS
 from hpctensor.core.tensor import DTensor, Scalar, install
 from hpctensor.layout.geometry import result_order
 from hpctensor.layout.spec import DTensorSpec
-from hpctensor.ops.elementwise.half_precision import compiled, gains_by_compiling, in_float32
+from hpctensor.ops.elementwise.half_precision import (
+    compiled,
+    compiled_update,
+    gains_by_compiling,
+    gains_by_widening,
+    in_float32,
+)
 from hpctensor.ops.elementwise.streaming import Streamed, UfuncOp
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule, broadcast_labels, broadcast_rule, broadcast_shape
@@ -30,6 +36,7 @@ from hpctensor_kernels.cpu.pool import POOLED_BYTES
 from hpctensor_kernels.dtypes import (
     dtype_kind,
     is_bfloat16,
+    is_half,
     parse_dtype,
 )
 from hpctensor_kernels.expr import Expr
@@ -290,6 +297,8 @@ class Ufunc:
             kernel = in_float32(kernel, result.block_dtype)
         elif pointwise and self._native and gains_by_compiling(pointwise, specs, result):
             kernel = compiled(kernel, pointwise)
+        elif pointwise and self._native and gains_by_widening(pointwise, result):
+            kernel = in_float32(kernel, dtype)
         elif self._native and math.prod(result.local_shape) * dtype.itemsize >= POOLED_BYTES:
             kernel = Streamed(kernel, result)
         kernel = self._agreeing(kernel, result, kinds)
@@ -330,7 +339,11 @@ class Ufunc:
         def plain(block: Array, chosen: None, x: Any, y: Any) -> None:
             function(x, y, out=block)
 
-        run = plain if mask is None and len(kinds) == 2 and not options else kernel
+        run: Callable[..., None] = kernel
+        if mask is None and len(kinds) == 2 and not options:
+            pointwise = self._pointwise(kinds, dtype) if self._native and is_half(dtype) else None
+            quick = pointwise and gains_by_compiling(pointwise, specs, out)
+            run = compiled_update(function, pointwise) if pointwise and quick else plain
         operands = choose(rule, specs, out.dtype, target=out).operands
         return Plan(self._agreeing(run, out.replace(dtype=dtype), kinds), None, operands)
 
