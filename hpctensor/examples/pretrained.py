@@ -51,7 +51,7 @@ def locate(model: str, read_config: Callable[[Path], Any], extra: str) -> Path:
                     f"{model!r} is no folder, and can't be fetched: {reason}"
                 ) from None
             read_config(folder)
-    needed = [*SETTINGS[:2], *weight_files(folder)]
+    needed = [*SETTINGS[:2], _weights_in(folder).name]
     if missing := [name for name in needed if not (folder / name).is_file()]:
         raise ValueError(f"the model {model!r} lacks {' and '.join(missing)}")
     return folder
@@ -82,37 +82,28 @@ def sizes(path: Path, given: Mapping[str, Any], *keys: str) -> list[int]:
     return [given[key] for key in keys]
 
 
-def weight_files(folder: Path) -> list[str]:
-    """Return the names of the files with the weights: one, or those that an index lists."""
-    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
-        return [WEIGHTS]
-    places = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(places, dict) or any(Path(str(x)).name != x for x in places.values()):
-        raise ValueError(f"{folder / INDEX} needs a weight_map that names files beside it")
-    return sorted(set(places.values()))
+def _weights_in(folder: Path) -> Path:
+    """Return the file with the weights, or the index of several."""
+    indexed = (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file()
+    return folder / (INDEX if indexed else WEIGHTS)
 
 
 class Weights:
     """The arrays in a model's files. Collective: a rank that can't see them makes all raise."""
 
     def __init__(self, folder: Path, mesh: ht.ProcessMesh) -> None:
-        self._folder, self._mesh = folder, mesh
-        paths = [folder / name for name in on_first(mesh, weight_files, folder)]
-        if not all(mesh.comm.allgather(all(path.is_file() for path in paths))):
+        self._path, self._mesh = _weights_in(folder), mesh
+        if not all(mesh.comm.allgather(self._path.is_file())):
             raise ValueError(f"not every rank can see {folder}: put it on a shared file system")
-        #: Each array's file and shape.
-        self.arrays = {
-            name: (path, facts.get("shape"))
-            for path in paths
-            for name, facts in on_first(mesh, ht.io.describe, path)["arrays"].items()
-        }
+        self.arrays: dict[str, Any] = on_first(mesh, ht.io.describe, self._path)["arrays"]
 
     def read(self, name: str, shape: tuple[int, ...], layout: Any) -> ht.DTensor:
         """Read an array that has to have a shape. Each rank reads only its part."""
-        path, found = self.arrays.get(name, (self._folder, None))
-        if found != shape:
-            raise ValueError(f"{path} lacks the {name!r} of shape {shape} that config.json implies")
-        return ht.load(path, self._mesh, layout, name=name)
+        if self.arrays.get(name, {}).get("shape") != shape:
+            raise ValueError(
+                f"{self._path} lacks the {name!r} of shape {shape} that config.json implies"
+            )
+        return ht.load(self._path, self._mesh, layout, name=name)
 
 
 def on_first(mesh: ht.ProcessMesh, work: Callable[..., T], *args: Any) -> T:

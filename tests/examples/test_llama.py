@@ -136,8 +136,8 @@ def test_bad_settings_and_texts_are_refused(tmp_path):
         (tmp_path / "text").write_bytes(content)
         with pytest.raises(ValueError, match=text):
             llama.read_corpus(tmp_path / "text", tokenizer, config)
-    (tmp_path / "model-1.safetensors").unlink()
-    with pytest.raises(ValueError, match=r"lacks model-1\.safetensors"):
+    (tmp_path / pretrained.INDEX).unlink()
+    with pytest.raises(ValueError, match=r"lacks model\.safetensors"):
         llama.locate(str(tmp_path))
 
 

@@ -24,6 +24,7 @@ from hpctensor.ops.index.takes import put_along_axis, take_along_axis
 from hpctensor.ops.shape.axes import flip
 from hpctensor_kernels import Array, backend_of
 from hpctensor_kernels.cpu import brackets
+from hpctensor_kernels.dtypes import is_bfloat16
 from hpctensor_kernels.portable import portable
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
@@ -219,6 +220,8 @@ def sort(
     If another dim has enough lines for all ranks, it takes an all-to-all there and one back.
     """
     (x, axis), stable = _along(a, axis), _is_stable(kind, order, stable)
+    if is_bfloat16(x.dtype):  # NumPy sorts it by a comparison function, many times more slowly.
+        return sort(x.astype("f4"), axis, stable=stable, descending=descending).astype(x.dtype)
     if descending:
         x = flip(x, axis) if stable else x
     result: DTensor = apply(SORT, x, axis=axis, stable=stable)
@@ -237,6 +240,7 @@ def argsort(
     """Return the indices that sort, always stably. It communicates as :func:`sort` does."""
     _is_stable(kind, order, stable)
     x = as_tensor(a)
+    x = x.astype("f4") if is_bfloat16(x.dtype) else x
     x, axis = _along(x if x.ndim else flat(x), axis)
     result: DTensor = apply(ARGSORT, flip(x, axis) if descending else x, axis=axis)
     if descending:
