@@ -15,7 +15,11 @@ from hpctensor.core.trees import unpack
 
 _DEPTH = 12
 _MOST_OBJECTS = 50_000
-_LIBRARIES = ("builtins", "numpy", "numba", "scipy", "mpi4py", "matplotlib", "logging", "typing")
+#: These hold no tensors of ours, and some have more objects than the search may visit.
+_LIBRARIES = (
+    "builtins", "numpy", "numba", "scipy", "mpi4py", "matplotlib", "logging", "typing", "torch",
+    "jax", "cupy",
+)  # fmt: skip
 _LEAVES = (str, bytes, int, float, complex, type(None))
 
 
@@ -123,7 +127,7 @@ def _has_tensors(path: Path, value: Any) -> bool:
 
 def _search(roots: Sequence[Any]) -> Iterator[tuple[Path, Any, bool]]:
     """Yield what is within reach, nearest first, and whether each is a variable of a function or class."""
-    seen, names = set[Any](), set[str]()
+    seen, names, followed = set[Any](), set[str](), set[Any]()
     queue = deque((Path(root), root, False) for root in roots)
     while queue:
         yield (found := queue.popleft())
@@ -136,6 +140,10 @@ def _search(roots: Sequence[Any]) -> Iterator[tuple[Path, Any, bool]]:
             continue
         seen.add(visit)
         for owner, link, child in _children(value, names):
+            if isinstance(value, types.ModuleType):  # Each later visit follows only new names.
+                if (id(value), link) in followed and not isinstance(child, types.ModuleType):
+                    continue
+                followed.add((id(value), link))
             # Cells, globals and classes stay put, so paths can start again from them.
             start = path if owner is value else Path(owner)
             if owner is not value or not link.is_item or not isinstance(child, _LEAVES):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.autograd.captures import within_reach
 from hpctensor_kernels.cpu.pool import POOL
 from tests.support.device import DEVICE
 from tests.support.oracle import assert_matches
@@ -460,3 +461,13 @@ def test_a_recomputed_function_may_take_a_gradient_under_jit(line):
     ht.jit(lambda x: ht.recompute(slope, x))(ht.ones(5)).backward()
     v = np.linspace(0, 1, 5)
     assert_matches(w.grad, 2 * v * np.cos(v) * (np.cos(v) - v * np.sin(v)))
+
+
+@pytest.mark.one_rank
+@pytest.mark.parametrize(("name", "times"), [("settings", 1), ("torch", 0)])
+def test_the_search_for_tensors_reads_a_module_once_and_a_large_library_never(name, times):
+    module = types.ModuleType(name)
+    module.rate, holder = 0.5, []
+    for k in range(5):  # Each function brings a new name, and then leads to the module again.
+        holder = [eval(f"lambda: module.rate + name{k}", {"module": module}), [holder]]
+    assert [value for _, value in within_reach([holder]).bindings].count(0.5) == times
