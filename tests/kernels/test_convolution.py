@@ -32,6 +32,18 @@ def test_the_three_products_match_pytorch(monkeypatch, dtype, groups, inputs, ou
         np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
 
 
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_value_that_is_not_finite_reaches_only_the_gradients_that_it_is_in(value):
+    sizes = Sizes(2, 2, 2, 2, (Window(3, 1, 1, 1, 4, 4),) * 2)
+    x, weight, g = map(np.ones, (sizes.image, sizes.weight, sizes.output))
+    x[1, 3, 0, 0] = weight[3, 1, 0, 0] = value
+    twins = [torch.tensor(a, requires_grad=True) for a in (x, weight)]
+    expected = torch.autograd.grad(torch.conv2d(*twins, None, 1, 1, 1, 2), twins, torch.tensor(g))
+    kernels = convolution.Convolution(sizes, x.dtype)
+    np.testing.assert_array_equal(kernels.to_input(g, weight), expected[0])
+    np.testing.assert_array_equal(kernels.to_weight(g, x), expected[1])
+
+
 def test_threads_share_the_channels_of_a_pooling(monkeypatch):
     monkeypatch.setattr(threads, "count", 2)
     monkeypatch.setattr(pooling, "_THREAD_ELEMENTS", 1)

@@ -3,7 +3,8 @@
 A few images at a time are copied into *flat* form: zero-padded, and with a plane for each *phase*,
 which is a remainder of the index by the stride. Results are laid out with the same pitches. A tap is
 then one offset for all positions, whatever the dims, strides and dilations are. The few positions
-between the end of one row and the start of the next are computed too, and dropped.
+between the end of one row and the start of the next are computed too, and dropped. The gradients put
+zeros there, which an infinity or a NaN would turn into NaN, so with those they go tap by tap instead.
 """
 
 import itertools
@@ -17,6 +18,7 @@ import numpy as np
 from hpctensor_kernels.cpu import threads
 from hpctensor_kernels.cpu.caches import LINE
 from hpctensor_kernels.cpu.pool import POOL
+from hpctensor_kernels.tap_convolution import TapConvolution
 from hpctensor_kernels.windows import Sizes, Window
 
 #: Images are taken together until they have this many positions, or fill this many bytes.
@@ -75,6 +77,7 @@ class Convolution:
         self._given, self._dtype, self._line = sizes, dtype, LINE // dtype.itemsize
         windows = (Window(1, 1, 1, 0, 1, 1), *sizes.windows)[-max(len(sizes.windows), 2) :]
         self._sizes = sizes._replace(windows=windows)
+        self._by_taps = TapConvolution(np, sizes, dtype)
         first, *others = axes = [_Axis.of(w) for w in windows]
         self._phases = list(itertools.product(*(axis.phases for axis in axes)))
         row = math.prod(axis.pitch for axis in others)
@@ -116,6 +119,23 @@ class Convolution:
 
     def to_input(self, g: Any, weight: Any) -> Any:
         """Return the gradient of the images, which is the transposed convolution."""
+        result = self._flat_to_input(g, weight)
+        # A weight that is not finite shows in every image, so the smaller of the two is searched.
+        if np.isfinite(min(weight, result[0], key=np.size)).all():
+            return result
+        with np.errstate(all="ignore"):
+            return self._by_taps.to_input(g, weight)
+
+    def to_weight(self, g: Any, x: Any) -> Any:
+        """Return the gradient of the weight."""
+        result = self._flat_to_weight(g, x)
+        # An element that is not finite shows in every filter of its group.
+        if np.isfinite(result[:: self._sizes.outputs]).all():
+            return result
+        with np.errstate(all="ignore"):
+            return self._by_taps.to_weight(g, x)
+
+    def _flat_to_input(self, g: Any, weight: Any) -> Any:
         result = POOL.empty(self._given.image, self._dtype)
         held = sum(math.prod(at.stop - at.start for _, at in phase) for phase in self._phases)
         if held < math.prod(result.shape[2:]):
@@ -129,8 +149,7 @@ class Convolution:
                 x[images, groups][elements] = plane[part]
         return result
 
-    def to_weight(self, g: Any, x: Any) -> Any:
-        """Return the gradient of the weight."""
+    def _flat_to_weight(self, g: Any, x: Any) -> Any:
         result = POOL.empty(self._given.weight, self._dtype)
         x, g, weight = self._grouped(x), self._grouped(g), self._by_group(result)
         (image, planes), (flat, given) = self._flat_image(True), self._flat_result(True)

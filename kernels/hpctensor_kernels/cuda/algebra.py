@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cupy
@@ -13,6 +14,7 @@ from hpctensor_kernels.cpu import blas, convolution, pooling, solvers, sparse
 from hpctensor_kernels.cuda import windows
 from hpctensor_kernels.cuda.sparse import Product
 from hpctensor_kernels.cuda.ufuncs import Array
+from hpctensor_kernels.tap_convolution import TapConvolution
 
 
 def _raising(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -136,7 +138,7 @@ COUNTERPARTS: dict[Any, Callable[..., Any]] = {
     solvers.swap_columns: _swap_columns,
     solvers.transform: _transform,
     sparse.Product: Product,
-    convolution.Convolution: windows.Convolution,
+    convolution.Convolution: partial(TapConvolution, cupy),
     pooling.sums: windows.sums,
     pooling.maxima: windows.maxima,
     solvers.cosine_transform: _cosine_transform,
