@@ -17,6 +17,7 @@ from hpctensor.nn.functional.pointwise import narrowed, pointwise, widened
 from hpctensor.ops.elementwise.autocast import autocasts
 from hpctensor.ops.elementwise.operators import where
 from hpctensor.ops.index.takes import take
+from hpctensor.ops.order.selection import PICK
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import broadcast_rule
 from hpctensor_kernels import Array, softmax_norms
@@ -260,20 +261,17 @@ def cross_entropy(
 
 
 @operator("nll_loss")
-def _IS_TARGET(target: DTensorSpec, *, scores: DTensorSpec, ignore_index: int) -> Plan:
-    """Return a mask that lies as the scores do, and marks the class of each sample that counts."""
-    samples = Lines(scores, [1]).dropped.replace(dtype=target.dtype, partial=())
-    holders, xp = AxisGroup(target.mesh, samples.tiling.axes), target.mesh.backend.xp
+def _CLASSES(target: DTensorSpec, *, count: int, ignore_index: int) -> Plan:
+    """Return the targets, which it checks, with -1 for the ignored."""
+    given, xp = target.replace(partial=()), target.mesh.backend.xp
+    holders = AxisGroup(target.mesh, sorted(given.tiling.axes))
 
-    def kernel(given: Array) -> Array:
+    def kernel(block: Array) -> Array:
         with holders.agreement():
-            wide = _checked("nll_loss", given, scores.shape[1], ignore_index)
-        classes = xp.arange(*scores.box[1])[(..., *[None] * (scores.ndim - 2))]
-        return _wanted(scores, wide, ignore_index) == classes
+            wide = _checked("nll_loss", block, count, ignore_index)
+        return xp.where(wide == ignore_index, -1, wide)
 
-    return Plan(
-        with_steps(kernel, holders, LAUNCH), scores.replace(dtype=bool, partial=()), [samples]
-    )
+    return Plan(with_steps(kernel, holders, LAUNCH), given.replace(dtype=np.int64), [given])
 
 
 @autocasts("float32")
@@ -300,8 +298,8 @@ def nll_loss(
         )
     (x,), dtype = widened("nll_loss", x)
     x, target = (x[None], target[None]) if single else (x, target)
-    chosen = apply(_IS_TARGET, target, scores=x.spec, ignore_index=ignore_index)
-    loss, counted = where(chosen, -x, 0).sum(1), target != ignore_index
+    classes = apply(_CLASSES, target, count=x.shape[1], ignore_index=ignore_index)
+    loss, counted = 0 - apply(PICK, x, classes[:, None], dim=1)[:, 0], classes >= 0
     mass = counted
     if weight is not None:
         weights = _class_weights("nll_loss", weight, x)

@@ -34,7 +34,10 @@ def _keys(xp: Any, lines: Array, largest: bool) -> Array:
         width = max(lines.dtype.itemsize, 4)
         values, top = lines.astype(f"f{width}", copy=False), np.iinfo(f"i{width}").max
         bits = values.view(f"i{width}")
-        keys = xp.where(values != values, top, xp.where(bits < 0, -(bits & top), bits))
+        keys, signs = bits & top, bits >> (8 * width - 1)
+        keys ^= signs  # This negates where the sign is set, with no branch to mispredict.
+        keys -= signs
+        xp.copyto(keys, top, where=values != values)
     return ~keys if largest else keys
 
 
@@ -93,37 +96,38 @@ def TOPK(x: DTensorSpec, *, k: int, dim: int, largest: bool) -> Plan:
 
 
 def _held(xp: Any, named: Array, line: DTensorSpec, dim: int) -> tuple[Any, Any]:
-    """Return where indices name elements of this rank's block, and those elements, in terms of rows."""
-    (start, stop), rows = line.box[dim], _as_rows(named, dim)
-    held = xp.nonzero((rows >= start) & (rows < stop))
-    return held, (held[0], rows[held] - start)
+    """Return where indices name elements of this rank's block, and those elements."""
+    start, stop = line.box[dim]
+    held = xp.nonzero((named >= start) & (named < stop))
+    return held, (*held[:dim], named[held] - start, *held[dim + 1 :])
 
 
-@operator("topk backward")
+@operator("pick backward")
 def _PLACE(g: DTensorSpec, indices: DTensorSpec, *, dim: int, like: DTensorSpec) -> Plan:
     """Put values where their indices say, among zeros. Each rank takes those of its own block."""
     xp, result = g.mesh.backend.xp, like.replace(dtype=g.dtype, partial=())
 
     def kernel(block: Array, named: Array) -> Array:
-        values, (held, places) = _as_rows(block, dim), _held(xp, named, like, dim)
-        rows = xp.zeros((len(values), like.local_shape[dim]), g.dtype)
-        rows[places] = values[held]
-        return _as_block(rows, result, dim)
+        held, places = _held(xp, named, like, dim)
+        made = like.mesh.backend.empty(like.local_shape, g.dtype)
+        made.fill(0)
+        made[places] = block[held]
+        return made
 
     whole = Split.whole(g.shape[dim])
     return Plan(kernel, result, [_with_dim(like, dim, whole, spec.dtype) for spec in (g, indices)])
 
 
-@operator("topk")
-def _PICK(x: DTensorSpec, indices: DTensorSpec, *, dim: int) -> Plan:
-    """Take the elements that indices name. Each rank gives its own, so the result is Partial."""
+@operator("pick")
+def PICK(x: DTensorSpec, indices: DTensorSpec, *, dim: int) -> Plan:
+    """Take the elements that a line's distinct indices name, or 0 for -1. The result is Partial."""
     xp, wanted = x.mesh.backend.xp, _with_dim(x, dim, Split.whole(indices.shape[dim]), np.int64)
 
     def kernel(block: Array, named: Array) -> Array:
-        lines, (held, places) = _as_rows(block, dim), _held(xp, named, x, dim)
-        rows = xp.zeros((len(lines), named.shape[dim]), x.dtype)
-        rows[held] = lines[places]
-        return _as_block(rows, wanted, dim)
+        held, places = _held(xp, named, x, dim)
+        made = xp.zeros(named.shape, x.dtype)
+        made[held] = block[places]
+        return made
 
     result = wanted.replace(dtype=x.dtype, partial=x.splits[dim].axes)
     return Plan(kernel, result, [x.replace(partial=()), wanted])
@@ -132,12 +136,12 @@ def _PICK(x: DTensorSpec, indices: DTensorSpec, *, dim: int) -> Plan:
 TOPK.differentiate(
     x=lambda g, extras, x_spec, dim: apply(_PLACE, g[0], *extras, dim=dim, like=x_spec)
 )
-_PLACE.differentiate(g=lambda outer, indices, dim: apply(_PICK, outer, indices, dim=dim))
-_PICK.differentiate(
+_PLACE.differentiate(g=lambda outer, indices, dim: apply(PICK, outer, indices, dim=dim))
+PICK.differentiate(
     x=lambda g, indices, x_spec, dim: apply(_PLACE, g, indices, dim=dim, like=x_spec)
 )
 _PLACE.linear_in("g")
-_PICK.linear_in("x")
+PICK.linear_in("x")
 
 
 def topk(
