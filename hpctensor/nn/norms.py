@@ -95,6 +95,7 @@ class GroupNorm(_Norm):
         eps: float = 1e-5,
         affine: bool = True,
         *,
+        bias: bool = True,
         dtype: Any = None,
         mesh: Any = None,
         placements: Any = None,
@@ -105,7 +106,7 @@ class GroupNorm(_Norm):
             )
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
-        super().__init__(state_spec(num_channels, dtype, mesh, placements), affine, True)
+        super().__init__(state_spec(num_channels, dtype, mesh, placements), affine, bias)
 
     def forward(self, input: Any) -> DTensor:
         """See :func:`functional.group_norm`."""
@@ -129,6 +130,7 @@ class _ChannelNorm(_Norm):
         affine: bool = True,
         track_running_stats: bool = True,
         *,
+        bias: bool = True,
         dtype: Any = None,
         mesh: Any = None,
         placements: Any = None,
@@ -144,7 +146,7 @@ class _ChannelNorm(_Norm):
         ):
             buffer = full(like.shape, 0, like.dtype, placements=like)
             self.register_buffer(name, buffer if track_running_stats else None)
-        super().__init__(spec, affine, True)
+        super().__init__(spec, affine, bias)
 
     def reset_running_stats(self) -> None:
         """Forget the batches seen so far."""
@@ -217,12 +219,13 @@ class _InstanceNorm(_ChannelNorm):
         affine: bool = False,
         track_running_stats: bool = False,
         *,
+        bias: bool = True,
         dtype: Any = None,
         mesh: Any = None,
         placements: Any = None,
     ) -> None:
         settings = num_features, eps, momentum, affine, track_running_stats
-        super().__init__(*settings, dtype=dtype, mesh=mesh, placements=placements)
+        super().__init__(*settings, bias=bias, dtype=dtype, mesh=mesh, placements=placements)
 
     def forward(self, input: Any) -> DTensor:
         """See :func:`functional.instance_norm`. As in PyTorch, no batches are counted."""

@@ -77,6 +77,9 @@ CASES = {
     "pad by replication": (padded((11, -2), "replicate"), SIGNALS),
     "pad circularly": (padded((-1, 2, 3, 0, 1, 1), "circular"), FIELDS),
     "Upsample, down and barely": (lambda nn: nn.Upsample(None, (0.4, 1.1), "bilinear"), IMAGES),
+    "Upsample, nearly by 1 and 2": (lambda nn: nn.Upsample(None, (1.1, 2.1)), IMAGES),
+    "pad what is cut away": (padded((-9, 2)), SIGNALS),
+    "norms without a bias": (lambda nn: nn.Sequential(nn.GroupNorm(2, 4, bias=False), nn.InstanceNorm1d(4, affine=True, bias=False)), SIGNALS),
     "1-D U-Net": (lambda nn: unet(nn, 1, "linear"), RNG.normal(size=(2, 2, 10))),
     "3-D U-Net": (lambda nn: unet(nn, 3, "trilinear"), RNG.normal(size=(1, 2, 4, 2, 6))),
 }
@@ -113,6 +116,12 @@ def test_ties_nans_and_infinities_give_pytorchs_indices(mesh):
             found = eval(layer, vars(nn).copy())(place(x, random_spec(rng, mesh, x.shape, float)))
             assert_close(found[0], expected[0])
             assert_close(found[1], expected[1])
+
+
+def test_labels_are_resized_exactly(mesh):
+    labels = np.arange(6).reshape(1, 1, 6) + 2**60
+    found = F.interpolate(ht.asarray(labels), scale_factor=2).numpy()
+    np.testing.assert_array_equal(found, labels.repeat(2, 2), strict=True)
 
 
 def test_half_precision_and_an_empty_batch(mesh):

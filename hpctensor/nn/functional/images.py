@@ -74,7 +74,10 @@ def interpolate(
 
     ``mode`` is "nearest", or "linear", "bilinear" or "trilinear" for one, two or three such dims.
     """
-    (x,), dtype = widened("interpolate", as_tensor(input))
+    x = as_tensor(input)
+    dtype = x.dtype
+    if mode != "nearest" or dtype.kind not in "biu":  # Labels and masks can be copied too.
+        (x,), dtype = widened("interpolate", x)
     sides = x.shape[2:]
     if not sides or mode not in (
         "nearest",
@@ -96,9 +99,11 @@ def interpolate(
         count = math.floor(n * wanted) if size is None else wanted
         if min(n, count) < 1:
             raise ValueError(f"interpolate: can't resize dim {dim} from {n} to {count}")
-        # As in PyTorch, the linear modes copy a dim whose size a factor leaves unchanged.
-        by_factor = size is None and (mode == "nearest" or count != n)
-        step = 1 / wanted if by_factor else n / count
-        samples = Samples(count, n, step, mode != "nearest", bool(align_corners))
+        linear = mode != "nearest" and count != n
+        # As in PyTorch, a factor gives way to the sizes where the linear modes keep a side, and
+        # where "nearest" keeps or doubles a side of a 2-D image.
+        exact = count in (n, 2 * n) and len(sides) == 2 if mode == "nearest" else not linear
+        step = n / count if exact or size is not None else 1 / wanted
+        samples = Samples(count, n, step, linear, bool(align_corners))
         x = apply(RESAMPLE, x, dim=dim, samples=samples)
     return narrowed(x, dtype)

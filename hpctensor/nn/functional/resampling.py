@@ -24,6 +24,8 @@ class Samples(NamedTuple):
     def taps(self, positions: Any) -> list[tuple[Any, Any]]:
         """Return the elements that some samples read, which ascend, with their weights or None."""
         last = self.extent - 1
+        if not self.linear and self.step in (0.5, 1):  # Exact however long the dim is.
+            return [(np.minimum(positions // round(1 / self.step), last), None)]
         if not self.linear:  # PyTorch finds these in single precision, which decides some ties.
             at = positions.astype(np.float32) * np.float32(self.step)
             return [(np.minimum(at.astype(np.intp), last), None)]

@@ -238,4 +238,6 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> DT
         for line, width, option in zip(sides, widths[dim], options[dim], strict=True):
             if width:
                 _extend(mode, line, dim, x.shape[dim], option)
+    if not x.size:  # A margin that is the whole result has replaced its history.
+        assign(result[(*inside, ...)], x)
     return result
