@@ -32,6 +32,17 @@ def test_the_three_products_match_pytorch(monkeypatch, dtype, groups, inputs, ou
         np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
 
 
+def test_one_tap_is_a_matrix_product_in_any_order_of_memory():
+    sizes = Sizes(2, 1, 33, 32, (Window(1, 1, 1, 0, 9, 9), Window(1, 1, 2, 0, 15, 15)))
+    rng, shapes = np.random.default_rng(0), (sizes.image, sizes.weight, sizes.output, (32, 1, 1))
+    x, weight, g, bias = (rng.integers(-4, 5, shape[::-1]).T.astype(float) for shape in shapes)
+    ours, direct = convolution.products(sizes, x.dtype), convolution.Convolution(sizes, x.dtype)
+    assert type(ours) is not type(direct)
+    np.testing.assert_array_equal(ours.forward(x, weight, bias), direct.forward(x, weight, bias))
+    np.testing.assert_array_equal(ours.to_input(g, weight), direct.to_input(g, weight))
+    np.testing.assert_array_equal(ours.to_weight(g, x), direct.to_weight(g, x))
+
+
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_a_value_that_is_not_finite_reaches_only_the_gradients_that_it_is_in(value):
     sizes = Sizes(2, 2, 2, 2, (Window(3, 1, 1, 1, 4, 4),) * 2)

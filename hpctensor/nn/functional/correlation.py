@@ -16,7 +16,7 @@ from hpctensor.nn.functional.windows import Reach, mapped, resized
 from hpctensor.sharding.planner import choose
 from hpctensor.sharding.rule import Rule
 from hpctensor_kernels import Array
-from hpctensor_kernels.cpu.convolution import Convolution
+from hpctensor_kernels.cpu.convolution import products
 from hpctensor_kernels.portable import portable
 from hpctensor_kernels.windows import Sizes, Window
 
@@ -115,7 +115,7 @@ class _Layout:
         #: None if this rank has nothing to multiply.
         self.kernels: Any = None
         if 0 not in (*local.image, *local.output):
-            self.kernels = portable(Convolution, mesh.backend)(local, some.dtype)
+            self.kernels = portable(products, mesh.backend)(local, some.dtype)
         self._axes = {*self.image.tiling.axes, *self.output.tiling.axes}
 
     def summed(self, result: DTensorSpec) -> DTensorSpec:

@@ -17,6 +17,7 @@ import numpy as np
 
 from hpctensor_kernels.cpu import threads
 from hpctensor_kernels.cpu.caches import LINE
+from hpctensor_kernels.cpu.point_convolution import PointConvolution
 from hpctensor_kernels.cpu.pool import POOL
 from hpctensor_kernels.tap_convolution import TapConvolution
 from hpctensor_kernels.windows import Sizes, Window
@@ -65,6 +66,11 @@ def _rounded(count: int, unit: int) -> int:
 def _evenly(total: int, most: int, unit: int = 1) -> int:
     """Return the size of the fewest equal parts of about ``most``, in whole units."""
     return _rounded(-(-total // -(-total // max(most, 1))), unit)
+
+
+def products(sizes: Sizes, dtype: "np.dtype[Any]") -> "Convolution | PointConvolution":
+    """Return the quicker kernels for blocks of these sizes."""
+    return (PointConvolution if PointConvolution.suits(sizes) else Convolution)(sizes, dtype)
 
 
 class Convolution:

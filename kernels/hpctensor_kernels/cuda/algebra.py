@@ -138,7 +138,7 @@ COUNTERPARTS: dict[Any, Callable[..., Any]] = {
     solvers.swap_columns: _swap_columns,
     solvers.transform: _transform,
     sparse.Product: Product,
-    convolution.Convolution: partial(TapConvolution, cupy),
+    convolution.products: partial(TapConvolution, cupy),
     pooling.sums: windows.sums,
     pooling.maxima: windows.maxima,
     solvers.cosine_transform: _cosine_transform,
