@@ -13,6 +13,9 @@ from hpctensor.jit.schedule.steps import Step
 CHECKS = (400, 800, 1600)
 #: A log without a period is cut here.
 LONGEST = 3200
+#: A flush of up to so many slight operators takes longer than running them one by one. After a few
+#: such flushes in a row, a call runs the next slight operators at once, and then tries again.
+SHORT, POOR_FLUSHES, UNRECORDED = 16, 3, 512
 
 
 def limit(steps: Sequence[Step]) -> int:

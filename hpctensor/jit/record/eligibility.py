@@ -11,6 +11,8 @@ from hpctensor_kernels.expr import APPROXIMATE, Expr, nodes
 
 #: Sweeping over fewer elements takes less time than starting a segment.
 _SMALL = 1 << 16
+#: On fewer elements, the passes over memory that fusing saves take less time than recording.
+_SLIGHT = 1 << 12
 
 
 @dataclass(slots=True)
@@ -29,6 +31,8 @@ class Eligibility:
     follows: bool = False
     #: Whether any of the last three needs a look at the operands.
     picky: bool = False
+    #: Whether it is pointwise, on few elements, and sends nothing.
+    slight: bool = False
 
 
 def eligibility(plan: Plan, operands: Sequence[Any]) -> Eligibility:
@@ -45,8 +49,10 @@ def eligibility(plan: Plan, operands: Sequence[Any]) -> Eligibility:
             gathers = key is target.mesh and target.is_replicated
             quick = plan.pointwise and plan.pointwise.compiled and target.largest_block < _SMALL
             follows = bool(gathers or quick or plan.check)
+            small = plan.pointwise and not plan.check and target.largest_block < _SLIGHT
+            slight = bool(small) and all(step.action == "launch" for step in plan.steps)
             found = Eligibility(
-                key, gathers, ints, replicas, follows, bool(ints or replicas or follows)
+                key, gathers, ints, replicas, follows, bool(ints or replicas or follows), slight
             )
     plan.memo = found
     return found

@@ -22,6 +22,7 @@ from hpctensor.core.observe.profile import open_profiles
 from hpctensor.core.op import Op, Plan
 from hpctensor.core.state import ALONE, STATE, WATCHERS
 from hpctensor.core.tensor import DTensor
+from hpctensor.jit.record import cuts
 from hpctensor.jit.record.eligibility import Eligibility, eligibility
 from hpctensor.jit.record.log import Log
 from hpctensor.jit.record.masked_statements import statement_at
@@ -50,6 +51,16 @@ class Call:
         self.name, self.flush_subnormals, self.sealed = name, flush_subnormals, sealed
         #: The meshes on which it has used the values of sharded tensors.
         self.interrupted: set[ProcessMesh] = set()
+        #: By a log's key: its poor flushes in a row, and how many slight operators are to run at once.
+        self.poor: dict[Any, int] = {}
+        self.unrecorded: dict[Any, int] = {}
+
+    def note_flush(self, log: Log) -> None:
+        """Stop recording for a while where products or the like keep cutting a log short."""
+        # A sealed call may be repeated without its Python, and only kernels flush subnormals.
+        poor = log.node.poor and not (self.sealed or self.flush_subnormals)
+        self.poor[log.key] = count = self.poor.get(log.key, 0) + 1 if poor else 0
+        self.unrecorded[log.key] = cuts.UNRECORDED * (count >= cuts.POOR_FLUSHES)
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -90,6 +101,9 @@ class Recorder:
                 made = self._owed[-1].append(op, plan, operands, static, ERRSTATE.get())
                 self._appended(self._owed[-1])
                 return made
+            return self._at_once(op, plan, operands)
+        if terms.slight and self.call.unrecorded.get(key) and key not in self.logs:
+            self.call.unrecorded[key] -= 1
             return self._at_once(op, plan, operands)
         errstate = ERRSTATE.get()
         if (errstate is not LENIENT[0] and is_strict()) or (
@@ -303,6 +317,7 @@ class Recorder:
 
     def _flush(self, log: Log, reason: str) -> None:
         del self.logs[log.key]
+        log.call.note_flush(log)
         if not log.local:
             log.call.interrupted.add(log.mesh)
         try:

@@ -55,6 +55,8 @@ class Node:
     length: int = 0
     limit: int = cuts.LONGEST
     flush_subnormals: bool = False
+    #: Whether it is short, and all its operators are slight: see ``eligibility``.
+    poor: bool = True
     children: dict[Any, "Node"] = field(default_factory=dict)
     #: The segment, and for each window a slot and the function that gives it from that slot's block.
     lowered: tuple[Segment, list[tuple[int, Any]]] | None = None
@@ -77,6 +79,8 @@ class Node:
         """Add and return a child."""
         length = self.length + isinstance(entry, Entry)
         child = Node(self, entry, length, self.limit, self.flush_subnormals)
+        slight = isinstance(entry, Reorder) or entry.plan.memo.slight
+        child.poor = self.poor and slight and length <= cuts.SHORT
         if (
             child.length > self.length
             and child.length in cuts.CHECKS

@@ -164,12 +164,13 @@ NORM.tangents = _tangents
 
 def _operands(name: str, input: Any, shape: Any, **named: Any) -> tuple[list[Any], "np.dtype[Any]"]:
     """Return the input and some optional tensors, which must have a shape, in one dtype."""
-    mesh = mesh_of(input, *named.values())
-    given = {key: None if value is None else as_tensor(value, mesh) for key, value in named.items()}
-    for key, value in given.items():
-        if value is not None and value.shape != shape:
-            raise ValueError(f"{name}: {key} must have shape {shape}, not {value.shape}")
-    return widened(name, as_tensor(input, mesh), *given.values())
+    x = input if isinstance(input, DTensor) else as_tensor(input, mesh_of(input, *named.values()))
+    for key, value in named.items():
+        if value is not None:
+            named[key] = value = as_tensor(value, x._spec.mesh)
+            if value._spec.shape != shape:
+                raise ValueError(f"{name}: {key} must have shape {shape}, not {value.shape}")
+    return widened(name, x, *named.values())
 
 
 def _trailing(name: str, input: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> DTensor:

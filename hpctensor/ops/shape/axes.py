@@ -49,10 +49,10 @@ permute_dims = transpose
 def swapaxes(a: Any, axis1: int, axis2: int) -> DTensor:
     """Return a view with two dims exchanged."""
     x = as_tensor(a)
-    order = list(range(x.ndim))
-    i, j = normalize_axis_index(axis1, x.ndim), normalize_axis_index(axis2, x.ndim)
+    order = list(range(ndim := x._spec.ndim))
+    i, j = normalize_axis_index(axis1, ndim), normalize_axis_index(axis2, ndim)
     order[i], order[j] = j, i
-    return transpose(x, order)
+    return select_by(x, ("T", tuple(order)), _transposed)
 
 
 def matrix_transpose(x: Any, /) -> DTensor:

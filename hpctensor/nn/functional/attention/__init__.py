@@ -1,6 +1,7 @@
 """Scaled dot-product attention: its arguments, and the choice between blocks and whole scores."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from hpctensor.autograd.tape import wanted
 from hpctensor.core.dispatch import apply
 from hpctensor.core.operands import as_tensor, as_tensors
 from hpctensor.core.tensor import DTensor
+from hpctensor.layout.split import Split
 from hpctensor.nn.functional.activations import probability
 from hpctensor.nn.functional.attention.blocked import ATTEND
 from hpctensor.nn.functional.attention.weights import dropout_of, scores_shape, weights_of
@@ -96,7 +98,7 @@ def _in_groups(q: DTensor, k: DTensor, v: DTensor, mask: Any, causal: bool) -> t
     """Return operands in which broadcasting gives each group of query heads its keys and values."""
     (*batch, heads, queries, features), groups = q.shape, k.shape[-3]
     size = heads // (groups or 1)
-    if not size or v.shape[-3] != groups or (groups > 1 and _cuts_groups(q, size)):
+    if not size or v.shape[-3] != groups or (groups > 1 and _cuts_groups(q.spec.splits[-3], size)):
         k, v = (x if x.shape[-3] < 2 else repeat(x, heads // x.shape[-3], -3) for x in (k, v))
         return q, k, v, mask
     # One query for each head, as in decoding: a group's are then the rows of one head.
@@ -110,8 +112,8 @@ def _in_groups(q: DTensor, k: DTensor, v: DTensor, mask: Any, causal: bool) -> t
     return q.reshape(*batch, groups, *inner, features), k, v, mask
 
 
-def _cuts_groups(q: DTensor, size: int) -> bool:
-    split = q.spec.splits[-3]
+@lru_cache(maxsize=256)
+def _cuts_groups(split: Split, size: int) -> bool:
     return bool(split.axes) and bool((split.table % size).any())
 
 
