@@ -31,9 +31,11 @@ $(addprefix $(VENV)/.,test test-models test-cuda cuda12 cuda13 lint): $(VENV)/.%
 export HPCTENSOR_CACHE_DIR ?= $(CURDIR)/.kernel-cache
 
 # The two runs on one process go side by side. They also compile most kernels for the others.
+# Four ranks run as 2x2, since a line of four adds nothing to one of three.
 test: $(VENV)/.test
 	$(MAKE) --no-print-directory -j2 -O test-serial test-1
-	$(MAKE) --no-print-directory test-2 test-3 test-4
+	$(MAKE) --no-print-directory test-2 test-3
+	$(MAKE) --no-print-directory test-4 ARGS="--no-line $(ARGS)"
 	$(MAKE) --no-print-directory test-7 ARGS=tests/test_hard_cases.py
 
 EXAMPLES := tests/examples tests/test_docs.py
@@ -54,7 +56,7 @@ test-processors: $(VENV)/.test
 
 test-avx2 test-sse2: test-%: $(VENV)/.test
 	HPCTENSOR_CPU=$* $(MPIRUN) -n 1 $(PYTEST) --with-mpi --ignore=tests/kernels/test_cpu.py \
-		tests/kernels tests/jit/run tests/jit/schedule $(ARGS)
+		tests/kernels tests/jit/run tests/jit/schedule tests/nn/test_attention.py $(ARGS)
 
 # Twelve plain programs against NumPy.
 test-programs: $(VENV)/.test

@@ -37,6 +37,12 @@ def line():
     return ht.init_mesh()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-line", action="store_true", help="leave out what a line of fewer ranks has shown"
+    )
+
+
 def pytest_configure(config):
     global _stderr
     _stderr = os.fdopen(os.dup(2), "w", closefd=False)  # Not captured.
@@ -55,6 +61,12 @@ def pytest_sessionstart(session):
             config.get_terminal_writer()._file = io.StringIO()  # Rank 0 reports for all.
 
 
+def _is_on_a_line(item):
+    if "mesh" in item.fixturenames:
+        return getattr(item, "callspec", None) and item.callspec.params.get("mesh") == (SIZE,)
+    return "line" in item.fixturenames and not item.get_closest_marker("square")
+
+
 def pytest_collection_modifyitems(config, items):
     """Leave out what this run can't do, so that nothing is reported as skipped."""
 
@@ -68,7 +80,10 @@ def pytest_collection_modifyitems(config, items):
             return False
         if item.get_closest_marker("few_ranks") and SIZE > 2:
             return False
-        return _reports is not None and all(m.kwargs.get("min_size", 1) <= SIZE for m in marks)
+        least = max(m.kwargs.get("min_size", 1) for m in marks)
+        if config.getoption("--no-line") and least < SIZE and _is_on_a_line(item):
+            return False
+        return _reports is not None and least <= SIZE
 
     items[:] = filter(runs, items)
 

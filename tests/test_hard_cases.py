@@ -78,11 +78,13 @@ def test_nan_is_not_lost_between_ranks(line):
 
 
 @pytest.mark.parametrize("target", [[R, S0], [S0, R], [R, R]])
+@pytest.mark.square
 def test_nested_uneven_shards(line, target):
     mesh = ht.init_mesh((2, -1) if line.size % 2 == 0 else (1, -1))
     assert_matches(ht.shard_tensor(np.arange(5), mesh, [S0, S0]).reshard(target), np.arange(5))
 
 
+@pytest.mark.square
 def test_scan_across_shards(line):
     mesh = ht.init_mesh((2, -1) if line.size % 2 == 0 else (1, -1))
     x = ht.ones((2, 6), np.int32, mesh=mesh, placements=[S0, S1])
@@ -141,6 +143,7 @@ def test_dtypes_that_mpi_lacks(line, dtype, length):
     assert_matches(x.reshard([S1]), array, exact=True)
 
 
+@pytest.mark.square
 def test_communicators_do_not_run_out(line):
     shape = (2, -1) if line.size % 2 == 0 else (1, -1)
     meshes = {ht.init_mesh(shape) for _ in range(3000)}

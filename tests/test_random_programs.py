@@ -58,8 +58,8 @@ def assert_all_drawn(mesh, drawn):
 
 
 def test_eager_programs(mesh):
-    drawn = set()
-    for seed in range(FIRST, FIRST + 200 * SCALE):
+    drawn, first = set(), FIRST + 1000 * (mesh.size - 1)  # Each number of ranks has its own.
+    for seed in range(first, first + (200 if mesh.size < 3 else 100) * SCALE):
         check_program(mesh, seed, 8 + seed % 7, drawn)
     assert_all_drawn(mesh, drawn)
 

@@ -39,6 +39,7 @@ def test_every_pair_of_placements(mesh):
 
 
 @pytest.mark.parametrize("dtype", "?bBhHiIlLefdFD")
+@pytest.mark.square
 def test_every_dtype_between_ragged_layouts_on_three_axes(line, dtype):
     mesh = ht.init_mesh((2, 1, -1) if line.size % 2 == 0 else (1, -1, 1))
     rng = np.random.default_rng(ord(dtype))

@@ -17,6 +17,7 @@ def small(monkeypatch):
     ht.init_mesh()
 
 
+@pytest.mark.square
 def test_it_passes_its_checks(line, capsys):
     taylor_green.main()
     if line.rank == 0:

@@ -33,6 +33,7 @@ def refuse_locks(monkeypatch):
 
 @mpi(min_size=2)
 @pytest.mark.parametrize("kind", [*CONTAINERS, "lockless.h5"])
+@pytest.mark.square
 def test_racing_writers_lose_nothing(line, folder, monkeypatch, kind):
     if kind.startswith("lockless"):
         refuse_locks(monkeypatch)

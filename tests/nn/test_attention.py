@@ -61,8 +61,7 @@ def sharded(*shape, dtype="f4"):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_attention_matches_pytorch(line, monkeypatch, name):
-    mesh = ht.init_mesh((2, 2)) if line.size == 4 else line
+def test_attention_matches_pytorch(mesh, monkeypatch, name):
     monkeypatch.setattr(ring, "_SLAB_BYTES", 1)
     options, *arrays = CASES[name]
     assert_matches(*both(options), arrays, mesh)

@@ -88,8 +88,7 @@ CASES = {
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", CASES)
-def test_layers_match_pytorch(line, name):
-    mesh = ht.init_mesh((2, 2)) if line.size == 4 else line
+def test_layers_match_pytorch(mesh, name):
     make, x = CASES[name]
     assert_matches(make(ht.nn), make(torch.nn), [x], mesh, 2 if "U-Net" in name else 4)
 

@@ -90,8 +90,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_layers_match_pytorch(line, name):
-    mesh = ht.init_mesh((2, 2)) if line.size == 4 else line  # A line of four adds nothing to three.
+def test_layers_match_pytorch(mesh, name):
     make, *arrays = CASES[name]
     assert_matches(make(ht.nn), make(torch.nn), arrays, mesh)
 

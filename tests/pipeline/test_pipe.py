@@ -507,6 +507,7 @@ def test_jitted_layers(line):
 
 
 @pytest.mark.mpi(min_size=2)
+@pytest.mark.square
 def test_training_resumes_at_another_stage_count(line, tmp_path):
     mesh = ht.init_mesh((2, 2), ["x", "y"]) if line.size == 4 else line
     folder = mesh.comm.bcast(tmp_path)

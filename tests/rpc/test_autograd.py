@@ -304,7 +304,6 @@ def test_an_optimizer_explains_bad_parameters(running):  # noqa: F811
         ([], ValueError, "empty parameter list"),
         ([weight(0)], TypeError, r"pass rpc\.RRef\(p\)"),
         ([rpc.RRef("w")], TypeError, "not a str"),
-        ([rpc.RRef(ht.ones(2, mesh=running))], ValueError, r"not on rpc\.local_mesh"),
     ]:
         with pytest.raises(kind, match=text):
             rpc.DistributedOptimizer(optim.SGD, refs)

@@ -90,3 +90,12 @@ def test_gradients_stay_sparse_across_ranks(fetches):
     np.testing.assert_allclose(found.values().numpy(), local.weight.grad.values().numpy())
     optim.SparseAdam(local.parameters(), 0.1).step()
     np.testing.assert_allclose(remote.to_here().weight.numpy(), local.weight.numpy())
+
+
+@pytest.mark.mpi(min_size=2)
+def test_another_ranks_parameter_on_a_shared_mesh_is_refused(running):  # noqa: F811
+    SHARED[:] = [dense(running)]
+    meet(running)
+    with pytest.raises(ValueError, match="only its own rank can optimize it"):
+        rpc.DistributedOptimizer(optim.SGD, [rpc.remote(after(), shared_table)], lr=0.1)
+    meet(running)

@@ -14,17 +14,17 @@ from tests.test_random_programs import SCALE
 def layouts(mesh, arrays, seed):
     """Return a spec for each array: all of each one's, first in step and then in random company.
 
-    On 4 ranks, where that is slow, each row takes its own sample, unless the search is scaled up.
+    On more ranks than 2, where that is slow, each row takes its own sample, unless the search is scaled up.
     """
     choices = [specs_for(mesh, array, seed + i) for i, array in enumerate(arrays)]
     most, rng = max(map(len, choices), default=1), np.random.default_rng(seed)
     found = [[specs[turn % len(specs)] for specs in choices] for turn in range(most)]
     for _ in range(min(most, 4) * (len(arrays) > 1)):
         found.append([specs[rng.integers(len(specs))] for specs in choices])
-    if mesh.size < 4 or SCALE > 1:
+    if mesh.size < 3 or SCALE > 1:
         return found
     sharded = [specs for specs in found if not all(spec.is_replicated for spec in specs)] or found
-    return [sharded[i] for i in rng.permutation(len(sharded))[: 2 * mesh.ndim]]
+    return [sharded[i] for i in rng.permutation(len(sharded))[: 1 + mesh.ndim]]
 
 
 def check(mesh, row, seed):

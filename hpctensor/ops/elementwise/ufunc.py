@@ -372,6 +372,8 @@ class Ufunc:
             dtypes = self._loop(result, *kinds) if self._loop else (result,) * self.nin
         mixed = {dtype.kind for dtype in dtypes} == {"i", "u"}  # A comparison of int64 and uint64.
         known = all(dtype_kind(dtype) in self._kinds for dtype in dtypes)
+        # Kernels compute half types in float32, which has other neighbours.
+        known = known and not (is_half(result) and self.function in (np.nextafter, np.spacing))
         held = [kind.dtype for kind in kinds if isinstance(kind, DTensorSpec)]
         if mixed or not known or not all(map(compiles, (*dtypes, *held))):
             return None

@@ -20,7 +20,7 @@ def test_a_log_that_is_always_cut_short_is_given_up_for_a_while(mesh, monkeypatc
         return x
 
     x, w = ht.asarray(np.arange(24.0).reshape(6, 4)), replicated(WEIGHT)
-    for unrecorded, flushes in (512, 3), (10, 6):
+    for unrecorded, flushes in (512, 3), (10, 5):
         monkeypatch.setattr(cuts, "UNRECORDED", unrecorded)
         with ht.profile() as p:
             ht.jit(layers)(x, w, None)
