@@ -103,7 +103,8 @@ def named_keys(static: Mapping[str, Any]) -> list[Hashable]:
     keys: list[Hashable] = []
     for name in sorted(static) if len(static) > 1 else static:
         value = static[name]
-        keys.append((name, (kind, value) if (kind := type(value)) in _ATOMS else static_key(value)))
+        kind: Any = type(value)
+        keys.append((name, (kind, value) if kind in _ATOMS else static_key(value)))
     return keys
 
 

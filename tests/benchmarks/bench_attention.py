@@ -73,6 +73,6 @@ def same(mine, theirs):
 row(
     f"causal attention, {HEADS} heads, {TOKENS:,} sharded tokens, forward and backward",
     ours(measured, with_tensors, TOKENS),
-    peer("PyTorch", measured, with_torch, TOKENS, ranks=1, threads=2, target=1.3),
+    peer("PyTorch", measured, with_torch, TOKENS, ranks=1, threads=2, spins=True, target=1.3),
     check=same,
 )

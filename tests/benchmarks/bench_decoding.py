@@ -89,6 +89,6 @@ for jit in (False, True):
     row(
         "decoding a token, Llama of 135M float32" + ", jit" * jit,
         ours(with_tensors, jit),
-        peer("PyTorch", with_torch, ranks=1, threads=2, target=1.2 if jit else None),
+        peer("PyTorch", with_torch, ranks=1, threads=2, spins=True, target=1.2 if jit else None),
         check=close(atol=1e-4),
     )
