@@ -201,3 +201,12 @@ def test_no_patch_matrix_is_formed(mesh):
 def test_bad_arguments_raise(line, words, call):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@pytest.mark.one_rank
+def test_a_convolution_of_padding_alone_is_its_bias(line):
+    empty = ht.ones((1, 1, 0, 2))
+    found = ht.nn.functional.conv2d(empty, ht.ones((1, 1, 1, 1)), ht.full(1, 3.0), padding=1)
+    assert found.tolist() == [[[[3] * 4] * 2]]
+    with pytest.raises(ValueError, match="no side of 0"):
+        ht.nn.functional.adaptive_avg_pool2d(empty, 1)

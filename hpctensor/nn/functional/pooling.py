@@ -22,6 +22,10 @@ class _Pooling:
         self.name, self.dims = f"{kind}_pool{dims}d", dims
         (x,), self.dtype = widened(self.name, as_tensor(input))
         self.x, self.single = batched(self.name, x, dims), x.ndim == dims + 1
+        if 0 in x.shape[-dims:]:
+            raise ValueError(
+                f"{self.name}: an image must have no side of 0, but has shape {x.shape}"
+            )
 
     def sliding(
         self, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool

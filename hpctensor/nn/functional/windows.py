@@ -29,11 +29,10 @@ def per_dim(name: str, value: Any, dims: int, least: int = 1) -> tuple[int, ...]
 
 def batched(name: str, x: DTensor, dims: int) -> DTensor:
     """Return images with a batch dim."""
-    if x.ndim not in (dims + 1, dims + 2) or 0 in x.shape[-dims:]:
+    if x.ndim not in (dims + 1, dims + 2):
         sides = ("L", "H, W", "D, H, W")[dims - 1]
         raise ValueError(
-            f"{name}: the input must have shape (N, C, {sides}) or (C, {sides}), with no side of "
-            f"0, not {x.shape}"
+            f"{name}: the input must have shape (N, C, {sides}) or (C, {sides}), not {x.shape}"
         )
     return x if x.ndim == dims + 2 else x[None]
 
