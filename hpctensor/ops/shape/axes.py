@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from hpctensor.core.entries import view_entry
 from hpctensor.core.operands import as_tensor, as_tensors
-from hpctensor.core.tensor import DTensor
+from hpctensor.core.tensor import DTensor, Scalar
 from hpctensor.core.views import read_only, select, select_by
 from hpctensor.layout.selection import Selection
 from hpctensor.layout.spec import as_ints, as_shape
@@ -27,6 +27,8 @@ Axes = int | Sequence[int] | None
 
 def transpose(a: Any, axes: Axes = None) -> DTensor:
     """Return a view with the dims in another order, by default reversed."""
+    if type(a) is Scalar and (axes is None or not as_ints(axes)):
+        return a.copy()
     return select_by(as_tensor(a), ("T", None if axes is None else as_ints(axes)), _transposed)
 
 
@@ -96,6 +98,8 @@ def squeeze(a: Any, axis: Any = None) -> Any:
         raise ValueError(
             f"squeeze: cannot select axis {axis} of shape {x.shape}, whose size is not one"
         )
+    if type(x) is Scalar:  # As in NumPy, it stays a scalar, of which nothing is a view.
+        return x.copy()
     return x[(*(0 if dim in dims else slice(None) for dim in range(x.ndim)), ...)]
 
 

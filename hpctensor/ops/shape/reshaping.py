@@ -178,6 +178,8 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
         if (x.ndim > 1 and memory_order(x, order)[0]) or str(order).upper() == "F":
             turned: DTensor = reshape(x.T, shape[::-1], copy=copy).T
             return turned
+    if type(x) is Scalar and not shape:  # As in NumPy, it stays a scalar.
+        return x.copy()
     if not copy:
         x = viewable(as_array(x) if isinstance(x, Scalar) else x)
         x = x if x._base is None or x._base._base is None else _retaken(x)

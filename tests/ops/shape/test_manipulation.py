@@ -203,3 +203,13 @@ def test_a_fused_halo_may_be_wider_than_a_shard(mesh):
 )
 def test_memory_shrinks_with_more_ranks(length, work):
     assert_scales(lambda: [ht.ones(length)], work)
+
+
+@pytest.mark.mpi
+@pytest.mark.one_rank
+@pytest.mark.parametrize("text", ["s.squeeze()", "s.T", "s.reshape(())"])
+def test_a_scalar_stays_one_through_changes_of_shape(line, text):
+    for xp in (np, ht):
+        kept = changed = eval(text, {"s": xp.ones(3).sum()})
+        changed += 1
+        assert (float(kept), float(changed)) == (3, 4)
