@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hpctensor as ht
+from hpctensor.nn.functional.attention import attend
 from hpctensor_kernels import cpu, cuda, softmax_norms
 from hpctensor_kernels.cuda import compiler, rows
 from tests.support import emulator
@@ -99,7 +100,8 @@ def test_the_layers_reach_these_kernels(launched, dtype, tolerance):
         x = ht.shard_tensor(values.astype(dtype), mesh, [ht.Shard(0)], requires_grad=True)
         y = functional.softmax(functional.layer_norm(x, 8), 1) + functional.log_softmax(x, 1)
         y = functional.rms_norm(y, 8).reshape(8, 2, 4)
-        y = functional.scaled_dot_product_attention(y, y, y, is_causal=True).reshape(8, 8)
+        y = functional.scaled_dot_product_attention(y, y, y, is_causal=True)
+        y = attend(y, y, y, [], 0, True, None, need_weights=True)[0].reshape(8, 8)
         functional.cross_entropy(y, np.arange(8)).backward()
         return y.numpy(), x.grad.numpy()
 
