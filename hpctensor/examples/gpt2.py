@@ -10,6 +10,7 @@ from hpctensor.examples import pretrained
 from hpctensor.examples.pretrained import encode, read_tokenizer
 from hpctensor.examples.transformer import GPT, Config, plan
 
+#: The files that a model must have. Released programs may read this name.
 FILES = (*pretrained.SETTINGS[:2], pretrained.WEIGHTS)
 #: Settings that change the arithmetic, and the values that the model here implements.
 EXPECTED: dict[str, tuple[Any, ...]] = {

@@ -162,7 +162,7 @@ class MultiheadAttention(Module):
         output = self.out_proj(
             joined.reshape(*((length,) if single else joined.shape[:2]), self.embed_dim)
         )
-        if weights is None or not need_weights:
+        if weights is None:
             return output, None
         weights = weights.mean(1) if average_attn_weights else weights
         return output, weights[0] if single else weights

@@ -62,7 +62,9 @@ def attend(
         out = apply(ATTEND, q, k, v, mask, *draw, scale, causal=causal, dropout=p)[0]
     if grouped:
         out = out.reshape(*shape[:-1], shapes[2][-1])
-    return narrowed(out, dtype), narrowed(weights, dtype) if weights is not None else None
+    if weights is None or not need_weights:
+        return narrowed(out, dtype), None
+    return narrowed(out, dtype), narrowed(weights, dtype)
 
 
 def _checked(mask: DTensor, scores: tuple[int, ...], dtype: Any) -> DTensor:
