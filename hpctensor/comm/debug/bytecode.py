@@ -18,6 +18,7 @@ AUDITED = sys.implementation.name == "cpython" and sys.version_info < (3, 16)
 
 #: These do nothing that a program can see, or only prepare the instruction after them.
 _PREFIXES = {"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _SYNONYMS = {
     "LOAD_SMALL_INT": "LOAD_CONST", "LOAD_METHOD": "LOAD_ATTR", "LOAD_FAST_CHECK": "LOAD_FAST",
     "LOAD_FAST_BORROW": "LOAD_FAST", "POP_ITER": "POP_TOP", "END_FOR": "POP_TOP",
@@ -41,6 +42,8 @@ class Instruction(NamedTuple):
     text: str
     #: What ``f_lasti`` may be while it runs, which varies as the interpreter specialises.
     offsets: range
+    #: Whether it may go on at the offset ``value``, and whether any jump leads here.
+    jumps: bool
     is_jump_target: bool
     #: The line and column at which its source starts.
     start: tuple[int | None, ...]
@@ -62,7 +65,8 @@ def instructions(code: types.CodeType) -> list[Instruction]:
                     following.positions if following and following.opname == "LOAD_ATTR" else None
                 )
             start = (where.lineno, where.col_offset) if where else ()
-            found.append(Instruction(*step, offsets, is_target and not at, start))
+            jumps = this.opcode in _JUMPS
+            found.append(Instruction(*step, offsets, jumps, is_target and not at, start))
         begin, is_target = offsets.stop, False
     return found
 
@@ -81,6 +85,17 @@ def _translated(this: dis.Instruction) -> Iterator[tuple[str, Any, str]]:
         yield text.removeprefix("INTRINSIC_"), None, ""
     else:
         yield _SYNONYMS.get(name, name), value, repr(value) if name == "LOAD_SMALL_INT" else text
+
+
+def handlers_around(code: types.CodeType, offset: int) -> Iterator[int]:
+    """Yield the offsets of the handlers that an exception at an offset passes, from the inside."""
+    table, seen = vars(dis.Bytecode(code))["exception_entries"], set()
+    while offset not in seen:
+        seen.add(offset)
+        offset = next((entry.target for entry in table if entry.start <= offset < entry.end), -1)
+        if offset < 0:
+            return
+        yield offset
 
 
 def loaded(scope: dict[str, Any], name: str) -> Any:

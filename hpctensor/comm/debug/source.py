@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -13,6 +14,13 @@ import hpctensor_kernels
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _EXAMPLES = _PACKAGE + "examples"
 _INSIDE = (_PACKAGE, os.path.dirname(hpctensor_kernels.__file__) + os.sep, contextlib.__file__)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame, and then its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def user_frame(start: FrameType | None = None) -> tuple[FrameType, int]:

@@ -2,25 +2,20 @@
 
 import contextlib
 import ctypes
-import dis
-import inspect
 import threading
-from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, reduce
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from hpctensor.comm.debug.bytecode import instructions
-from hpctensor.comm.debug.source import Line, user_frame
+from hpctensor.comm.debug.source import Line, stack, user_frame
 from hpctensor.comm.job.runtime import BACKGROUND, mpi, mpi_is_running, threads_allowed
 from hpctensor.layout.grid import rank_list
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _POLLS: dict[CodeType, tuple[str, bool]] = {}
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_RAISES = {"RERAISE", "RAISE_VARARGS"}
 _SERVES: set[CodeType] = set()
 #: A thread whose innermost frame is in one of these modules waits for something to do.
 _IDLING = {"threading", "selectors", "concurrent.futures.thread"}
@@ -71,13 +66,6 @@ class Wait(NamedTuple):
             whom = f"{'some of ranks' if len(self.ranks) > 1 else 'rank'} {rank_list(self.ranks)}"
         call = f"{self.within} ({self.call})" if self.within else self.call
         return f"for {whom} in {call}, at {self.line.quoted}"
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """Yield a frame, and then its callers."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def has_moved(thread: int, frame: FrameType) -> bool:
@@ -136,83 +124,6 @@ def wait_of(frame: FrameType) -> Wait | None:
     return Wait(f"MPI_{callee.__name__.capitalize()}", line, ranks, within)
 
 
-def is_unwinding(error: BaseException) -> bool:
-    """Tell whether the block that has an exception will raise when it ends, as ``finally`` does."""
-    if error.__traceback__ is None:
-        return False
-    frame = error.__traceback__.tb_frame
-    code = _instructions(frame.f_code)
-    at = max(at for at, instruction in enumerate(code) if instruction.offset <= frame.f_lasti)
-    return code[at].opname == "WITH_EXCEPT_START" or _must_raise(code, at)
-
-
-def will_be_caught(error: BaseException) -> bool:
-    """Tell whether an ``except`` clause further up matches an exception, and may not raise again."""
-    frames = stack(error.__traceback__ and error.__traceback__.tb_frame)
-    # The clauses of contextlib only hand an exception back to the `with` statement.
-    return any(_catches(f, error) for f in frames if f.f_globals.get("__name__") != "contextlib")
-
-
-def _catches(frame: FrameType, error: BaseException) -> bool:
-    """Go outwards through the handlers around a frame's current instruction."""
-    code, offset, seen = _instructions(frame.f_code), frame.f_lasti, set()
-    places = {instruction.offset: at for at, instruction in enumerate(code)}
-    table = vars(dis.Bytecode(frame.f_code))["exception_entries"]
-    while offset not in seen:
-        seen.add(offset)
-        offset = next((entry.target for entry in table if entry.start <= offset < entry.end), -1)
-        if offset < 0:
-            break
-        if code[at := places[offset]].opname == "PUSH_EXC_INFO":
-            body = _matching_clause(frame, at + 1, places, error)
-            if body is not None and not _must_raise(code, body):
-                return True
-    return False
-
-
-def _matching_clause(
-    frame: FrameType, at: int, places: dict[int, int], error: BaseException
-) -> int | None:
-    """Return where the body of the clause for an exception starts, given the first clause's place.
-
-    Classes are found by their global names. None stands for ``finally`` and ``with`` too.
-    """
-    code, names = _instructions(frame.f_code), ChainMap(frame.f_globals, frame.f_builtins)
-    classes: list[Any] = []
-    while (step := code[at]).opname != "POP_TOP":  # That starts a bare `except:`.
-        at += 1
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            classes.append(names.get(step.argval))
-        elif step.opname == "LOAD_ATTR" and classes:
-            classes[-1] = inspect.getattr_static(classes[-1], step.argval, None)
-        elif step.opname == "CHECK_EXC_MATCH":
-            at = next(n for n in range(at, len(code)) if code[n].opcode in _JUMPS)
-            with contextlib.suppress(TypeError):  # A name that is no class.
-                if isinstance(error, tuple(classes)):
-                    return at + 1
-            at, classes = places[code[at].argval], []
-        elif step.opname not in ("BUILD_TUPLE", "EXTENDED_ARG", "NOP"):
-            return None
-    return None if classes else at
-
-
-def _must_raise(code: list[dis.Instruction], start: int) -> bool:
-    """Tell whether every path from an instruction of a handler ends in raising."""
-    places = {instruction.offset: at for at, instruction in enumerate(code)}
-    ahead, seen = [start], set()
-    while ahead:  # Follow every path that no further exception starts.
-        if (at := ahead.pop()) in seen or at == len(code):
-            continue
-        seen.add(at)
-        if (name := code[at].opname) == "POP_EXCEPT":
-            return False
-        if code[at].opcode in _JUMPS:
-            ahead.append(places[code[at].argval])
-        if name not in _RAISES and not name.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN")):
-            ahead.append(at + 1)
-    return any(code[at].opname in _RAISES for at in seen)
-
-
 def _polling(frame: FrameType) -> FrameType | None:
     return next((caller for caller in stack(frame) if caller.f_code in _POLLS), None)
 
@@ -231,11 +142,6 @@ def _others(comm: Any) -> frozenset[int] | None:
         groups.callback(theirs.Free)
         groups.callback(everyone.Free)
         return frozenset(theirs.Translate_ranks(None, everyone)) - {world.rank}
-
-
-@lru_cache(maxsize=16)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
 
 
 @lru_cache(maxsize=16)

@@ -15,8 +15,8 @@ from resource import RUSAGE_SELF, getrusage
 from types import FrameType
 from typing import Any
 
-from hpctensor.comm.debug import waits
-from hpctensor.comm.debug.source import Line
+from hpctensor.comm.debug import handlers, waits
+from hpctensor.comm.debug.source import Line, stack
 from hpctensor.comm.debug.waits import Wait
 from hpctensor.comm.job import failure, status
 from hpctensor.comm.job.runtime import (
@@ -94,7 +94,7 @@ class _Watchdog:
         )
         if self._working:
             stall.idle_from, stall.joined = stall.seconds, _joined()
-        ended = [*waits.stack(frame)][-1].f_code.co_qualname == "_shutdown"
+        ended = [*stack(frame)][-1].f_code.co_qualname == "_shutdown"
         if ended or not main.is_alive():
             failure.end_job_if_uncaught()
         if ended and failure.has_failed() and stall.seconds >= self._deadline:
@@ -132,7 +132,7 @@ class _Watchdog:
         """Take part in the rounds for the main thread, and end the job if it can't go on."""
         fatal = error is not None and error is failure.uncaught()
         raising = error is not None and (
-            fatal or (waits.is_unwinding(error) and not waits.will_be_caught(error))
+            fatal or (handlers.is_unwinding(error) and not handlers.will_be_caught(error))
         )
         doomed = raising and not failure.has_failed()
         blocked = stall.wait is not None and stall.seconds >= 2 * self._tick

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 import pytest
 
-from hpctensor.comm.debug import waits
+from hpctensor.comm.debug import handlers
 from tests.support.jobs import MPIRUN, run_script, succeeds
 
 HASTY = {"HPCTENSOR_ABORT_TIMEOUT": "0.6", "PYTHONUNBUFFERED": None}
@@ -267,7 +267,7 @@ def test_a_bad_setting_is_refused():
 def test_finally_is_told_from_except(handler, unwinds):
     seen = []
     names = {"nullcontext": nullcontext}
-    names["look"] = lambda: seen.append(waits.is_unwinding(sys.exception()))
+    names["look"] = lambda: seen.append(handlers.is_unwinding(sys.exception()))
     with pytest.raises(KeyError) if unwinds else nullcontext():
         exec(f"try:\n raise KeyError\n{handler}", names)
     assert seen == [unwinds]
@@ -294,7 +294,7 @@ def test_a_clause_further_up_is_found(handler, caught):
         try:
             yield
         finally:
-            seen.put(waits.will_be_caught(sys.exception()))
+            seen.put(handlers.will_be_caught(sys.exception()))
 
     def program():  # It has a thread of its own, since pytest catches everything.
         with suppress(KeyError):
