@@ -12,6 +12,7 @@ from hpctensor import checkpoint, io
 from hpctensor.checkpoint.manifest import MANIFEST, CheckpointError
 from hpctensor.checkpoint.tree import Place, spell
 from hpctensor.cli.diagnosis import counted
+from hpctensor.cli.output import show
 from hpctensor.io.cf import ENCODING
 from hpctensor_kernels.dtypes import parse_dtype
 
@@ -32,7 +33,7 @@ def run(path: Path) -> int:
             reason = f"{error.filename}: {error.strerror}"
         print(f"hpctensor inspect: {reason}", file=sys.stderr)
         return 1
-    print("\n".join(lines))
+    show("\n".join(lines))
     return 0
 
 

@@ -17,6 +17,7 @@ from hpctensor.cli.diagnosis import (
     library_findings,
     spans,
 )
+from hpctensor.cli.output import show
 from hpctensor.comm.job import cray, failure
 from hpctensor.comm.job.runtime import launched_rank, launched_size, running_mpi, unstarted_mpi
 from hpctensor.comm.mesh import init_mesh
@@ -131,12 +132,12 @@ def _is_setting(variable: str) -> bool:
 
 def _show_rows(rows: Iterable[Row]) -> None:
     for label, text in rows:
-        print(f"{label:15}{text}", flush=True)
+        show(f"{label:15}{text}")
 
 
 def _show_findings(findings: list[Finding]) -> None:
     blocks = [f"{_wrapped(f'{f.level}:', f.problem)}\n{_wrapped('fix:', f.fix)}" for f in findings]
-    print("\n" + ("\n\n".join(blocks) or "No problems found."), flush=True)
+    show("\n" + ("\n\n".join(blocks) or "No problems found."))
 
 
 def _wrapped(label: str, text: str) -> str:

@@ -6,13 +6,14 @@ import subprocess
 import sys
 
 from hpctensor.cli import survey
+from hpctensor.cli.output import show
 from hpctensor.comm.job.runtime import unstarted_mpi
 
 
 def run() -> int:
     """Print the plugin's name, and return the exit status."""
     try:
-        print(os.environ.get("SLURM_MPI_TYPE") or _plugin())
+        show(os.environ.get("SLURM_MPI_TYPE") or _plugin())
     except (ImportError, OSError, subprocess.SubprocessError) as error:
         print(f"hpctensor pmi: {error}", file=sys.stderr)
         return 1

@@ -9,7 +9,8 @@ import pytest
 from hpctensor.cli import survey
 from hpctensor.cli.diagnosis import diagnose, spans
 from hpctensor.cli.survey import Library, Rank
-from tests.support.jobs import launch, succeeds
+from hpctensor.comm.job import libraries
+from tests.support.jobs import launch, run_script, succeeds
 
 SITE = Library("Open MPI 5.0.0", "/opt/mpi/lib/libmpi.so.40")
 ALL = range(4)
@@ -70,12 +71,26 @@ def test_mixed_versions_are_an_error():
     assert finding.level == "error" and "Rank 1 on n1" in finding.problem
 
 
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_reader_may_leave_as_head_does(ranks):
+    script = """
+        import os
+        from hpctensor.cli import main
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        sys.exit(main(["doctor"]))
+    """
+    job = run_script(ranks, script)
+    assert (job.returncode, job.stdout, job.stderr) == (0, "", "")
+
+
 def test_crays_transport_layer_is_not_taken_for_the_library(monkeypatch):
     maps = "".join(
         f"0-1 r--p 0 0:0 0  /lib/{name}\n" for name in ("libmpi_gtl_cuda.so", "libmpi.so.12")
     )
-    monkeypatch.setattr(survey.Path, "read_text", lambda *_, **__: maps)
-    assert survey._loaded_libmpi() == "/lib/libmpi.so.12"
+    monkeypatch.setattr(libraries.Path, "read_text", lambda *_, **__: maps)
+    assert libraries.loaded(survey._LIBMPI) == "/lib/libmpi.so.12"
 
 
 def test_spans():

@@ -60,7 +60,7 @@ def test_open_mpis_word_is_not_enough(
 ):
     held = {"opal_cuda_support": support, "mca_pml_base_selected_component": bytes(84) + layer}
     monkeypatch.setattr(gpus, "_variable", lambda name, size: held[name])
-    monkeypatch.setattr(cray, "is_loaded", lambda library: ucx_has_cuda)
+    monkeypatch.setattr(gpus.libraries, "loaded", lambda name: f"/lib/{name}.so" * ucx_has_cuda)
     assert is_aware(monkeypatch, version, 1, {"UCX_TLS": transports} if transports else {}) is aware
 
 

@@ -9,7 +9,8 @@ import importlib.util
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
+
+from hpctensor.comm.job import libraries
 
 SWITCH = "MPICH_GPU_SUPPORT_ENABLED"
 _GTL = "libmpi_gtl_cuda.so"
@@ -48,15 +49,8 @@ def _load_or_turn_off() -> str:
     )
 
 
-def is_loaded(library: str) -> bool:
-    """Tell whether this process has a shared library whose file name starts so."""
-    with suppress(OSError):
-        return f"/{library}" in Path("/proc/self/maps").read_text(errors="replace")
-    return False
-
-
 def _has_gtl() -> bool:
-    return is_loaded("libmpi_gtl_")  # Other makers' GPUs have a GTL of their own.
+    return bool(libraries.loaded("libmpi_gtl_"))  # Other makers' GPUs have a GTL of their own.
 
 
 def _is_too_late() -> bool:

@@ -6,7 +6,7 @@ import re
 from functools import cache
 from typing import Any
 
-from hpctensor.comm.job import cray
+from hpctensor.comm.job import cray, libraries
 from hpctensor.comm.job.runtime import mpi
 
 _LOCAL_RANK_VARIABLES = (
@@ -64,7 +64,7 @@ def _doubt(major: int) -> str:
     if layer == "ucx":  # It gets the pointers as they are, and has a build and settings of its own.
         listed = os.environ.get("UCX_TLS", "all").strip()
         named = not {"all", "cuda", "cuda_copy"}.isdisjoint(listed.removeprefix("^").split(","))
-        usable = named != listed.startswith("^") and cray.is_loaded("libuct_cuda")
+        usable = named != listed.startswith("^") and bool(libraries.loaded("libuct_cuda"))
         return "" if usable else "UCX has no CUDA transport"
     if major < 5 and layer != "ob1":
         return f"its pml is {layer or 'unknown'}, and not ob1 or ucx"
