@@ -185,8 +185,8 @@ def __getattr__(name: str) -> _typing.Any:
         module = _importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}")
         return globals().setdefault(name, getattr(module, name))
     advice = (
-        f". It is NumPy's, but is not supported on distributed tensors: apply numpy.{name} to "
-        "t.numpy(), which gathers the tensor, or to each rank's t.local."
+        f". It is NumPy's, but is not supported on distributed tensors: call numpy.{name}. "
+        "t.numpy() gathers a tensor, t.local is a rank's block, and hpctensor.asarray makes a tensor."
     )
     known = name in _numpy.__all__ and not name.startswith("_")
     raise AttributeError(f"module 'hpctensor' has no attribute {name!r}{advice * known}")

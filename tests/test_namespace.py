@@ -38,6 +38,8 @@ def test_type_checkers_are_told_of_every_family():
 def test_a_missing_name_says_whether_it_is_numpys():
     with pytest.raises(AttributeError, match=r"NumPy's, but is not supported.*t\.numpy\(\)"):
         _ = ht.busday_count
+    with pytest.raises(AttributeError, match=r"call numpy\.genfromtxt.*hpctensor\.asarray"):
+        _ = ht.genfromtxt
     with pytest.raises(AttributeError, match=r"no attribute 'zeroes'$"):
         _ = ht.zeroes
 
