@@ -18,9 +18,11 @@ from mpi4py import MPI
 
 import hpctensor as ht
 from hpctensor.examples import heat
+from hpctensor.sharding.cache import CACHE, CAPACITY, PROBATION, VIEWS
 from hpctensor_kernels.cpu.pool import POOL
 from tests.benchmarks.bench_heat import eager_step
 from tests.benchmarks.harness import COMM
+from tests.benchmarks.planning import forget_plans
 from tests.benchmarks.report import duration
 from tests.benchmarks.scratch import forget_peak, resident
 
@@ -83,8 +85,8 @@ def changing(size):
     """Shapes seldom repeat, and lie on both sides of the smallest that the pool lends."""
     rng, steps = np.random.default_rng(0), itertools.count()
 
-    def step():
-        number, x = next(steps), ht.ones(rng.integers(3, size // 3, 2).tolist())
+    def step(shape=None):
+        number, x = next(steps), ht.ones(shape or rng.integers(3, size // 3, 2).tolist())
         y = (x[1:] * number).reshard([ht.Shard(1)])
         if number % 50 == 0:
             heat.step(x, x.copy(), 0.2)
@@ -135,18 +137,53 @@ def tenfold(name, make, work):
     return m10 / m1 <= MEMORY_SLACK * 10
 
 
-def long_run(name, make, steps):
-    """The first fifth fills the caches. The collector runs only when it would in any program."""
-    step, marks, idle = make(SMALL), [], 0
-    for _ in range(5):
-        for _ in range(steps // 5):
+def repeat(step, times):
+    """Return the most that the pool had idle, at the end of some part of the run."""
+    idle = 0
+    for _ in range(4):
+        for _ in range(times // 4):
             step()
-        marks.append((resident("VmRSS"), sys.getallocatedblocks()))
         idle = max(idle, POOL.idle_bytes)
+    return idle
+
+
+def steady_run(step, steps):
+    """The first fifth fills the caches. The collector runs only when it would in any program."""
+    marks, idle = [], 0
+    for fifths in (1, 4):
+        idle = max(idle, repeat(step, fifths * steps // 5))
+        marks.append((resident("VmRSS"), sys.getallocatedblocks()))
+    return marks, idle
+
+
+def objects_beside_caches():
+    forget_plans()
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def changing_run(step, steps):
+    """Changing shapes take over 100,000 steps to fill the caches, so here some come twice first.
+
+    Segments come and go by generations, so it is the peak of resident memory that must be steady.
+    """
+    repeat(step, steps // 5)
+    objects, rng = objects_beside_caches(), np.random.default_rng(1)
+    forget_peak()
+    while most(min(len(CACHE.plans), len(VIEWS.plans)) < CAPACITY):
+        for shape in rng.integers(3, SMALL // 3, (PROBATION * 3 // 2, 2)).tolist() * 2:
+            step(shape)
+    repeat(step, 4 * steps // 5)
+    before, idle = resident("VmHWM"), repeat(step, 4 * steps // 5)
+    return [(before, objects), (resident("VmHWM"), objects_beside_caches())], idle
+
+
+def long_run(name, make, steps):
+    marks, idle = (changing_run if make is changing else steady_run)(make(SMALL), steps)
     grown, blocks = (most(b - a) for a, b in zip(marks[0], marks[-1], strict=True))
     ht.print0(
         f"| {name} | {most(marks[0][0]) / MIB:.1f} MiB | {grown / MIB:+.1f} MiB | {blocks:+} "
-        f"| {most(idle) / MIB:.1f} MiB | {ht.cache_info().size} |"
+        f"| {most(idle) / MIB:.1f} MiB |"
     )
     return grown <= LEAK_BYTES and blocks <= LEAK_BLOCKS and most(idle) <= POOL.limit
 
@@ -166,8 +203,8 @@ def main():
     failed = []
     if long:
         ht.print0(
-            f"| work | resident after {args.steps // 5:,} steps | change by step {args.steps:,} "
-            "| Python objects | idle in the pool | plans |\n|---|---|---|---|---|---|"
+            f"| work | resident after the warm-up | change in {4 * args.steps // 5:,} more steps "
+            "| Python objects | idle in the pool |\n|---|---|---|---|---|"
         )
         failed += [name for name, (make, _) in long.items() if not long_run(name, make, args.steps)]
     if sized:
