@@ -5,6 +5,7 @@ So recording an operator that has come at this point before takes one look-up.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from hpctensor.core.op import Op, Plan
@@ -115,20 +116,20 @@ def _signature(step: Step) -> tuple[Any, ...]:
 def _steps(entries: Sequence[Entry | Reorder]) -> Iterator[Step]:
     orders = {entry.slot: entry.geometry for entry in entries if isinstance(entry, Reorder)}
     bases: dict[int, Base] = {}
+    # A loop uses the same few views again and again, and each Access works out its key once.
+    access = cache(lambda slot, selection: Access(bases[slot], selection))
     for entry in entries:
         if isinstance(entry, Reorder):
             continue
         op, plan, static, given, slot = entry
         bases.update((x.slot, x.new) for x in given if isinstance(x, Operand) and x.new)
-        operands = [
-            Access(bases[x.slot], x.selection) if isinstance(x, Operand) else x for x in given
-        ]
+        operands = [access(x.slot, x.selection) if isinstance(x, Operand) else x for x in given]
         results = []
         if spec := plan.result:
             assert not isinstance(spec, tuple)
             geometry = orders.get(slot) or Geometry.dense(spec.shape, spec.dtype.itemsize)
             bases[slot] = Base(slot, spec, geometry, slot)
-            results.append(Access(bases[slot]))
+            results.append(access(slot, None))
         yield Step(op, plan, static, operands, slot, results)
 
 

@@ -56,6 +56,11 @@ def inlined(items: list[Step | Statement]) -> list[Step | Statement]:
     ]
 
 
+def _substituted(value: Expr, new: dict[Any, Expr]) -> Expr:
+    """Return a value with others in place of some loads, which are given by their keys."""
+    return rebuilt([value], lambda x: new.get(x.value.key, x) if x.op == "load" else x)[0]
+
+
 class _Inliner:
     """Follows what each new array holds, statement by statement."""
 
@@ -115,8 +120,9 @@ class _Inliner:
         if not new:
             return item
         self.used |= steps
-        (value,) = rebuilt([item.value], lambda x: new.get(x.value.key, x) if x.op == "load" else x)
-        return replace(item, value=value, plain=False, inlined=frozenset(steps))
+        return replace(
+            item, value=_substituted(item.value, new), plain=False, inlined=frozenset(steps)
+        )
 
     def _read(self, access: Access, shape: tuple[int, ...]) -> tuple[Expr, list[_Part]]:
         """Return what a load gives, and the parts that that comes from, the latest first."""
@@ -193,8 +199,8 @@ class _Inliner:
                 except ReindexError:
                     return None
                 steps = steps.union(*(part.steps for part in parts))
-        (value,) = rebuilt([item.value], lambda x: new.get(x.value.key, x) if x.op == "load" else x)
-        read = loads([value])
+        value = _substituted(item.value, new) if new else item.value
+        read = loads([value]) if new else item.reads
         work = cost.arithmetic(nodes([value])) + max(len(read) - 1, 0)
         fits = work <= cost.STORE and all(x.slot != item.target.slot for x in read)
         return _Part(item.target, value, read, work, frozenset(steps)) if fits else None

@@ -58,7 +58,7 @@ class Access:
     #: For a load that only some points of a statement make: their box, which is what it selects.
     window: Box | None = None
 
-    @property
+    @cached_property
     def slot(self) -> int:
         """The array's slot."""
         return self.base.slot
