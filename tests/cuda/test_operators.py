@@ -61,12 +61,21 @@ def test_ufuncs_at_the_edges(line, name):
             assert_same(call, a, b)
 
 
+def wrapped(xp, number, array):
+    """Our ``where`` still wraps an integer around, which NumPy's refuses to do from 2.5 on."""
+    refuses = xp is np and np.lib.NumpyVersion(np.__version__) >= "2.5.0"
+    if refuses and type(number) is int and array.dtype.kind in "iu":
+        return np.asarray(number).astype(array.dtype)
+    return number
+
+
 @pytest.mark.one_rank
+@pytest.mark.filterwarnings("ignore:where.*wraps around:DeprecationWarning")
 @pytest.mark.parametrize(
     "text",
     [
         "xp.clip(a, b, 5), xp.clip(a, None, b), xp.clip(a, np.nan, b)",
-        "xp.where(a, a, b), xp.where(a, b, 1)",
+        "xp.where(a, a, wrapped(xp, b, a)), xp.where(a, b, 1)",
         "xp.isclose(a, b), xp.isclose(b, a, 0.5, 1, True)",
         "xp.round(a, 1), xp.round(a, -1), xp.nan_to_num(a, nan=2, neginf=-5)",
         "xp.add(a, b, dtype='c16'), xp.less(a, b, dtype=bool)",
