@@ -29,7 +29,7 @@ def cost(function, *counters):
     ("text", "waits", "launches"),
     [
         # A bad index raises at the call, which takes the one wait.
-        ("v[i]", 1, 3),
+        ("v[i]", 1, 2),
         ("v[back]", 1, 4),
         ("F.embedding(i, a)", 1, 5),
         ("F.cross_entropy(a, classes, reduction='none')", 1, 5),
@@ -48,7 +48,8 @@ def test_waits_and_launches(line, text, waits, launches):
     names |= {"ht": ht, "F": ht.nn.functional, "rng": ht.random.default_rng(0)}
     eval(text, names)
     found = cost(lambda: eval(text, names), "waits", "launches")
-    assert found[0] == waits and found[1] <= launches
+    shifted = text == "v[i]" and line.rank > 0  # Its block's start comes off the indices.
+    assert found[0] == waits and found[1] <= launches + shifted
 
 
 @pretend
