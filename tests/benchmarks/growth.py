@@ -22,9 +22,9 @@ from hpctensor.sharding.cache import CACHE, CAPACITY, PROBATION, VIEWS
 from hpctensor_kernels.cpu.pool import POOL
 from tests.benchmarks.bench_heat import eager_step
 from tests.benchmarks.harness import COMM
-from tests.benchmarks.planning import forget_plans
 from tests.benchmarks.report import duration
 from tests.benchmarks.scratch import forget_peak, resident
+from tests.support.plans import forget_plans
 
 MIB = 1 << 20
 #: The elements of the benchmark's own fields, and of those in a long run.

@@ -15,27 +15,14 @@ from itertools import count
 import hpctensor as ht
 from hpctensor.core.observe.text import in_bytes
 from hpctensor.inspection import simulated_mesh
-from hpctensor.jit.record.trie import TRIE
-from hpctensor.sharding.cache import CACHE, VIEWS
 from tests.benchmarks.echo import echo_mesh
 from tests.benchmarks.planned_works import EXPLAINED, RUN
 from tests.benchmarks.report import duration
+from tests.support.plans import forget_plans
 
 RANKS, PLAN_TARGET, IMPORT_TARGET, REPEATS = (64, 4096), 0.05, 0.15, 5
 IMPORT = "import time, numpy, mpi4py; t = time.time(); import hpctensor; print(time.time() - t)"
-PLANNING_PACKAGES = "hpctensor.layout.", "hpctensor.sharding.", "hpctensor.jit.schedule."
 _serials = count()
-
-
-def forget_plans():
-    """Empty the caches whose keys have no mesh in them, and those that would keep old meshes."""
-    CACHE.plans.clear()
-    VIEWS.plans.clear()
-    TRIE.clear()
-    for name in [name for name in sys.modules if name.startswith(PLANNING_PACKAGES)]:
-        for value in vars(sys.modules[name]).values():
-            if hasattr(value, "cache_clear") and value.__module__ == name:
-                value.cache_clear()
 
 
 def first_plan(shape, work):

@@ -8,7 +8,8 @@ import pytest
 from tests.benchmarks import planned_works as works
 from tests.benchmarks.echo import echo_mesh
 from tests.benchmarks.planned_works import line, square
-from tests.benchmarks.planning import first_plan, forget_plans, metadata
+from tests.benchmarks.planning import first_plan, metadata
+from tests.support.plans import forget_plans
 
 pytestmark = [pytest.mark.mpi, pytest.mark.one_rank]
 

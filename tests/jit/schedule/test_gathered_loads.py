@@ -13,15 +13,11 @@ pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("checked_kernels")]
 
 
 @pytest.fixture
-def gathers(monkeypatch):
+def gathers(patch):
     """List the loads that are gathered, and keep their plans from other tests."""
     found, gather = [], halos.Halos._gather
-    monkeypatch.setattr(
-        halos.Halos, "_gather", lambda *args: found.append(args[1]) or gather(*args)
-    )
-    halos._halos.cache_clear()
-    yield found
-    halos._halos.cache_clear()
+    patch(halos.Halos, "_gather", lambda *args: found.append(args[1]) or gather(*args))
+    return found
 
 
 def mixed(x, y, v):
