@@ -4,7 +4,7 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,6 @@ class Task(threading.Thread):
         self._group, self._works = _group_of(mesh), [work]
         self._before, self._group.last = self._group.last, self
         FINISHING.add(self)
-        _finish_before_finalize()
         self.start()
 
     def run(self) -> None:
@@ -47,24 +46,6 @@ class Task(threading.Thread):
             self.error = error
         finally:
             FINISHING.discard(self)
-
-
-@cache
-def _finish_before_finalize() -> None:
-    """Have ``MPI.Finalize`` wait for the tasks before it enters MPI.
-
-    MPICH turns its locks off as it enters, before any callback. A thread that is inside a call just
-    then never releases its lock, and MPICH aborts when it destroys that.
-    """
-    finalize = mpi().Finalize
-
-    @wraps(finalize)
-    def after_tasks() -> None:
-        for task in list(FINISHING):
-            task.join()
-        finalize()
-
-    mpi().Finalize = after_tasks
 
 
 class _Group(AxisGroup):

@@ -157,11 +157,21 @@ def test_a_job_ends_without_a_shutdown(ending, shown):
     )
 
 
+def test_the_threads_stop_before_mpi_finalize_begins():
+    ending = """
+        from hpctensor.comm.job.runtime import on_finalize
+        on_finalize(lambda: me or print(session._agent))  # The latest callback is the first.
+        MPI.Finalize()
+    """
+    job = run_script(2, PRELUDE.format(patience=30) + ending)
+    assert (job.returncode, job.stdout) == (0, "None\n"), job.stderr
+
+
 def test_calls_in_flight_are_answered_inside_finalize():
     """There MPICH has no locks, so threads that called it at once would crash or hang."""
     script = """
         futures = [rpc.rpc_async(1 - me, bytes, (k % 2 * 9000,)) for k in range(1500)]
-        MPI.Finalize()
+        MPI.Finalize.__wrapped__()  # As compiled code calls it.
         assert sum(len(future.wait()) for future in futures) == 750 * 9000
     """
     job = run_script(2, PRELUDE.format(patience=30) + script)

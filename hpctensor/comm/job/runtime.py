@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from hpctensor.comm.job import cray
@@ -41,7 +41,7 @@ def seconds(variable: str, default: float) -> float:
 DEBUG = enabled("HPCTENSOR_DEBUG", default=False)
 
 #: Held for the MPI calls of our own threads, and of the thread that stops them. MPICH turns its
-#: locks off as MPI_Finalize begins, which is before ``before_finalize`` hears of it.
+#: locks off as MPI_Finalize begins, which is before ``on_finalize`` hears of it.
 BACKGROUND = threading.RLock()
 
 #: Threads whose work would be lost, such as a checkpoint's: a rank waits for them before it aborts.
@@ -96,9 +96,22 @@ def threads_allowed() -> bool:
 
 
 def before_finalize(callback: Callable[[], None]) -> None:
-    """Have a function called when Python exits, and before that if a host code finalises MPI."""
+    """Have a function called when Python exits, and before that if a host code finalises MPI.
+
+    It may be called again, and must then do nothing. ``MPI.Finalize`` is wrapped to call it first:
+    MPICH turns its locks off as it enters, so a thread that is inside a call just then never
+    releases its lock, and MPICH aborts when it destroys that.
+    """
     atexit.register(callback)
-    on_finalize(callback)
+    on_finalize(callback)  # For a host code that goes around the wrapper.
+    finalize = mpi().Finalize
+
+    @wraps(finalize)
+    def after_callback() -> None:
+        callback()
+        finalize()
+
+    mpi().Finalize = after_callback
 
 
 def on_finalize(callback: Callable[[], None]) -> None:
